@@ -1,0 +1,10 @@
+# @package _global_
+# Both roles on one 24 GB card.
+recipe: qwen3_4b
+target:
+  name: Qwen/Qwen3-4B
+data:
+  max_length: 4096
+  row_tokens: 8192
+train:
+  anchors_per_row: 512

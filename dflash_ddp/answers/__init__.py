@@ -1,0 +1,1 @@
+"""Working through a set of prompts: regenerating answers, and evaluating a drafter."""

@@ -1,0 +1,52 @@
+"""The typed settings. Hydra stops at the entry point; everything past it takes these records."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dflash_ddp.config.data import DataSettings, PrepareSettings
+from dflash_ddp.config.evaluate import EvaluateSettings
+from dflash_ddp.config.keys import check_ranges, key
+from dflash_ddp.config.regenerate import RegenerateSettings
+from dflash_ddp.config.target import TargetSettings
+from dflash_ddp.config.training import (
+    BenchSettings,
+    CheckpointSettings,
+    CompileSettings,
+    DistributedSettings,
+    DrafterSettings,
+    ExportSettings,
+    TopologySettings,
+    TrainSettings,
+)
+
+
+@dataclass
+class Settings:
+    recipe: str = key("smollm2", "A file in conf/recipe. Unset: the one nearest to the target in size.")
+    output_dir: str | None = key(None, "Where the run's files go. Unset: runs/ and the target's name.")
+    seed: int = key(0, "Decides initial weights, row order, anchors and sampling.", least=0, most=2**32 - 1, fixed=True)
+    device: str = key("auto", "auto is the GPU on a machine that has one.", among=("auto", "cuda", "cpu"))
+    target: TargetSettings = field(default_factory=TargetSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    drafter: DrafterSettings = field(default_factory=DrafterSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    topology: TopologySettings = field(default_factory=TopologySettings)
+    compile: CompileSettings = field(default_factory=CompileSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)
+    prepare: PrepareSettings = field(default_factory=PrepareSettings)
+    regenerate: RegenerateSettings = field(default_factory=RegenerateSettings)
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    export: ExportSettings = field(default_factory=ExportSettings)
+    bench: BenchSettings = field(default_factory=BenchSettings)
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.output_dir or f"runs/{Path(self.target.name).name}").expanduser()
+
+    def check(self) -> None:
+        """Refuse impossible values: each key alone, then each section's own `check`, where it has one."""
+        check_ranges(self)
+        for section in vars(self).values():
+            if hasattr(section, "check"):
+                section.check()

@@ -1,0 +1,77 @@
+"""The keys of the drafter, and of the job that trains it."""
+
+from dataclasses import dataclass
+
+from dflash_ddp.config.keys import key
+from dflash_ddp.errors import UserError
+
+
+@dataclass
+class DrafterSettings:
+    kind: str = key("dflash", "The drafter's architecture.", among=("dflash",), fixed=True)
+    layers: int = key(5, "Transformer layers in the drafter.", least=1, fixed=True)
+    block_size: int = key(16, "Slots in a block: the anchor and the drafts after it.", least=2, fixed=True)
+    target_layer_ids: list[int] | None = key(None, "Target layers to tap, from 0. Unset: evenly spread.", fixed=True)
+    mask_token_id: int | None = key(None, "The token in undrafted slots. Unset: an unused one.", least=0, fixed=True)
+    sliding_window: int | None = key(None, "Context that sliding layers see. Unset: none slides.", least=1, fixed=True)
+    full_layers: int = key(1, "With a window, this many last layers still see all context.", least=0, fixed=True)
+    path: str | None = key(None, "The export that evaluate reads. Unset: output_dir/drafter.")
+
+    def check(self) -> None:
+        if self.sliding_window is not None and self.full_layers >= self.layers:
+            raise UserError(
+                f"drafter.full_layers={self.full_layers} leaves none of drafter.layers={self.layers} to slide; "
+                "lower it, or set drafter.sliding_window=null."
+            )
+
+
+@dataclass
+class TrainSettings:
+    epochs: int = key(6, "Passes over the corpus.", least=1)
+    steps: int | None = key(None, "Optimiser steps; when set, it outranks epochs.", least=1)
+    rows_per_step: int = key(6, "Rows in one optimiser step, over all drafters.", least=1, fixed=True)
+    anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
+    lr: float = key(6e-4, "Peak learning rate; it falls along a cosine.", above=0, fixed=True)
+    warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
+    weight_decay: float = key(0.0, "AdamW's weight decay on matrices.", least=0, fixed=True)
+    max_grad_norm: float = key(1.0, "The gradient is clipped to this norm.", above=0, fixed=True)
+    gamma: float | None = key(None, "Slot k weighs exp(-(k-1)/gamma). Unset: by block size.", above=0, fixed=True)
+    precision: str = key("bf16", "The drafter's arithmetic on a GPU; a CPU uses float32.", among=("bf16",), fixed=True)
+    optimizer: str = key("adamw", "The optimiser.", among=("adamw",), fixed=True)
+    loss: str = key("ce", "The objective.", among=("ce",), fixed=True)
+    replay: int = key(1, "Times that each row's features are used.", among=(1,), fixed=True)
+    max_skipped_steps: int = key(10, "The run stops after this many non-finite steps in a row.", least=1)
+
+
+@dataclass
+class TopologySettings:
+    drafters: int | None = key(None, "Ranks that train the drafter. Unset: three in eight.", least=1)
+
+
+@dataclass
+class CompileSettings:
+    enabled: bool = key(True, "Compile the drafter's step. Without it attention is dense: for debugging only.")
+    cache_dir: str | None = key(None, "The lasting compile cache. Unset: ~/.cache/dflash_ddp.")
+
+
+@dataclass
+class CheckpointSettings:
+    every: int = key(1000, "Save after this many steps; 0 never does.", least=0)
+    every_s: float = key(1800.0, "Save after this many seconds; 0 never does.", least=0)
+    keep: int = key(2, "How many checkpoints stay.", least=1)
+
+
+@dataclass
+class DistributedSettings:
+    timeout_s: float = key(300.0, "How long a rank may be silent or stuck before the job ends.", least=2)
+    share_gpu: bool = key(False, "Let several ranks use one GPU: for trying the pipeline, not for speed.")
+
+
+@dataclass
+class ExportSettings:
+    checkpoint: str | None = key(None, "A checkpoint's folder, name or step. Unset: the newest whole one.")
+
+
+@dataclass
+class BenchSettings:
+    repeats: int = key(5, "Timed runs of each measurement.", least=1)

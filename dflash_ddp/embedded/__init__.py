@@ -1,0 +1,1 @@
+"""The packaged conversations that the default recipe trains on."""

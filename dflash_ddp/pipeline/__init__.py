@@ -1,0 +1,1 @@
+"""A training run: the schedule, the transport, both roles' loops and the checkpoints."""

@@ -1,0 +1,1 @@
+"""The model to be served: loading it, and reading its hidden states."""

@@ -1,0 +1,29 @@
+"""The part of the target that a drafter borrows."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The target's embedding and head. Both stay frozen, and neither is saved with a drafter."""
+
+    embedding: Tensor  # [vocabulary, hidden], the raw rows
+    head: Tensor  # [vocabulary, hidden]
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return F.embedding(token_ids, self.embedding) * self.embedding_scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., hidden] to float32 [..., vocabulary]."""
+        return soft_cap(F.linear(hidden, self.head).float() * self.logit_scale, self.logit_cap)
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else cap * torch.tanh(logits / cap)
