@@ -43,10 +43,14 @@ def load_tokenizer(target: TargetSettings) -> Any:
     return from_pretrained(AutoTokenizer, target)
 
 
-def load_facts(target: TargetSettings) -> TargetFacts:
+def load_config(target: TargetSettings) -> Any:
     from transformers import AutoConfig
 
-    config = from_pretrained(AutoConfig, target).get_text_config()
+    return from_pretrained(AutoConfig, target)
+
+
+def load_facts(target: TargetSettings) -> TargetFacts:
+    config = load_config(target).get_text_config()
     return TargetFacts(
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
