@@ -1,0 +1,66 @@
+"""A finished corpus: flat arrays on disk, which every rank maps into memory."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from dflash_ddp.errors import UserError
+from dflash_ddp.row import Row
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+ARRAYS = {
+    "token_ids": "<u4",  # every kept conversation, end to end in file order
+    "loss_mask": "?",  # one for each token
+    "starts": "<i8",  # where each conversation starts in those two, then their length
+    "packed": "<i8",  # the numbers of the training conversations, row after row
+    "row_starts": "<i8",  # where each row starts in `packed`, then its length
+    "used_ids": "<u4",  # each id that occurs, once
+}
+
+
+class Corpus:
+    """Packed training rows, and the prompts that were held out of them."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        try:
+            self.manifest = json.loads((self.folder / MANIFEST).read_bytes())
+            if (version := self.manifest["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.folder} is a corpus of format {version}, and this dflash_ddp reads format "
+                    f"{FORMAT_VERSION}; upgrade dflash_ddp, or choose another data.cache_dir."
+                )
+            self.fingerprint: str = self.manifest["fingerprint"]
+            self.tokens: int = self.manifest["tokens"]
+            self.row_tokens: int = self.manifest["row_tokens"]
+            self._arrays = {
+                name: np.memmap(self.folder / f"{name}.bin", dtype, "r", shape=self.manifest["lengths"][name])
+                for name, dtype in ARRAYS.items()
+            }
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.folder} is not a whole corpus ({error}); run the command again.") from error
+
+    def __len__(self) -> int:
+        return len(self._arrays["row_starts"]) - 1
+
+    def row(self, index: int) -> Row:
+        first, last = self._arrays["row_starts"][index : index + 2]
+        return Row.pack([self._conversation(n) for n in self._arrays["packed"][first:last]], self.row_tokens)
+
+    @cached_property
+    def used_token_ids(self) -> set[int]:
+        return set(self._arrays["used_ids"].tolist())
+
+    def conversations(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Token ids and loss mask of the first training conversations, in the rows' order."""
+        return [self._conversation(number) for number in self._arrays["packed"][:count]]
+
+    def held_out_prompts(self) -> list[list[int]]:
+        return json.loads((self.folder / "held_out.json").read_bytes())
+
+    def _conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(*self._arrays["starts"][number : number + 2])
+        return np.array(self._arrays["token_ids"][span], np.int64), np.array(self._arrays["loss_mask"][span])
