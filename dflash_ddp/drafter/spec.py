@@ -1,0 +1,105 @@
+"""A drafter's architecture, and the rules that derive one from a target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dflash_ddp.config.training import DrafterSettings
+from dflash_ddp.errors import UserError
+from dflash_ddp.pretrained import TargetFacts
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    """All that it takes to build a drafter and to describe it to a serving engine."""
+
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    windows: list[int | None]  # for each layer, how far back it sees; None is a full layer
+    block_size: int
+    target_layer_ids: list[int]  # tap i is the output of target layer i: transformers' hidden_states[i + 1]
+    mask_token_id: int
+    rope_theta: float
+    target_layers: int
+    vocab_size: int
+    max_positions: int
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    norm_eps: float = 1e-6
+
+    @property
+    def feature_size(self) -> int:
+        return len(self.target_layer_ids) * self.hidden_size
+
+    @classmethod
+    def for_target(cls, drafter: DrafterSettings, facts: TargetFacts, mask_token_id: int) -> "DrafterSpec":
+        if mask_token_id >= facts.vocab_size:
+            raise UserError(
+                f"drafter.mask_token_id={mask_token_id} is past the target's {facts.vocab_size} embedding rows, which "
+                "serving engines cannot extend. Choose a lower id, or leave the key unset."
+            )
+        own_heads = facts.head_size in (64, 128)  # the sizes that every engine's attention takes
+        sliding = drafter.layers - drafter.full_layers
+        return cls(
+            hidden_size=facts.hidden_size,
+            mlp_size=facts.mlp_size,
+            heads=facts.heads if own_heads else 32,
+            kv_heads=facts.kv_heads if own_heads else 8,
+            head_size=facts.head_size if own_heads else 128,
+            windows=[drafter.sliding_window if layer < sliding else None for layer in range(drafter.layers)],
+            block_size=drafter.block_size,
+            target_layer_ids=choose_taps(drafter, facts.layers),
+            mask_token_id=mask_token_id,
+            rope_theta=facts.rope_theta,
+            target_layers=facts.layers,
+            vocab_size=facts.vocab_size,
+            max_positions=facts.max_positions,
+            bos_token_id=facts.bos_token_id,
+            eos_token_id=facts.eos_token_id,
+            embedding_scale=facts.embedding_scale,
+            logit_scale=facts.logit_scale,
+            logit_cap=facts.logit_cap,
+        )
+
+
+def choose_taps(drafter: DrafterSettings, target_layers: int) -> list[int]:
+    taps, count = drafter.target_layer_ids, drafter.layers
+    if taps is None:
+        spread = [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)] if count > 1 else []
+        # In a shallow target the even spread repeats layers, or leaves the range.
+        taps = sorted({max(0, min(tap, target_layers - 2)) for tap in spread or [target_layers // 2]})
+    if not taps or taps != sorted(set(taps)):
+        raise UserError(f"drafter.target_layer_ids={taps} must rise strictly: engines join the taps in depth order.")
+    if taps[0] < 0 or taps[-1] > target_layers - 2:
+        raise UserError(
+            f"drafter.target_layer_ids={taps} must lie in 0..{target_layers - 2}. The target has {target_layers} "
+            "layers, and serving engines disagree on the output of the last one."
+        )
+    return list(taps)
+
+
+def choose_mask_token(tokenizer: Any, vocab_size: int, used: set[int]) -> int:
+    """A spare embedding row, or else a special token that neither the chat template nor the corpus uses."""
+    ids = tokenizer.get_vocab()
+    if ids.get("<|MASK|>", vocab_size) < vocab_size:  # SGLang insists on this token where it exists.
+        return ids["<|MASK|>"]
+    spare = (row for row in range(max(ids.values()) + 1, vocab_size) if row not in used)
+    meaningful = {tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+    special = (
+        row
+        for row, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
+        if token.special and row < vocab_size and row not in used | meaningful
+        if token.content not in str(tokenizer.chat_template)
+    )
+    for candidates in (spare, special):
+        if (row := next(candidates, None)) is not None:
+            return row
+    raise UserError(
+        "The target has no spare embedding row and no unused special token. "
+        "Set drafter.mask_token_id to a token that your conversations never hold."
+    )
