@@ -1,0 +1,55 @@
+"""Choosing tokens, and judging drafts so that the target's distribution is kept (Leviathan et al., 2023)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    generator: torch.Generator | None = None
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Temperature, then top-k, then top-p, over the last axis."""
+        # The best token's score is 0, so that a tiny temperature cannot overflow.
+        scores = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, torch.finfo(logits.dtype).tiny)
+        if 0 < self.top_k < scores.shape[-1]:
+            scores = scores.masked_fill(scores < scores.topk(self.top_k).values[..., -1:], -torch.inf)
+        if self.top_p < 1:
+            ranked, order = scores.softmax(-1).sort(descending=True)
+            unneeded = ranked.cumsum(-1) - ranked >= self.top_p
+            scores = scores.masked_fill(unneeded.scatter(-1, order, unneeded), -torch.inf)
+        return scores.softmax(-1)
+
+    def pick(self, logits: Tensor) -> Tensor:
+        """[n, vocabulary] to [n]."""
+        return logits.argmax(-1) if self.temperature == 0 else self._draw(self.probabilities(logits))
+
+    def verify(self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+        """The leading drafts that stand, then one token of the target's own.
+
+        `drafts` [n] were picked from `draft_logits` [n, vocabulary]; `target_logits` has one more row.
+        """
+        if self.temperature == 0:
+            best = target_logits.argmax(-1)
+            return best[: _leading(drafts == best[:-1]) + 1]
+        p, q = self.probabilities(target_logits), self.probabilities(draft_logits)
+        slots = torch.arange(len(drafts), device=drafts.device)
+        chance = torch.rand(len(drafts), device=drafts.device, generator=self.generator)
+        accepted = _leading(chance * q[slots, drafts] < p[slots, drafts])
+        weights = p[accepted]
+        if accepted < len(drafts):
+            unserved = (weights - q[accepted]).clamp_min(0)
+            weights = torch.where(unserved.sum() > 0, unserved, weights)
+        return torch.cat([drafts[:accepted], self._draw(weights[None])])
+
+    def _draw(self, weights: Tensor) -> Tensor:
+        return torch.multinomial(weights, 1, generator=self.generator)[:, 0]
+
+
+def _leading(agreed: Tensor) -> int:
+    return int(agreed.cumprod(0).sum())

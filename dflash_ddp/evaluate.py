@@ -1,0 +1,28 @@
+"""Measure a drafter by real speculative decoding, beside plain decoding, and write evaluation.json.
+
+The target and the thinking mode are those that the export records, unless you give them.
+
+  python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B
+  python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
+"""
+
+from dflash_ddp import cli
+from dflash_ddp.config import Settings
+
+KEYS = ("output_dir", "seed", "device", "drafter.path", "evaluate", "target", "data.thinking", "data.template_kwargs")
+
+
+def command(settings: Settings) -> None:
+    from dflash_ddp.answers.evaluation import evaluate  # Late, so that --help need not wait for torch.
+
+    evaluate(settings)
+
+
+def default_target(settings: Settings) -> None:
+    from dflash_ddp.answers.evaluation import use_recorded_target
+
+    use_recorded_target(settings)
+
+
+if __name__ == "__main__":
+    cli.run(command, __doc__, KEYS, default_target=default_target)

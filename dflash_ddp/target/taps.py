@@ -1,0 +1,47 @@
+"""Reading the residual stream after chosen layers of a stock model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dflash_ddp.errors import UserError
+
+# Not cuDNN's attention: it builds a plan for each new length, and here nearly every length is new.
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def any_length_attention() -> Any:
+    return sdpa_kernel(_ANY_LENGTH)
+
+
+def decoder_of(model: Any) -> Any:
+    """The text model, without the head or a multimodal wrapper."""
+    decoder = model.get_decoder()
+    if not isinstance(getattr(decoder, "layers", None), nn.ModuleList):
+        raise UserError(
+            f"target.name is a {model.config.model_type} model, whose layers cannot be tapped: they are not laid out "
+            "as Llama's are. docs/targets.md lists the families that work."
+        )
+    return decoder
+
+
+@contextmanager
+def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
+    """A forward inside this block fills `out`, [tokens, taps * hidden], from the end of its one sequence.
+
+    Hooks, since `output_hidden_states` keeps every layer's output and norms the last.
+    """
+
+    def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        columns.copy_(hidden[0, -len(columns) :])
+
+    with ExitStack() as hooks:
+        for index, tap in enumerate(taps):
+            columns = out.unflatten(1, (len(taps), -1))[:, index]
+            hooks.enter_context(decoder.layers[tap].register_forward_hook(partial(write, columns)))
+        yield
