@@ -1,7 +1,10 @@
 """What is known of the target without its weights: its configuration and its tokenizer."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.errors import UserError
@@ -28,18 +31,32 @@ class TargetFacts:
 
 
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
+    name = str(Path(target.name).expanduser()) if target.name.startswith("~/") else target.name
     try:
         return loader.from_pretrained(
-            target.name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
+            name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
         )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(f"target.name={target.name} cannot be loaded; give a hub name or a folder. {reason}") from error
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"target.name={target.name} cannot be loaded. {_remedy(error, Path(name))}") from error
+
+
+def _remedy(error: Exception, path: Path) -> str:
+    reason = str(error).strip().partition("\n")[0]
+    if "trust_remote_code" in str(error):
+        return "It needs Python code of its own. Read that code, then set target.trust_remote_code=true to run it."
+    if isinstance(error, SafetensorError):
+        return f"A weights file is damaged or cut short ({reason}); download or copy it again."
+    if path.is_dir() and not (path / "config.json").is_file():
+        return "The folder has no config.json; give the one that save_pretrained wrote."
+    if isinstance(error, OSError) and not path.is_dir():
+        return f"It is not a folder, and the hub did not supply it: {reason}"
+    return reason
 
 
 def load_tokenizer(target: TargetSettings) -> Any:
     from transformers import AutoTokenizer
 
+    load_config(target)  # A wrong name gets a clearer message there.
     return from_pretrained(AutoTokenizer, target)
 
 
@@ -50,17 +67,47 @@ def load_config(target: TargetSettings) -> Any:
 
 
 def load_facts(target: TargetSettings) -> TargetFacts:
-    config = load_config(target).get_text_config()
+    config = load_config(target)
+    try:
+        return facts_of(config)
+    except (AttributeError, KeyError) as error:
+        raise UserError(
+            f"target.name={target.name} is a {config.model_type} model, which is not a decoder with rotary positions "
+            f"as Llama is ({error}). docs/targets.md lists the families that work."
+        ) from error
+
+
+def facts_of(whole_config: Any) -> TargetFacts:
+    """The start-up self-check holds the scales and the cap to what the model really does."""
+    config = whole_config.get_text_config()
+    first_layer = config.per_layer_config[0]  # Gemma 4 has heads of two sizes.
+
+    def given(name: str, default: Any = None) -> Any:
+        return getattr(first_layer, name, None) or default
+
+    rope = config.rope_parameters
+    gemma = config.model_type.startswith("gemma")
     return TargetFacts(
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=_active_mlp_size(config),
         layers=config.num_hidden_layers,
         vocab_size=config.vocab_size,
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        rope_theta=float(config.rope_parameters["rope_theta"]),
+        kv_heads=given("num_key_value_heads", config.num_attention_heads),
+        head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
+        rope_theta=float(rope.get("full_attention", rope)["rope_theta"]),  # Gemma has one for each kind of layer.
         max_positions=config.max_position_embeddings,
         bos_token_id=config.bos_token_id,
         eos_token_id=config.eos_token_id,
+        embedding_scale=config.hidden_size**0.5 if gemma else float(given("embedding_multiplier", 1)),
+        logit_scale=given("logit_scale", 1) / given("logits_scaling", 1),
+        logit_cap=given("final_logit_softcapping"),
     )
+
+
+def _active_mlp_size(config: Any) -> int:
+    """In a mixture of experts, the width that one token passes through."""
+    if not (experts := getattr(config, "num_experts_per_tok", None)):
+        return config.intermediate_size
+    expert_size = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+    return experts * expert_size + (getattr(config, "shared_expert_intermediate_size", None) or 0)

@@ -1,41 +1,110 @@
 """From a row to its features."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from dflash_ddp.config.target import TargetSettings
-from dflash_ddp.pretrained import load_facts
+from dflash_ddp.errors import UserError
+from dflash_ddp.pretrained import TargetFacts, load_facts
 from dflash_ddp.row import Row
+from dflash_ddp.target.checking import (
+    Reading,
+    Sample,
+    feature_errors,
+    foreign_answers_note,
+    leaks,
+    read_alone,
+    tolerance,
+)
 from dflash_ddp.target.loading import load_model, vocabulary_of
+from dflash_ddp.target.packing import Packing, Unpackable
+from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped
 from dflash_ddp.vocabulary import Vocabulary
 
 
 class Target:
+    """The target up to its last tap. It takes `model` apart, and keeps neither the head nor the later layers."""
+
     def __init__(self, model: Any, taps: Sequence[int]) -> None:
-        self.decoder, self.taps = model.get_decoder(), list(taps)
-        self.notes: list[str] = []
+        self.decoder, self.taps = decoder_of(model), list(taps)
+        del self.decoder.layers[max(taps) + 1 :]
+        self.packing: Packing | None = Packing(self.decoder)
+        self.notes: list[str] = []  # warnings for the user
+        self.errors: list[float] = []  # for each tap, the relative error that the self-check found
 
     @torch.no_grad()
     def features(self, row: Row, out: Tensor) -> None:
-        start = 0
-        for ids in row.token_ids[: row.tokens].to(out.device).split(list(row.lengths)):
-            states = self.decoder(ids[None], use_cache=False, output_hidden_states=True).hidden_states
-            out[start : start + len(ids)] = torch.cat([states[tap + 1][0] for tap in self.taps], -1)
-            start += len(ids)
-        out[start:] = 0
+        """Fill `out`, [row_tokens, taps * hidden]. The padding is not read, and gets zeros."""
+        out[row.tokens :] = 0
+        if not row.lengths:
+            return
+        out = out[: row.tokens]
+        token_ids, position = (part[: row.tokens].to(out.device) for part in (row.token_ids, row.position))
+        with any_length_attention():
+            if self.packing:
+                with tapped(self.decoder, self.taps, out):
+                    self.packing.forward(token_ids, position, row.lengths)
+                return
+            for ids, part in zip(token_ids.split(row.lengths), out.split(row.lengths), strict=True):
+                with tapped(self.decoder, self.taps, part):
+                    self.decoder(ids[None], use_cache=False)
+
+    def hold_to(self, readings: Sequence[Reading]) -> None:
+        """Stop packing if that gives other features than the stock model's; refuse the model if they still differ."""
+        family = self.decoder.config.model_type
+        if (fault := self._fault(readings)) and self.packing:
+            self.packing.undo()
+            self.packing = None
+            self.notes.append(
+                f"This {family} target failed the self-check on packed rows: {fault}. It will read one conversation "
+                "at a time, which is correct, but several times slower on a GPU when conversations are short."
+            )
+            fault = self._fault(readings)
+        if fault:
+            raise UserError(
+                f"The self-check failed: target.name is a {family} model, and even on one conversation at a time "
+                f"{fault}. docs/targets.md lists the families that work."
+            )
+
+    def _fault(self, readings: Sequence[Reading]) -> str | None:
+        try:
+            if leaks(self.features, self.decoder.get_input_embeddings(), readings[0]):
+                return "one conversation leaks into the next"
+            self.errors = feature_errors(self.features, readings).tolist()
+        except Unpackable as reason:
+            return str(reason)
+        for tap, error in zip(self.taps, self.errors, strict=True):
+            if not error <= tolerance(readings[0].features.dtype, layers=tap + 1):
+                return f"its features after layer {tap} differ from the stock model's by {error:.2%}"
+        return None
+
+
+def checked_target(
+    model: Any, facts: TargetFacts, taps: Sequence[int], samples: Sequence[Sample]
+) -> tuple[Target, Vocabulary]:
+    """`samples` are a few real conversations, for the self-check."""
+    assert samples, "the self-check needs a conversation"
+    vocabulary = vocabulary_of(model, facts)
+    readings = read_alone(model, vocabulary, taps, samples)
+    target = Target(model, taps)
+    target.hold_to(readings)
+    if note := foreign_answers_note(readings):
+        target.notes.append(note)
+    if model.device.type == "cuda" and hasattr(target.decoder.layers[0], "linear_attn") and not find_spec("fla"):
+        target.notes.append("The target's linear attention runs in plain PyTorch, slowly: pip install fla-core.")
+    return target, vocabulary
 
 
 def load_target(
     target: TargetSettings,
     taps: Sequence[int],
     device: torch.device,
-    samples: list[tuple[np.ndarray, np.ndarray]],
+    samples: Sequence[Sample],
     group: ProcessGroup | None = None,
 ) -> tuple[Target, Vocabulary]:
-    model = load_model(target, device, group)
-    return Target(model, taps), vocabulary_of(model, load_facts(target))
+    return checked_target(load_model(target, device, group), load_facts(target), taps, samples)

@@ -1,0 +1,124 @@
+"""The self-check: what the stock model does with a few real conversations, and whether we reproduce it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_ddp.errors import UserError
+from dflash_ddp.row import Row
+from dflash_ddp.target.taps import any_length_attention
+from dflash_ddp.vocabulary import Vocabulary
+
+Sample = tuple[np.ndarray, np.ndarray]  # token ids and loss mask
+Capture = Callable[[Row, Tensor], None]
+
+SAMPLES, PACKED_SAMPLES = 8, 3  # How many are read alone, and how many of those in one row.
+LONGEST_SAMPLE, ANSWER_TOKENS = 2048, 128
+FOREIGN_SURPRISE = 0.1  # Nats a token. docs/targets.md has the measurements behind it.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One conversation, as the stock model reads it alone."""
+
+    sample: Sample
+    features: Tensor  # [tokens, taps, hidden]
+    surprise: Tensor  # [answer tokens] float32: each one's negative log-probability, less the entropy at its place
+
+
+def tolerance(dtype: torch.dtype, layers: int = 1) -> float:
+    """The relative error that rounding may cause. It adds up over the layers as a random walk does."""
+    return (1e-4 if dtype == torch.float32 else 0.03) * layers**0.5
+
+
+def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """The mean over tokens (the first axis) of each vector's own error, so that no huge vector hides the others."""
+    ours, theirs = ours.float(), theirs.float()
+    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp_min(1e-12)).mean(0)
+
+
+@torch.no_grad()
+def read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples: Sequence[Sample]) -> list[Reading]:
+    """Refuses a model whose embedding or logits `vocabulary` does not reproduce."""
+    readings = []
+    for ids, mask in samples[:SAMPLES]:
+        end = min(int(np.argmax(mask)) + ANSWER_TOKENS, LONGEST_SAMPLE)
+        ids, mask = np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
+        tokens, last = torch.tensor(ids, device=model.device), min(len(ids), ANSWER_TOKENS + 1)
+        with any_length_attention():
+            output = model(tokens[None], use_cache=False, output_hidden_states=True, logits_to_keep=last)
+        states, logits = [state[0] for state in output.hidden_states], output.logits[0, -last:].float()
+        if not logits.isfinite().all():
+            raise UserError("The target gives non-finite logits on a real conversation; check target.name's weights.")
+        _require_equal("embeddings", vocabulary.embed(tokens), states[0], model)
+        _require_equal("logits", vocabulary.logits(states[-1][-last:]), logits, model)
+        answer = torch.tensor(mask[-last:][1:], device=model.device)
+        surprise = _surprise(logits[:-1], tokens[-last:][1:])[answer]
+        readings.append(Reading((ids, mask), torch.stack([states[tap + 1] for tap in taps], 1), surprise))
+    return readings
+
+
+def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:
+    if not (error := float(relative_error(ours, theirs))) <= tolerance(model.dtype):
+        raise UserError(
+            f"The self-check failed: target.name is a {model.config.model_type} model whose {what} differ by "
+            f"{error:.1%} from those that its weights and config.json give. A drafter borrows both, so it cannot be "
+            "trained for this target. docs/targets.md lists the families that work."
+        )
+
+
+def _surprise(logits: Tensor, chosen: Tensor) -> Tensor:
+    log_p = logits.log_softmax(-1)
+    return (log_p.exp() * log_p).sum(-1) - log_p.gather(1, chosen[:, None])[:, 0]
+
+
+def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
+    """Text that a model sampled surprises it as much as its entropy says, on average, and greedy text less."""
+    surprise = torch.cat([reading.surprise for reading in readings])
+    if len(surprise) < 2:
+        return None
+    mean, standard_error = float(surprise.mean()), float(surprise.std()) / len(surprise) ** 0.5
+    if mean <= max(FOREIGN_SURPRISE, 3 * standard_error):
+        return None
+    return (
+        f"The answers in data.path do not look like the target's own: on {len(surprise):,} sampled tokens it is "
+        f"{mean:.2f} nats a token more surprised than by its own text. That costs acceptance; "
+        "python -m dflash_ddp.regenerate writes the data again with the target's answers."
+    )
+
+
+def feature_errors(capture: Capture, readings: Sequence[Reading]) -> Tensor:
+    """[taps]: how far the features of a row are from those of its conversations alone, in the worst of them."""
+    packed = [readings[index % len(readings)] for index in range(PACKED_SAMPLES)]
+    parts = _captured(capture, [reading.sample for reading in packed], like=packed[0].features)
+    errors = [relative_error(ours, reading.features) for ours, reading in zip(parts, packed, strict=True)]
+    return torch.stack(errors).amax(0)
+
+
+def leaks(capture: Capture, embedding: torch.nn.Module, reading: Reading) -> bool:
+    """Whether anything passes from one conversation to the next.
+
+    The first is given NaN for its embeddings. The faintest leak carries that on, where rounding could hide a number.
+    """
+    ids, mask = (array[:16] for array in reading.sample)
+    poisoned: list[bool] = []
+
+    def poison(_module: torch.nn.Module, _inputs: Any, output: Tensor) -> None:
+        if not poisoned:  # An unpacked row comes here once for each conversation.
+            output[0, : len(ids)] = torch.nan
+        poisoned.append(True)
+
+    with embedding.register_forward_hook(poison):
+        _, second = _captured(capture, [(ids, mask)] * 2, like=reading.features)
+    return not bool(second.isfinite().all())
+
+
+def _captured(capture: Capture, samples: Sequence[Sample], like: Tensor) -> Sequence[Tensor]:
+    row = Row.pack(samples, sum(len(ids) for ids, _ in samples))
+    out = like.new_full((row.tokens, *like.shape[1:]), torch.nan)
+    capture(row, out.flatten(1))
+    return out.split(row.lengths)
