@@ -1,13 +1,18 @@
-"""The record that every row shape is read into."""
+"""The record that every row shape is read into, and the count of rows that could not be."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+
+from dflash_ddp.errors import UserError
 
 
 @dataclass(frozen=True)
 class Conversation:
     """One row of data. It holds `messages`, or else `text`, or else `token_ids` with their `loss_mask`."""
 
-    messages: list[dict]  # OpenAI form: `content` is a string, and a call's `arguments` is an object
+    # OpenAI form. `content` is always a string and a call's `arguments` an object. An assistant turn may carry
+    # `reasoning_content`, `weight: 0` (context only) and `finish_reason: "length"` (cut off).
+    messages: list[dict]
     tools: list[dict] | None = None
     origin: str = ""  # the file and row, for messages to the user
     text: str | None = None  # plain text, or a chat that is already rendered
@@ -16,9 +21,34 @@ class Conversation:
     notes: tuple[str, ...] = ()  # what the reader left out or chose, for the report
 
 
-class Unusable(Exception):
-    """One row cannot be used. The message is the reason that it is counted under; `detail` is particular to the row."""
+class Unusable(UserError):
+    """One row cannot be used. It is counted under `reason`; `detail` is what is particular to this row."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason)
-        self.reason, self.detail = reason, detail
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail[:300]
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+@dataclass
+class Tally:
+    """How many rows met each reason, and which was the first."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+
+    def add(self, reason: str, origin: str, detail: str = "") -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, f"{origin}: {detail}" if detail else origin)
+
+    def extend(self, later: "Tally") -> None:
+        self.counts += later.counts
+        self.first = later.first | self.first
+
+    def lines(self) -> list[str]:
+        return [
+            f"{count:,} {'row' if count == 1 else 'rows'}: {reason} (first: {self.first[reason]})"
+            for reason, count in self.counts.most_common()
+        ]

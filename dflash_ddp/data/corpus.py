@@ -1,16 +1,18 @@
 """A finished corpus: flat arrays on disk, which every rank maps into memory."""
 
 import json
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from dflash_ddp.errors import UserError
+from dflash_ddp.files import checksum
 from dflash_ddp.row import Row
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, HELD_OUT = "manifest.json", "held_out.json"
 ARRAYS = {
     "token_ids": "<u4",  # every kept conversation, end to end in file order
     "loss_mask": "?",  # one for each token
@@ -19,6 +21,11 @@ ARRAYS = {
     "row_starts": "<i8",  # where each row starts in `packed`, then its length
     "used_ids": "<u4",  # each id that occurs, once
 }
+
+
+class Damaged(UserError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder} does not hold a whole corpus; run prepare or train again, which rebuilds it.")
 
 
 class Corpus:
@@ -41,14 +48,28 @@ class Corpus:
                 for name, dtype in ARRAYS.items()
             }
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self.folder} is not a whole corpus ({error}); run the command again.") from error
+            raise Damaged(self.folder) from error
+
+    def verify(self) -> None:
+        """Read every file once. Opening alone finds only those that are missing or short."""
+        try:
+            for name, expected in self.manifest["checksums"].items():
+                if checksum(self.folder / name) != expected:
+                    raise ValueError(f"{name} has changed")
+        except (OSError, ValueError, KeyError) as error:
+            raise Damaged(self.folder) from error
 
     def __len__(self) -> int:
         return len(self._arrays["row_starts"]) - 1
 
     def row(self, index: int) -> Row:
+        index = range(len(self))[index]
         first, last = self._arrays["row_starts"][index : index + 2]
         return Row.pack([self._conversation(n) for n in self._arrays["packed"][first:last]], self.row_tokens)
+
+    @property
+    def fullness(self) -> float:
+        return self.tokens / (len(self) * self.row_tokens)
 
     @cached_property
     def used_token_ids(self) -> set[int]:
@@ -58,8 +79,13 @@ class Corpus:
         """Token ids and loss mask of the first training conversations, in the rows' order."""
         return [self._conversation(number) for number in self._arrays["packed"][:count]]
 
+    def kept(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The same of every conversation, held out or not, in file order."""
+        return map(self._conversation, range(len(self._arrays["starts"]) - 1))
+
     def held_out_prompts(self) -> list[list[int]]:
-        return json.loads((self.folder / "held_out.json").read_bytes())
+        """The serving prompt of each held-out conversation's first trained answer; those that open alike give one."""
+        return json.loads((self.folder / HELD_OUT).read_bytes())
 
     def _conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         span = slice(*self._arrays["starts"][number : number + 2])

@@ -1,14 +1,18 @@
 """From `data.path` to conversations."""
 
-import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.data import DataSettings
 from dflash_ddp.config.target import DEFAULT_TARGET
-from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.console import log
+from dflash_ddp.data.containers import Record, read_records
+from dflash_ddp.data.conversation import Conversation, Tally, Unusable
+from dflash_ddp.data.paths import data_files
+from dflash_ddp.data.shapes import read_row, used_columns
 from dflash_ddp.errors import UserError
 
 EMBEDDED = Path(__file__).parents[1] / "embedded" / "conversations.jsonl"
@@ -22,12 +26,34 @@ def data_path(settings: Settings) -> Any:
     return str(EMBEDDED)
 
 
+def records_of(files: list[Path], data: DataSettings) -> Iterator[Record]:
+    for file in files:
+        empty = True
+        for record in read_records(file, used_columns(data)):
+            empty = False
+            yield record
+        if empty:
+            log.warning(f"{file} holds no rows.")
+
+
 def read_conversations(path: Any, data: DataSettings) -> Iterator[Conversation]:
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            row = json.loads(line)
-            prompts = row.get("turns") or [row.get("prompt") or row.get("question")]
-            messages = row.get("messages") or [{"role": "user", "content": prompt} for prompt in prompts]
-            if "answer" in row:
-                messages.append({"role": "assistant", "content": row["answer"]})
-            yield Conversation(messages, row.get("tools"), f"{path}, line {number}")
+    """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
+    skipped, usable = Tally(), False
+    for row, origin, _ in records_of(data_files(path, data), data):
+        try:
+            conversation = read_row(row, origin, data)
+            if conversation.token_ids is not None:
+                raise Unusable("it holds tokens, and a prompt has to be text")
+        except Unusable as error:
+            skipped.add(error.reason, origin, error.detail)
+            if skipped.counts[error.reason] == 1:  # At once, since the caller may never read to the end.
+                log.warning(f"Skipping {origin}, and any row like it: {error}")
+            continue
+        if conversation.text is not None:
+            conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
+        usable = True
+        yield conversation
+    if not usable:
+        raise UserError("\n  ".join([f"{path} holds no usable row.", *skipped.lines()]))
+    for line in skipped.lines():
+        log.warning(f"Skipped {line}")

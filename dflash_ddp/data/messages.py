@@ -1,0 +1,184 @@
+"""Turns, calls and tools, however a data set spells them, in one OpenAI form."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from dflash_ddp.data.conversation import Unusable
+
+MAX_NESTING = 100
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+
+
+def column_name(name: str) -> str:
+    return _spelled_plainly(name) if len(name) < 200 else name
+
+
+@lru_cache(maxsize=1024)
+def _spelled_plainly(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff").strip().lower())
+
+
+def fields(record: dict) -> dict[str, Any]:
+    """Names in one spelling. A null is absent, and so is the NaN that pandas writes for one."""
+    return {column_name(name): value for name, value in record.items() if value is not None and value == value}
+
+
+def first_of(record: dict, *names: str, default: Any = None) -> Any:
+    for name in names:
+        if name in record:
+            return record[name]
+    return default
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [item for item in level if isinstance(item, dict | list)]):
+            return False
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def decoded(value: Any, what: str) -> Any:
+    """A structure that may be held as JSON text, perhaps twice over. Only outside such text did Arrow add nulls."""
+    if not isinstance(value, str):
+        return _without_nulls(value)
+    try:
+        while isinstance(value, str):
+            value = json.loads(value) if value.strip() else None
+        if not nests_too_deep(value):
+            return value
+    except ValueError as error:
+        raise Unusable(f"{what} is not valid JSON", f"{value[:60]!r}: {error}") from None
+    except RecursionError:
+        pass
+    raise Unusable(f"{what} nests deeper than the limit of {MAX_NESTING} levels")
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if value is not None and not isinstance(value, str):
+        raise Unusable("a field that should be text is not", repr(value))
+    try:
+        (value or "").encode()
+    except UnicodeEncodeError as error:
+        raise Unusable("the text holds half of a surrogate pair", ascii(error.object[error.start])) from None
+    return value or ""
+
+
+def read_messages(turns: Any) -> list[dict]:
+    turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
+    messages: list[dict] = []
+    for turn in turns if isinstance(turns, list) else [turns]:
+        turn = decoded(turn, "a message") if isinstance(turn, str) else turn
+        if not isinstance(turn, dict):
+            raise Unusable("a message is not an object with a role and content", repr(turn))
+        turn = fields(turn)
+        name = first_of(turn, "role", "from")
+        if name is None:
+            raise Unusable("a message has no role or from field", f"its fields are {', '.join(turn)}")
+        if (role := _ROLES.get(column_name(str(name)))) is None:
+            raise Unusable("a role is unknown", repr(name))
+        if role == "call":
+            calls = _calls(first_of(turn, "content", "value"))
+            if messages and messages[-1]["role"] == "assistant":  # The target writes text and calls in one turn.
+                messages[-1].setdefault("tool_calls", []).extend(calls)
+            else:
+                messages.append(read_turn("assistant", turn | {"content": ""}) | {"tool_calls": calls})
+        else:
+            messages.append(read_turn(role, turn))
+    return messages
+
+
+def read_turn(role: str, turn: dict) -> dict:
+    content = first_of(turn, "content", "value", "text")
+    reasoning = as_text(first_of(turn, *_REASONING)) if role == "assistant" else ""
+    calls = _calls(turn.get("tool_calls") or turn.get("function_call"))
+    if any(turn.get(name) for name in MEDIA):
+        raise Unusable("it holds an image, audio or video")
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        parts, content = content, ""
+        for part in parts:
+            part = fields(part) if isinstance(part, dict) else {"text": part}
+            kind = str(part.get("type", "text")).lower()
+            if kind in ("text", "input_text", "output_text"):
+                content += as_text(first_of(part, "text", "value", "content", default=part))
+            elif kind in _REASONING:
+                reasoning += as_text(first_of(part, *_REASONING, "text", "value", "content"))
+            elif kind in ("tool_call", "tool_use", "function_call"):
+                calls += _calls(first_of(part, "tool_call", "value", default=part))
+            elif re.search("image|audio|video", kind):
+                raise Unusable("it holds an image, audio or video")
+            else:
+                raise Unusable("a part of a message has an unknown type", repr(kind))
+    if content is None and role != "assistant":
+        raise Unusable("a message has no content or value field", f"its fields are {', '.join(turn)}")
+    message = {"role": role, "content": as_text(content)}
+    extras: dict[str, Any] = {name: as_text(turn.get(name)) for name in ("name", "tool_call_id") if name in turn}
+    if role == "assistant":
+        extras |= {"reasoning_content": reasoning, "tool_calls": calls}
+        extras |= {"finish_reason": "length"} if turn.get("finish_reason") == "length" else {}
+    context_only = role == "assistant" and turn.get("weight") in (0, "0")
+    return message | {name: value for name, value in extras.items() if value} | ({"weight": 0} if context_only else {})
+
+
+def _are_parts(content: dict | list) -> bool:
+    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
+    return bool(kinds) and all(re.fullmatch(r"(\w+_)?(text|image|audio|video)(_url)?", kind) for kind in kinds)
+
+
+def _functions(value: Any, what: str) -> list[tuple[dict, dict]]:
+    """Calls and tools alike come one or several, bare or wrapped. Returns each as given, and unwrapped."""
+    if not value:
+        return []
+    value = decoded(value, what)
+    pairs = []
+    for item in value if isinstance(value, list) else [value] if value else []:
+        outer = decoded(item, what) if isinstance(item, str) else item
+        inner = outer.get("function", outer) if isinstance(outer, dict) else None
+        if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
+            raise Unusable(f"{what} has no name", repr(item))
+        pairs.append((outer, inner))
+    return pairs
+
+
+def _calls(value: Any) -> list[dict]:
+    calls = []
+    for outer, inner in _functions(value, "a tool call"):
+        arguments = first_of(inner, "arguments", "parameters", "input")
+        arguments = decoded(arguments, "a call's `arguments`") if isinstance(arguments, str) else arguments
+        if not isinstance(arguments or {}, dict):
+            raise Unusable("a call's `arguments` is not an object", repr(arguments))
+        identity = {"id": as_text(outer["id"])} if "id" in outer else {}
+        calls.append(identity | {"type": "function", "function": {"name": inner["name"], "arguments": arguments or {}}})
+    return calls
+
+
+def read_tools(value: Any) -> list[dict] | None:
+    tools = []
+    for outer, schema in _functions(value, "a tool"):
+        if outer is schema:
+            schema = {name: inner for name, inner in schema.items() if name != "type"}
+        if isinstance(schema.get("parameters"), str):
+            schema = schema | {"parameters": decoded(schema["parameters"], "a tool's `parameters`") or {}}
+        tools.append({"type": "function", "function": schema})
+    return tools or None

@@ -1,0 +1,86 @@
+"""Encoding a stream of rows in order, in worker processes when there are enough rows to pay for them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import psutil
+
+from dflash_ddp.config import Settings
+from dflash_ddp.data.containers import Record
+from dflash_ddp.data.encoding import Batch, Encoder
+from dflash_ddp.errors import UserError
+
+_BATCH_ROWS, _BATCH_SIZE = 512, 2**20
+_SMALL_INPUT_BYTES = 8 * 2**20  # about what one process encodes while workers would still be importing
+_MOST_WORKERS = 8  # Each holds its own tokenizer.
+_encoder: Encoder  # of this worker
+
+
+def worker_count(settings: Settings, input_bytes: int) -> int:
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    return settings.data.workers or (1 if input_bytes < _SMALL_INPUT_BYTES else min(cores, _MOST_WORKERS))
+
+
+def encode_all(
+    records: Iterable[Record], tokenizer: Any, settings: Settings, workers: int
+) -> Generator[Batch, None, None]:
+    if workers == 1:
+        yield from map(Encoder(tokenizer, settings).encode, _batches(records))
+        return
+    # This process may have threads and CUDA, so it cannot fork. A fresh one imports once and forks the workers.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, type(tokenizer).__module__])
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, settings))
+    pending: deque[Future[Batch]] = deque()
+    try:
+        for batch in _batches(records):
+            pending.append(pool.submit(_encode, batch))
+            if len(pending) > 2 * workers:  # This is what bounds memory.
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except (BrokenProcessPool, BrokenPipeError) as error:
+        raise UserError(
+            f"A preparation worker died, perhaps out of memory; set data.workers below {workers}."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch, size = [], 0
+    for record in records:
+        batch.append(record)
+        size += record.size
+        if len(batch) == _BATCH_ROWS or size >= _BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _start_worker(tokenizer: Any, settings: Settings) -> None:
+    global _encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _encoder = Encoder(tokenizer, settings)
+
+
+def _end_with_parent() -> None:
+    """A pool's workers would wait for ever on a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _encode(records: list[Record]) -> Batch:
+    return _encoder.encode(records)
