@@ -57,7 +57,7 @@ class Learner:
         return place_blocks(row, anchors, self.anchors_per_row, self.drafter.spec.block_size)
 
     def accumulate(
-        self, row: Row, blocks: Blocks, features: Tensor, finished: Callable[[Tensor], None] = lambda gradient: None
+        self, row: Row, blocks: Blocks, features: Tensor, finished: Callable[[Tensor], None] | None = None
     ) -> None:
         """Add a row to the gradients and the totals. `finished` gets each of `gradients` as soon as it is complete."""
         spec = self.drafter.spec
@@ -83,7 +83,7 @@ class Learner:
         context = self._context(self.drafter, features)
         shared_context = _cut(context)
         slots = _cut(self.vocabulary.embed(self.drafter.block_tokens(blocks.anchor_token, spec.block_size)))
-        passes = []
+        passes = [(context, shared_context)]
         for layer, window in zip(self.layers, spec.windows, strict=True):
             output = self._layer(layer, slots, table, shared_context, context_table, masks[window])
             slots = _cut(output)
@@ -97,12 +97,11 @@ class Learner:
 
         drafts.backward(gradient)
         del drafts, gradient
-        for flat in self.gradients[:-1]:
-            output, slots = passes.pop()
-            output.backward(slots.grad)
-            finished(flat)
-        context.backward(shared_context.grad)
-        finished(self.gradients[-1])
+        for flat in self.gradients:
+            output, cut = passes.pop()
+            output.backward(cut.grad)
+            if finished:
+                finished(flat)
 
     def clear(self) -> None:
         for tensor in (*self.gradients, self.totals):

@@ -1,0 +1,41 @@
+# ARGS="key=value ..." passes overrides. PYTHON=python3 uses that environment in place of .venv.
+GPUS := $(shell launch/gpus.sh)
+NPROC ?= $(if $(filter 0,$(GPUS)),8,$(GPUS))
+PYTHON ?= .venv/bin/python
+READY := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+
+.PHONY: train warmup test test-long test-gpu lint bench .venv
+
+train: $(READY)
+	PYTHON=$(PYTHON) NPROC=$(NPROC) launch/node.sh $(ARGS)
+
+warmup: $(READY)
+	$(PYTHON) -m dflash_ddp.warmup $(ARGS)
+
+test: $(READY)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-long: $(READY)
+	$(PYTHON) -m pytest -m long $(ARGS)
+
+test-gpu: $(READY)
+	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+bench: $(READY)
+	$(PYTHON) -m dflash_ddp.bench $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/shellcheck launch/* .ci/run
+
+.venv: .venv/installed
+
+# The authors' package is the tests' oracle. It pins versions of its own, hence --no-deps.
+.venv/installed: pyproject.toml $(wildcard requirements/*.txt)
+	python3 -m venv .venv
+	.venv/bin/pip install -q $(if $(filter 0,$(GPUS)),-c requirements/cpu.txt -e '.[test]',-c requirements/gpu.txt -e '.[test,speed]')
+	.venv/bin/pip install -q --no-deps dflash==0.1.0
+	touch $@

@@ -1,0 +1,105 @@
+"""What rank 0 does after each step: the metrics, the count of skipped work, checkpoints, and stopping on a signal."""
+
+import math
+import signal
+import statistics
+import time
+
+from dflash_ddp.config import Settings
+from dflash_ddp.console import log
+from dflash_ddp.errors import UserError
+from dflash_ddp.monitor.metrics import Metrics
+from dflash_ddp.pipeline.checkpoints import RunState, Saver, Tensors
+from dflash_ddp.ranks.job import Job
+
+
+class Ledger:
+    def __init__(self, job: Job, settings: Settings, state: RunState, tensors: Tensors) -> None:
+        self.job, self.settings, self.state = job, settings, state
+        self.saver = Saver(settings.run_dir / "checkpoints", tensors, settings.checkpoint.keep)
+        self.target_wait = 0.0
+
+    def __enter__(self) -> "Ledger":
+        """Call it as the barrier opens."""
+        self.metrics = Metrics(self.settings.run_dir / "metrics.jsonl", self.state.step, self.state.steps)
+        self.stepped_at = self.saved_at = time.monotonic()
+        self.saved_step, self.pulses = self.state.step, self.job.watch.pulses
+        self.job.watch.saves_on_signal = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Even after an error: the checkpoint being written is from before it."""
+        self.job.watch.enter("writing a checkpoint", "slow")
+        self.saver.close()
+        self.job.watch.saves_on_signal = False
+
+    def record(self, figures: dict[str, float]) -> None:
+        state, now = self.state, time.monotonic()
+        seconds, self.stepped_at = now - self.stepped_at, now
+        skipped = not math.isfinite(figures["grad_norm"])
+        state.step += 1
+        state.tokens += int(figures["tokens"])
+        state.skipped_rows += int(figures["skipped_rows"])
+        state.skipped_steps += skipped
+        state.troubled_steps = state.troubled_steps + 1 if skipped or figures["skipped_rows"] else 0
+        self.metrics.record(
+            {
+                "step": state.step,
+                "loss": figures["loss"] / (figures["weight"] or math.nan),
+                "accuracy": figures["correct"] / (figures["slots"] or math.nan),
+                "lr": figures["lr"],
+                "grad_norm": figures["grad_norm"],
+                "tokens": state.tokens,
+                "tokens_per_second": figures["tokens"] / seconds,
+                "drafter_wait": min(1.0, figures["waited_s"] / self.job.split.drafters / seconds),
+                "target_wait": self._target_wait(),
+                "recompiles": int(figures["recompiles"]),
+                "skipped_rows": state.skipped_rows,
+                "skipped_steps": state.skipped_steps,
+            }
+        )
+        if state.troubled_steps:
+            self._report_trouble(int(figures["skipped_rows"]), figures["weight"])
+        self._save_if_due()
+
+    def _target_wait(self) -> float:
+        """From the targets' heartbeats. A step shorter than a beat repeats the last figure."""
+        before, now = self.pulses, self.job.watch.pulses
+        pairs = [(before[rank], now[rank]) for rank in self.job.split.senders if now[rank].role == "target"]
+        if pairs and all(new.clock > old.clock for old, new in pairs):
+            shares = ((new.total_wait_s - old.total_wait_s) / (new.clock - old.clock) for old, new in pairs)
+            self.target_wait, self.pulses = min(1.0, max(0.0, statistics.fmean(shares))), now
+        return self.target_wait
+
+    def _report_trouble(self, rows: int, weight: float) -> None:
+        state = self.state
+        if rows:
+            cause = f"the target gave non-finite features for {rows} of its rows"
+            remedy = "Check the target's weights and its GPUs."
+        elif weight:
+            cause, remedy = "its gradient was not finite", "Start again with a lower train.lr."
+        else:
+            cause, remedy = "its rows hold no answer of two tokens or more", "Check data.path."
+        if state.troubled_steps >= self.settings.train.max_skipped_steps or state.skipped_steps == state.steps:
+            raise UserError(
+                f"{state.troubled_steps} steps in a row were skipped in whole or in part; at step {state.step}, "
+                f"{cause}. {remedy} The limit is train.max_skipped_steps."
+            )
+        log.warning(f"Step {state.step}: {cause}. Skipped: {state.skipped_rows} rows, {state.skipped_steps} steps.")
+
+    def _save_if_due(self) -> None:
+        state, every, watch = self.state, self.settings.checkpoint, self.job.watch
+        self.saver.raise_if_failed()
+        stop = watch.stop_signal
+        by_steps = every.every and state.step // every.every > self.saved_step // every.every
+        by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s
+        # During trouble the last checkpoint stays the newest, so that the lost steps can be made again.
+        if stop or state.step == state.steps or ((by_steps or by_time) and not state.troubled_steps):
+            watch.enter("writing a checkpoint", "slow")
+            self.metrics.sync()
+            self.saver.save(state)
+            self.saved_step, self.saved_at = state.step, time.monotonic()
+        if stop:
+            self.saver.wait()
+            name = signal.Signals(stop).name
+            watch.end(128 + stop, f"Stopped by {name} and saved at step {state.step}. The same command resumes.")

@@ -1,0 +1,87 @@
+"""The lasting compile cache. A missing, stale or damaged one costs time, never the run.
+
+Inductor raises on a truncated source file, and a truncated library can kill the process that loads it. So whoever
+fills the cache lists its files with their checksums, and the next one to come checks that list first.
+"""
+
+import fcntl
+import json
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from dflash_ddp.config.training import CompileSettings
+from dflash_ddp.console import log
+from dflash_ddp.files import checksum, write_json, writing
+
+_LIST, _FILLING = "checksums.json", "filling"
+
+
+class CompileCache:
+    def __init__(self, settings: CompileSettings) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dflash_ddp"
+        # A folder for each environment, so that another installation never changes this one's files.
+        name = f"torch-{torch.__version__}-python-{platform.python_version()}-{platform.machine()}"
+        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / name
+
+    @contextmanager
+    def use(self, fill: bool) -> Iterator[None]:
+        """Compile inside this. One process at a time may fill the cache, over all jobs; many may read it."""
+        import torch._inductor.config
+        from torch._inductor.async_compile import shutdown_compile_workers
+
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
+        os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
+        torch._inductor.config.cpp.dynamic_threads = True  # Or the thread count, which torchrun sets, is in the key.
+        with writing(self.folder.parent):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = Path(f"{self.folder}.lock").open("a+")  # noqa: SIM115
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_EX if fill else fcntl.LOCK_SH)
+            if fill:
+                self._repair()
+            yield
+            shutdown_compile_workers()
+            if fill:
+                write_json(self.folder / _LIST, {name: checksum(self.folder / name) for name in self._files()})
+                (self.folder / _FILLING).unlink()
+
+    def _files(self) -> list[str]:
+        files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+        return [str(path.relative_to(self.folder)) for path in files if path.name not in (_LIST, _FILLING)]
+
+    def _repair(self) -> None:
+        present, listed = set(self._files()), {}
+        with suppress(FileNotFoundError, ValueError):
+            listed = json.loads((self.folder / _LIST).read_bytes())
+        with writing(self.folder):
+            changed = (name for name in listed if name not in present or checksum(self.folder / name) != listed[name])
+            if damaged := next(changed, None):
+                aside = Path(f"{self.folder}.damaged")
+                log.warning(f"The compile cache is damaged ({damaged}). It is set aside as {aside}, and rebuilt.")
+                shutil.rmtree(aside, ignore_errors=True)
+                self.folder.rename(aside)
+            elif not listed or (self.folder / _FILLING).exists():  # A compile was cut short, perhaps in mid-write.
+                for name in present - set(listed):
+                    (self.folder / name).unlink()
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / _FILLING).touch()
+
+
+def cache_counts() -> tuple[int, int]:
+    """Graphs that this process loaded from the cache, and graphs that it had to compile."""
+    from torch._dynamo.utils import counters
+
+    counts = counters["inductor"]
+    return counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+
+
+def graphs_traced() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Train on several machines. Run the same line on each, with an output_dir that all of them share:
+#   NODES=2 HEAD=first-host:29400 launch/nodes.sh recipe=qwen3_6_27b data.path=answers.jsonl output_dir=/shared/run
+# It takes the variables of node.sh too, and restarts a failed job three times unless MAX_RESTARTS says otherwise.
+set -euo pipefail
+
+export RENDEZVOUS="--nnodes ${NODES:?set NODES to the number of machines} --rdzv-backend c10d \
+--rdzv-endpoint ${HEAD:?set HEAD to host:port of one machine} --rdzv-id ${JOB_ID:-dflash}"
+export MAX_RESTARTS=${MAX_RESTARTS:-3}
+
+exec "$(dirname "$0")/node.sh" "$@"
