@@ -1,0 +1,24 @@
+"""Write a data set again with the target's own answers. Run it again to go on after an interruption.
+
+python -m dflash_ddp.regenerate data.path=prompts.jsonl regenerate.out=answers.jsonl
+torchrun --nproc_per_node 8 -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl
+python -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl \\
+    regenerate.url=http://localhost:8000/v1
+
+A server's key is read from OPENAI_API_KEY.
+"""
+
+from dflash_ddp import cli
+from dflash_ddp.config import Settings
+
+KEYS = ("regenerate", "data.path", "data.thinking", "data.template_kwargs", "target.name", "seed", "device")
+
+
+def main(settings: Settings) -> None:
+    from dflash_ddp.answers.regeneration import regenerate  # Here, so that --help need not wait for torch.
+
+    regenerate(settings)
+
+
+if __name__ == "__main__":
+    cli.run(main, __doc__, KEYS)
