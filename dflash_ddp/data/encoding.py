@@ -75,8 +75,7 @@ class Encoder:
                 raise Unusable("its token ids do not fit the target's vocabulary", f"{min(ids)} to {max(ids)}")
             return ids, mask, ids[: mask.index(1)] or self._beginning(ids), ()
         if (text := conversation.text) is None:
-            # No tokenizer averages 64 characters a token over a whole conversation.
-            rendered = render_chat(self.template, conversation, reach=64 * self.data.max_length)
+            rendered = render_chat(self.template, conversation)
         elif chat := render_text(self.template, text):
             rendered = chat
         else:
@@ -84,7 +83,8 @@ class Encoder:
             ids = self._tokenize(text, add_special_tokens=not has_bos).ids
             note = "text without the target's chat markers: every token has loss, prompts too if it is a chat"
             return ids, b"\1" * len(ids), self._beginning(ids), (note,)
-        return *self._masked(rendered), rendered.prompt, rendered.notes
+        ids, mask = self._masked(rendered)
+        return ids, mask, rendered.prompt, tuple(dict.fromkeys(rendered.notes))
 
     def _masked(self, rendered: Rendered) -> tuple[list[int], bytes]:
         """The text is tokenised whole, as a server would; a token has loss when it overlaps a span."""
@@ -98,6 +98,8 @@ class Encoder:
                 first += 1  # A header's marker that swallows the blanks after it.
             if start < stop:
                 mask[first:last] = b"\1" * (last - first)
+            if last >= self.data.max_length:
+                break
         return ids, bytes(mask)
 
     def _tokenize(self, text: str, add_special_tokens: bool = False) -> Any:

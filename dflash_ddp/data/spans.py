@@ -6,6 +6,7 @@ before the turn, which is found in both by a mark put into its content.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,19 +15,19 @@ from dflash_ddp.data.template import NO_CALLS, Template, shared_start, split_rea
 
 NO_ANSWER = "it has a prompt and no answer"
 _NOT_FOUND = "its answers cannot be told from its prompts in the chat template's text"
-_EMPTY_REASONING = re.compile(r"(\s*(<think>)?\s*</think>\n*)?")
+_EMPTY_REASONING = re.compile(r"(\s*(<think>\s*)?</think>\n*)?")
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    spans: list[tuple[int, int]]  # characters with loss, start and stop, in order
+    # Characters with loss: start and stop, in order. Each costs a rendering, so they are found only as they are read.
+    spans: Iterable[tuple[int, int]]
     prompt: str  # what a server would feed the target before the first of them
-    notes: tuple[str, ...] = ()
+    notes: list[str]  # for the report; reading `spans` adds to them
 
 
-def render_chat(template: Template, conversation: Conversation, reach: int) -> Rendered:
-    """Turns that start more than `reach` characters into the text are not looked for."""
+def render_chat(template: Template, conversation: Conversation) -> Rendered:
     given, tools = conversation.messages, conversation.tools
     turns = _trained_turns(given)
     if len(given) == 2 and "tool_calls" not in given[1] and (ready := template.ready_prompt(given[:1])):
@@ -35,17 +36,17 @@ def render_chat(template: Template, conversation: Conversation, reach: int) -> R
     text = template.render(messages, tools)
     prompt = template.render(messages[: turns[0]], tools, prompt=True)
     if turns == [len(messages) - 1] and text.startswith(prompt):
-        bounds = [(len(prompt), len(text))]
+        bounds = iter([(len(prompt), len(text))])
     else:
-        bounds = _line_up(template, messages, tools, turns, text, reach)
+        bounds = _line_up(template, messages, tools, turns, text)
     notes: list[str] = []
     if tools and tools[0]["function"]["name"] not in prompt:
         notes.append("the chat template does not show the tools")
-    spans = [
+    spans = (
         _answer(template, text, start, limit, given[turn], messages[turn], notes)
-        for turn, (start, limit) in zip(turns, bounds, strict=False)
-    ]
-    return Rendered(text, spans, prompt, tuple(dict.fromkeys(notes)))
+        for turn, (start, limit) in zip(turns, bounds, strict=True)
+    )
+    return Rendered(text, spans, prompt, notes)
 
 
 def render_text(template: Template, text: str) -> Rendered | None:
@@ -63,7 +64,7 @@ def render_text(template: Template, text: str) -> Rendered | None:
             spans.append((start, stop))
     if not spans:
         raise Unusable(NO_ANSWER)
-    return Rendered(text, spans, text[: spans[0][0]], ("text that is already a chat: masked by its markers",))
+    return Rendered(text, spans, text[: spans[0][0]], ["text that is already a chat: masked by its markers"])
 
 
 def _trained_turns(messages: list[dict]) -> list[int]:
@@ -87,12 +88,12 @@ def _join(template: Template, prompt: str, answer: dict) -> Rendered:
     if "finish_reason" not in answer and not text.rstrip().endswith(template.ends):
         text += "".join(template.ends[:1])
     note = "a prompt that holds the template's markers: not wrapped again"
-    return Rendered(text, [(len(prompt), len(text))], prompt, (note,))
+    return Rendered(text, [(len(prompt), len(text))], prompt, [note])
 
 
 def _line_up(
-    template: Template, messages: list[dict], tools: list[dict] | None, turns: list[int], text: str, reach: int
-) -> list[tuple[int, int]]:
+    template: Template, messages: list[dict], tools: list[dict] | None, turns: list[int], text: str
+) -> Iterator[tuple[int, int]]:
     """For each turn, where it starts in `text`, and where the next message's content does."""
     stem = next(stem for number in count() if (stem := f"MARK{number}X") not in text)
     mark = re.compile(rf"{stem}(\d+)X")
@@ -109,19 +110,15 @@ def _line_up(
     for before, place in zip(pieces[::2], pieces[1::2], strict=False):
         where[int(place)] = at = at + len(before)
 
-    bounds = []
     for turn in turns:
         if turn - 1 not in where or turn + 1 not in where:
-            roles = ", ".join(messages[near]["role"] for near in (turn - 1, turn + 1) if near not in where)
-            raise Unusable("the chat template leaves out one of its messages", f"role {roles}")
-        if where[turn - 1] > reach:
-            break
+            role = messages[turn + 1 if turn - 1 in where else turn - 1]["role"]
+            raise Unusable("the chat template leaves out one of its messages", f"role {role}")
         served = template.render(marked[:turn], tools, prompt=True).rpartition(f"{stem}{turn - 1}X")[2]
         shared = shared_start(served, text[where[turn - 1] : where[turn + 1]])
         if len(served) - len(shared) > len(template.generation_prompt):
             raise Unusable(_NOT_FOUND)
-        bounds.append((where[turn - 1] + len(shared), where[turn + 1]))
-    return bounds
+        yield where[turn - 1] + len(shared), where[turn + 1]
 
 
 def _answer(
@@ -150,11 +147,13 @@ def _answer(
     if given.get("finish_reason") == "length" and not calls:
         notes.append("an answer that was cut off: no loss on its end-of-turn token")
         return start, at
-    stop = _after_first(template.call_ends if calls else template.ends, text, at, limit)
-    if stop is None:  # Some templates close a turn only by opening the next.
-        stop = start + len(text[start:limit].rstrip()) if calls and limit == len(text) else at
-    if any(text.count(name, start, stop) < calls.count(name) for name in calls):
-        raise Unusable(NO_CALLS)
+    if not calls:
+        return start, _after_first(template.ends, text, at, limit) or at  # GLM closes a turn by opening the next.
+    stops = [found + len(end) for end in template.call_ends if (found := text.rfind(end, at, limit)) >= 0]
+    stop = max(stops, default=limit if limit == len(text) else at)
+    said = f"{reasoning if thought >= 0 else ''} {content if words >= 0 else ''}"
+    if any(text.count(name, start, stop) - said.count(name) < calls.count(name) for name in calls):
+        raise Unusable(NO_CALLS)  # gpt-oss, for one, shows only the first of several.
     return start, stop
 
 
