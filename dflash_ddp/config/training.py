@@ -74,4 +74,5 @@ class ExportSettings:
 
 @dataclass
 class BenchSettings:
+    only: list[str] | None = key(None, "The benchmarks to run. Unset: all that use the GPU.")
     repeats: int = key(5, "Timed runs of each measurement.", least=1)

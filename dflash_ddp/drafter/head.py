@@ -40,9 +40,12 @@ def chunked_loss(
     """`chunk_loss` of all slots. `one_chunk` takes hidden states, labels and weights."""
     slots = len(hidden)
     size = chunk_slots(slots, hidden.device)
-    spare = -slots % size
-    padded = F.pad(hidden, (0, 0, 0, spare)), F.pad(label, (0, spare)), F.pad(weight, (0, spare))
-    # Copies, since compiled code specialises on where a view starts in its storage.
-    parts = [one_chunk(*(each[at : at + size].clone() for each in padded)) for at in range(0, slots, size)]
-    loss, correct, gradient = (torch.cat(column)[:slots] for column in zip(*parts, strict=True))
-    return loss, correct, gradient
+    results = torch.empty_like(weight), torch.empty_like(label, dtype=torch.bool), torch.empty_like(hidden)
+    for start in range(0, slots, size):
+        end = min(start + size, slots)
+        chunk = slice(end - size, end)  # A short last chunk reaches back, and so keeps the shape.
+        # Copies, since compiled code specialises on where a view starts in its storage.
+        parts = one_chunk(hidden[chunk].clone(), label[chunk].clone(), weight[chunk].clone())
+        for result, part in zip(results, parts, strict=True):
+            result[chunk] = part
+    return results

@@ -128,9 +128,8 @@ class Saver:
         if self._write:
             self._write.result()
 
-    def raise_if_failed(self) -> None:
-        if self._write and self._write.done():
-            self._write.result()
+    def is_writing(self) -> bool:
+        return self._write is not None and not self._write.done()
 
     def close(self) -> None:
         self.wait()

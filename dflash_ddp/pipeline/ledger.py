@@ -89,7 +89,8 @@ class Ledger:
 
     def _save_if_due(self) -> None:
         state, every, watch = self.state, self.settings.checkpoint, self.job.watch
-        self.saver.raise_if_failed()
+        if not self.saver.is_writing():
+            self.saver.wait()  # Raises now if the last write failed.
         stop = watch.stop_signal
         by_steps = every.every and state.step // every.every > self.saved_step // every.every
         by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s

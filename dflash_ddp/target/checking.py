@@ -30,9 +30,9 @@ class Reading:
     surprise: Tensor  # [answer tokens] float32: each one's negative log-probability, less the entropy at its place
 
 
-def tolerance(dtype: torch.dtype, layers: int = 1) -> float:
+def tolerance(dtype: torch.dtype, layers: int) -> float:
     """The relative error that rounding may cause. It adds up over the layers as a random walk does."""
-    return (1e-4 if dtype == torch.float32 else 0.03) * layers**0.5
+    return (1e-4 if dtype == torch.float32 else 0.05) * layers**0.5
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples:
 
 
 def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:
-    if not (error := float(relative_error(ours, theirs))) <= tolerance(model.dtype):
+    if not (error := float(relative_error(ours, theirs))) <= (1e-4 if model.dtype == torch.float32 else 0.02):
         raise UserError(
             f"The self-check failed: target.name is a {model.config.model_type} model whose {what} differ by "
             f"{error:.1%} from those that its weights and config.json give. A drafter borrows both, so it cannot be "

@@ -67,7 +67,7 @@ def _read(target: TargetSettings, device: torch.device, dtype: torch.dtype) -> A
             f"The weights of target.name={target.name} do not match its config.json: {len(unread)} tensors are "
             f"missing, misshapen or quantised in an unknown way, such as {min(unread)}. Use the original checkpoint."
         )
-    return model
+    return model.float() if dtype == torch.float32 else model  # MXFP4 widens to bf16, whatever was asked for.
 
 
 def _dequantising(config: Any) -> dict[str, Any]:

@@ -70,7 +70,7 @@ if not torch.cuda.is_available():
     hide_gpu_kernels()
 
 
-def build(family, **changes):
+def build(family, dtype=torch.float32, **changes):
     """A family with `vision` gets its multimodal wrapper."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -78,9 +78,9 @@ def build(family, **changes):
     torch.manual_seed(0)
     if vision := sizes.pop("vision", None):
         config = AutoConfig.for_model(family, text_config=sizes, vision_config=vision)
-        model = AutoModelForImageTextToText.from_config(config)
+        model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes), dtype=dtype)
     for name, weight in model.requires_grad_(False).named_parameters():
         if "norm" in name or name.endswith(("_proj.bias", "proj_bias", "sinks")):
             weight.add_(torch.randn_like(weight) * 0.2)

@@ -1,0 +1,91 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from drafters import make_row
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dflash_ddp.drafter.blocks import draw_anchors, place_blocks, slot_weights
+from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
+from dflash_ddp.row import Row
+
+
+def conversations(longest):
+    return st.lists(st.tuples(st.integers(0, longest), st.integers(1, longest)), min_size=1, max_size=4)
+
+
+def laid_out(spans, padding, count, block_size):
+    row = make_row(spans, sum(map(sum, spans)) + padding)
+    anchors = draw_anchors(row, count, np.random.default_rng(0))
+    owner = [i for i, length in enumerate(row.lengths) for _ in range(length)] + [None] * padding
+    return row, anchors.tolist(), place_blocks(row, anchors, count, block_size), owner
+
+
+def test_first_answer_token_can_be_an_anchor_and_slot_k_is_labelled_with_the_token_k_later():
+    row = Row.pack([([10, 11, 12, 13, 14, 15], [0, 0, 1, 1, 1, 1]), ([20, 21, 22], [1, 1, 0])], 12)
+    anchors = draw_anchors(row, 6, np.random.default_rng(0))
+    blocks = place_blocks(row, anchors, 6, block_size=3)
+    assert blocks.anchor_token[: len(anchors)].tolist() == [12, 13, 14, 20]
+    labels = [label[valid].tolist() for label, valid in zip(blocks.label, blocks.valid, strict=True)]
+    assert labels == [[13, 14], [14, 15], [15], [21], [], []]
+
+
+@given(conversations(9), st.integers(0, 3), st.integers(1, 12), st.integers(2, 6))
+def test_only_answer_tokens_of_the_anchors_own_conversation_have_loss(spans, padding, count, size):
+    row, anchors, blocks, owner = laid_out(spans, padding, count, size)
+    assert anchors == sorted(set(anchors))
+    assert len(anchors) == min(count, sum(answer - 1 for _, answer in spans))
+    for block in range(count):
+        for k in range(1, size):
+            at = anchors[block] + k if block < len(anchors) else len(owner)
+            trained = at < len(owner) and owner[at] == owner[anchors[block]] and bool(row.trainable[at])
+            assert blocks.valid[block, k - 1] == trained
+            assert not trained or blocks.label[block, k - 1] == row.token_ids[at]
+
+
+def test_anchors_are_drawn_uniformly():
+    row, random = make_row([(2, 4), (1, 8)], 16), np.random.default_rng(0)
+    counts = torch.cat([draw_anchors(row, 3, random) for _ in range(2000)]).bincount()
+    assert counts[counts > 0].tolist() == pytest.approx([600] * 10, rel=0.12)
+
+
+@pytest.mark.parametrize(("size", "gamma"), [(16, 7), (10, 5), (8, 4)])
+def test_default_slot_weights_are_the_papers(size, gamma):
+    assert slot_weights(size, None).tolist() == pytest.approx([math.exp(-(k - 1) / gamma) for k in range(1, size)])
+
+
+@given(conversations(9), st.integers(0, 3), st.integers(1, 8), st.integers(2, 5), st.none() | st.integers(1, 9))
+def test_mask_equals_nested_loops(spans, padding, count, size, window):
+    _, anchors, blocks, owner = laid_out(spans, padding, count, size)
+    tokens = len(owner)
+    expected = torch.zeros(count * size, tokens + count * size, dtype=torch.bool)
+    for block in range(count):
+        for k in range(size):
+            for j in range(anchors[block] if block < len(anchors) else 0):
+                near = window is None or anchors[block] + k - j < window
+                expected[block * size + k, j] = owner[j] == owner[anchors[block]] and near
+            for other in range(size):
+                expected[block * size + k, tokens + block * size + other] = window is None or 0 <= k - other < window
+    spans = visible_spans(blocks.anchor, blocks.start, tokens, size, window)
+    assert dense_mask(spans, expected.shape[1]).equal(expected)
+
+
+@given(conversations(500), st.integers(0, 200), st.integers(1, 90), st.integers(2, 17), st.none() | st.integers(1, 600))
+def test_tiles_hold_every_visible_pair_and_full_tiles_hold_nothing_else(spans, padding, count, size, window):
+    _, _, blocks, owner = laid_out(spans, padding, count, size)
+    queries, keys = count * size, len(owner) + count * size
+    spans = visible_spans(blocks.anchor, blocks.start, len(owner), size, window)
+    mask, dense = block_mask(spans, keys), dense_mask(spans, keys)
+
+    def pairs(counts, columns):
+        listed = torch.zeros(queries, keys, dtype=torch.bool)
+        for i, number in enumerate(counts[0, 0].tolist()):
+            for j in columns[0, 0, i, :number].tolist():
+                listed[i * TILE : (i + 1) * TILE, j * TILE : (j + 1) * TILE] = True
+        return listed
+
+    partial, full = pairs(mask.kv_num_blocks, mask.kv_indices), pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert not (partial & full).any()
+    assert (full | (partial & dense)).equal(dense)

@@ -1,0 +1,175 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from dflash.model import DFlashDraftModel
+from drafters import gradients, learn, make_learner, make_row, make_spec
+from tiny import ROOT, environment
+
+from dflash_ddp.config.training import TrainSettings
+from dflash_ddp.drafter.exporting import write_export
+from dflash_ddp.drafter.head import chunk_loss, chunked_loss
+from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+
+SCALED = dict(embedding_scale=2.0, logit_scale=1.5, logit_cap=2.0)
+
+
+@pytest.mark.parametrize(("slots", "scale", "cap"), [(5, 1.0, None), (257, 1.0, None), (601, 0.5, 3.0)])
+def test_chunked_loss_and_its_gradient_equal_plain_pytorch(slots, scale, cap):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(slots, 16, requires_grad=True), torch.randn(37, 16)
+    label, weight = torch.randint(37, (slots,)), torch.rand(slots) * (torch.rand(slots) > 0.3)
+    logits = hidden @ head.T * scale
+    logits = torch.tanh(logits / cap) * cap if cap else logits
+    expected = F.cross_entropy(logits, label, reduction="none")
+    (expected @ weight).backward()
+
+    def one_chunk(hidden, label, weight):
+        return chunk_loss(hidden, head, label, weight, scale, cap)
+
+    loss, correct, gradient = chunked_loss(one_chunk, hidden.detach(), label, weight)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradient, hidden.grad)
+    assert correct.equal(logits.argmax(-1) == label)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_large_vocabulary_never_has_all_its_logits_in_memory(device):
+    script = f"""
+import resource, torch
+from drafters import *
+spec = make_spec(hidden_size=64, vocab_size=150_000, block_size=16, windows=[None], heads=1, kv_heads=1)
+on_gpu = "{device}" == "cuda"
+learner = make_learner(spec, 512, torch.bfloat16 if on_gpu else torch.float32, "{device}", compiled=on_gpu)
+peak = torch.cuda.max_memory_allocated if on_gpu else lambda: resource.getrusage(0).ru_maxrss * 1024
+before = peak()
+learn(learner, make_row([(8, 600)], 640))
+print(peak() - before)
+"""
+    env = environment(THP_MEM_ALLOC_ENABLE="1")  # Huge pages: page faults would take most of the time.
+    grown = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests", env=env, text=True)
+    assert 0 < int(grown) < 512 * 16 * 150_000 * 4 / 3
+
+
+@pytest.mark.parametrize("changes", [{}, {"windows": [2, 2, None]}, SCALED])
+def test_loss_and_gradients_of_a_packed_row_equal_the_authors_model_run_block_by_block(changes, tmp_path):
+    spec = make_spec(**changes)
+    learner, row = make_learner(spec, anchors=14, gamma=3.0), make_row([(5, 9), (1, 2), (7, 6)], 36)
+    blocks, features = learn(learner, row)
+    write_export(tmp_path / "drafter", spec, learner.drafter.state_dict(), {})
+    theirs = DFlashDraftModel.from_pretrained(tmp_path / "drafter", dtype=torch.float32)
+
+    total = weights = 0
+    for anchor in blocks.anchor.unique().tolist():
+        start, end = next((a, b) for a, b in [(0, 14), (14, 17), (17, 30)] if a <= anchor < b)
+        tokens = torch.tensor([[row.token_ids[anchor], 100, 100, 100]])
+        hidden = theirs(
+            position_ids=torch.arange(anchor - start + 4)[None],
+            noise_embedding=learner.vocabulary.embedding[tokens] * spec.embedding_scale,
+            target_hidden=features[None, start:anchor],
+        )
+        logits = theirs.compute_logits(hidden[0], lambda z: z @ learner.vocabulary.head.T)
+        for k in range(1, min(4, end - anchor)):
+            total += math.exp(-(k - 1) / 3) * F.cross_entropy(logits[k], row.token_ids[anchor + k])
+            weights += math.exp(-(k - 1) / 3)
+    total.backward()
+    assert learner.totals[:2].tolist() == pytest.approx([total.item(), weights], rel=1e-5)
+    expected = {name: parameter.grad for name, parameter in theirs.named_parameters()}
+    torch.testing.assert_close(gradients(learner), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_nothing_from_the_anchor_on_reaches_its_block():
+    row, results = make_row([(9, 12), (3, 6)], 32), []
+    for disturbed in (False, True):
+        learner = make_learner(make_spec(), anchors=1)
+        blocks, features = learn(learner, row, seed=1)
+        if disturbed:
+            learner.clear()
+            features[blocks.anchor[0] :] += 1
+            features[: blocks.start[0]] += 1
+            row.token_ids[blocks.anchor[0] + 1 :] = 7
+            learner.accumulate(row, blocks, features)
+        results.append(learner.totals.clone())
+    assert results[0][0] > 0
+    assert results[0].equal(results[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layers", [1, 2, 5])
+def test_padding_and_spare_blocks_leave_loss_and_gradients_finite(layers, dtype):
+    learner = make_learner(make_spec(windows=[3] * (layers - 1) + [None]), anchors=20, dtype=dtype)
+    learn(learner, make_row([(4, 1)], 32))
+    assert not any(gradient.any() for gradient in learner.gradients)
+    learn(learner, make_row([(0, 4), (6, 3)], 32))
+    assert learner.totals.isfinite().all()
+    for gradient in gradients(learner).values():
+        assert gradient.dtype == torch.float32 and gradient.isfinite().all() and gradient.any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_row_with_a_non_finite_feature_adds_nothing_and_is_counted(value):
+    learner, row = make_learner(make_spec()), make_row([(4, 9)], 16)
+    blocks, features = learn(learner, row)
+    before, totals = gradients(learner), learner.totals.tolist()
+    features[2, 3] = value
+    learner.accumulate(row, blocks, features)
+    torch.testing.assert_close(gradients(learner), before, rtol=0, atol=0)
+    assert learner.totals.tolist() == [*totals[:-1], 1]
+
+
+def test_steps_equal_plain_adamw_on_the_clipped_mean_gradient():
+    train = TrainSettings(weight_decay=0.1, max_grad_norm=0.5)
+    learner = make_learner(make_spec())
+    optimizer = Optimizer(learner.drafter, train)
+    plain = [parameter.detach().clone() for parameter in learner.drafter.parameters()]
+    adamw = torch.optim.AdamW([{"params": [each], "weight_decay": 0.1 * (each.ndim - 1)} for each in plain], 1e-2)
+    for step in range(3):
+        learn(learner, make_row([(3, 20)], 32, step))
+        learn(learner, make_row([(9, 2)], 32, step))
+        weight = learner.totals[1].item()
+        for each, gradient in zip(plain, gradients(learner).values(), strict=True):
+            each.grad = gradient / weight
+        assert torch.nn.utils.clip_grad_norm_(plain, 0.5) > 0.5
+        adamw.step()
+        optimizer.step(1e-2, weight, optimizer.gradient_norm().item() / weight)
+        learner.clear()
+    torch.testing.assert_close([each.detach() for each in learner.drafter.parameters()], plain, atol=1e-4, rtol=0)
+
+
+def test_small_updates_move_norm_weights_under_bf16_compute():
+    learner = make_learner(make_spec(), dtype=torch.bfloat16)
+    optimizer, before = Optimizer(learner.drafter, TrainSettings()), learner.drafter.norm.weight.detach().clone()
+    learn(learner, make_row([(3, 20)], 32))
+    optimizer.step(1e-4, 1.0, 1.0)
+    assert (learner.drafter.norm.weight - before).abs().tolist() == pytest.approx([1e-4] * 32, rel=0.01)
+    assert {tensor.dtype for tensor in optimizer.state().values()} == {torch.float32}
+
+
+def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
+    rates = [learning_rate(TrainSettings(lr=2.0, warmup_share=0.04), step, 100) for step in range(1, 101)]
+    assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
+    assert rates[52] == pytest.approx(1.0)
+    assert rates[4:] == sorted(rates[4:], reverse=True) and 0 < rates[-1] < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block_size", "anchors", "tokens"), [(16, 256, 2048), (7, 99, 1500)])
+def test_compiled_block_sparse_attention_equals_the_dense_form(block_size, anchors, tokens):
+    from dflash_ddp.ranks.compile_cache import graphs_traced
+
+    spec = make_spec(hidden_size=256, mlp_size=512, head_size=128, windows=[300, None], block_size=block_size)
+    fast = make_learner(spec, anchors, torch.bfloat16, "cuda", compiled=True)
+    exact = make_learner(spec, anchors, torch.float32, "cuda")
+    graphs = []
+    for spans in ([(100, 1300)], [(30, 200), (400, 500), (1, 2), (90, 100)], [(5, 20)] * 3):
+        for learner in (fast, exact):
+            learner.clear()
+            learn(learner, make_row(spans, tokens))
+        graphs.append(graphs_traced())
+        torch.testing.assert_close(fast.totals[:2], exact.totals[:2], rtol=2e-3, atol=0)
+        for (name, ours), theirs in zip(gradients(fast).items(), gradients(exact).values(), strict=True):
+            assert (ours - theirs).norm() < 0.03 * theirs.norm(), name
+    assert len(set(graphs)) == 1

@@ -1,0 +1,84 @@
+"""Real jobs under torchrun: any split computes the same run, and talks in one fixed order."""
+
+import json
+
+import numpy as np
+import pytest
+from harness import Launched, column, saved_tensors, train_here
+
+
+def recorded(folder, ranks):
+    return [json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(ranks)]
+
+
+def assert_orderly(records, drafters):
+    def transfers(rank, op, peer):
+        return [call["size"] for call in records[rank]["calls"] if call["op"] == op and call["peer"] == peer]
+
+    for target in range(drafters, len(records)):
+        for drafter in range(drafters):
+            assert transfers(target, "isend", drafter) == transfers(drafter, "irecv", target)
+    for record in records:
+        sends = receives = reductions = 0
+        for call in record["calls"]:
+            sends += {"isend": 1, "isend done": -1}.get(call["op"], 0)
+            receives += {"irecv": 1, "irecv done": -1}.get(call["op"], 0)
+            reductions += call["op"] == "all_reduce"
+            assert call["thread"] == "MainThread"
+            assert sends <= 2 and receives <= 1
+            assert not (receives and call["op"] == "all_reduce")
+        assert sends == receives == 0
+        assert bool(reductions) == (drafters > 1 and record in records[:drafters])
+    collectives = [
+        [(call["op"], call["size"]) for call in record["calls"] if call["op"] in ("all_reduce", "broadcast")]
+        for record in records[:drafters]
+    ]
+    assert all(each == collectives[0] for each in collectives)
+    assert records[0]["weights"] and all(record["weights"] == records[0]["weights"] for record in records[:drafters])
+
+
+@pytest.mark.parametrize(("targets", "drafters"), [(1, 1), (1, 2), (1, 3), (2, 3), (5, 3)])
+def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_rows(targets, drafters, small, tmp_path):
+    rows = {2: 3, 3: 2 if targets == 1 else 7}.get(drafters, 2)
+    run = (*small, f"train.rows_per_step={rows}", "train.steps=8", "checkpoint.every=3", "evaluate.max_new_tokens=6")
+    alone, ranks = train_here(tmp_path / "alone", *run), targets + drafters
+    split = [] if ranks == 8 else [f"topology.drafters={drafters}"]
+    probe = {"record": str(tmp_path), "slow_rank": drafters - 1, "slow_s": 0.1}
+    output = Launched(tmp_path / "run", *run, *split, "evaluate.prompts=3", ranks=ranks, probe=probe).finish()
+
+    assert ("does not divide" in output) == (drafters > 1)
+    for name in ("loss", "grad_norm", "accuracy", "tokens", "lr"):
+        assert column(tmp_path / "run", name) == pytest.approx(column(alone, name), rel=1e-4)
+    ours, theirs = saved_tensors(tmp_path / "run", 8), saved_tensors(alone, 8)
+    assert all((ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm() for name in theirs)
+    assert_orderly(recorded(tmp_path, ranks), drafters)
+    startup = json.loads((tmp_path / "run" / "startup.json").read_text())
+    assert [rank["role"] for rank in startup] == ["drafter"] * drafters + ["target"] * targets
+    assert json.loads((tmp_path / "run" / "evaluation.json").read_text())["identical"] == 1
+    if ranks == 2:
+        assert max(column(tmp_path / "run", "target_wait")) > 0
+
+
+def test_a_drafter_with_no_usable_anchor_stays_in_step(small, tmp_path):
+    probe = {"record": str(tmp_path), "no_anchors_rank": 1}
+    run = (*small, "train.rows_per_step=2", "train.steps=4", "topology.drafters=2")
+    Launched(tmp_path / "run", *run, ranks=3, probe=probe).finish()
+    assert_orderly(recorded(tmp_path, 3), drafters=2)
+    assert column(tmp_path / "run", "skipped_steps") == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_memory_stays_flat_over_two_thousand_steps_behind_a_slow_drafter(device, small, tmp_path):
+    run = (*small, "train.steps=2000", "train.rows_per_step=1", "checkpoint.every=100", "distributed.share_gpu=true")
+    probe = {"record": str(tmp_path), "calls": False, "slow_rank": 0, "slow_s": 0.01}
+    Launched(tmp_path / "run", *run, f"device={device}", probe=probe).finish()
+    assert np.mean(column(tmp_path / "run", "target_wait")) > 0.1
+    for record in recorded(tmp_path, 2):
+        (host_then, device_then), (host, device_now) = (
+            np.median(record["memory"][at : at + 200], 0) for at in (300, 1800)
+        )
+        print(f"host {host_then / 2**20:.1f} -> {host / 2**20:.1f} MiB, device {device_then} -> {device_now}")
+        # One leaked row of features in each step would be 90 MiB.
+        assert host - host_then < 8 * 2**20 and device_now == device_then

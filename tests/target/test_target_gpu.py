@@ -1,0 +1,100 @@
+"""In bf16 on a card. All hybrids here have the heads of Qwen3.6-27B, so fla tunes its kernels only once."""
+
+import numpy as np
+import pytest
+import torch
+from families import (
+    TAPS,
+    build,
+    conversations,
+    features_alone,
+    features_packed,
+    quantise_to_fp8,
+    save,
+)
+
+from dflash_ddp.decoding.verifier import Verifier
+from dflash_ddp.pretrained import facts_of
+from dflash_ddp.target.capture import checked_target, load_target
+from dflash_ddp.target.taps import any_length_attention
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = torch.device("cuda", 0)
+WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=128, initializer_range=0.04)
+HYBRID = WIDE | dict(
+    vision=None,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=48,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    layer_types=["linear_attention"] * 3 + ["full_attention", "linear_attention"],
+    initializer_range=0.02,
+)
+SHAPES = {
+    "qwen3": WIDE,
+    "mistral": WIDE | dict(sliding_window=100),
+    "qwen3_moe": WIDE,
+    "gpt_oss": WIDE | dict(head_dim=64, initializer_range=0.02),
+    "qwen3_5_text": HYBRID,
+}
+
+
+def on_card(family, **changes):
+    with DEVICE:
+        return build(family, dtype=torch.bfloat16, **SHAPES[family] | changes)
+
+
+def error(ours, theirs):
+    """Of the worst run of 32 tokens, so that a fault at one conversation's start is not averaged away."""
+    errors = (ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)
+    return max(float(run.mean()) for run in errors.split(32))
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_packed_features_equal_each_conversation_alone_in_bf16(family):
+    model, chats = on_card(family), conversations([640, 70, 1, 250])
+    expected = features_alone(model, chats)
+    run_together = features_alone(model, [tuple(map(np.concatenate, zip(*chats, strict=True)))])
+    target, _ = checked_target(model, facts_of(model.config), TAPS, chats[:2])
+    assert target.packing, target.notes
+    assert error(features_packed(target, chats), expected) < 0.05 < 0.1 < error(run_together, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("leak", [False, True])
+def test_at_full_depth_the_self_check_passes_honest_bf16_and_fails_a_faint_leak(family, leak):
+    kinds = {"layer_types": HYBRID["layer_types"][:4] * 16} if family == "qwen3_5_text" else {}
+    model = on_card(family, num_hidden_layers=64, **kinds)
+    if leak:
+        model.model.layers[40].mlp.register_forward_hook(
+            lambda _module, _inputs, output: output + 1e-3 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+        )
+    target, _ = checked_target(model, facts_of(model.config), [1, 16, 31, 46, 61], conversations([250, 70]))
+    assert (target.packing is None) == leak, (target.notes, target.errors)
+
+
+def test_a_published_fp8_checkpoint_gives_features_close_to_its_bf16_originals(tmp_path):
+    model, chats = on_card("qwen3"), conversations([250, 70])
+    settings = save(model, tmp_path)
+    quantise_to_fp8(tmp_path, block=128)
+    target, _ = load_target(settings, TAPS, DEVICE, chats)
+    assert target.packing, target.notes
+    assert {weight.dtype for weight in target.decoder.parameters()} == {torch.bfloat16}
+    assert 0.01 < error(features_packed(target, chats), features_alone(model, chats)) < 0.15
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@torch.no_grad()
+def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family):
+    model = on_card(family)
+    text, wrong = (torch.tensor(ids, device=DEVICE) for ids, _ in conversations([150, 16]))
+    expected = model(text[None]).logits[0]
+    with any_length_attention():
+        verifier, read = Verifier(model, TAPS, text[:70]), 70
+        for kept in [1, 16, 5, 15, 15, 15, 2]:
+            logits, _ = verifier.read(torch.cat([text[read : read + kept], wrong[kept:]]))
+            verifier.take_back(16 - kept)
+            assert error(logits[:kept], expected[read : read + kept]) < 0.08
+            read += kept
