@@ -33,9 +33,9 @@ lint: .venv/installed
 
 .venv: .venv/installed
 
-# The authors' package is the tests' oracle. It pins versions of its own, hence --no-deps.
+# Other trainers' packages are the tests' oracles. They pin versions of their own, hence --no-deps.
 .venv/installed: pyproject.toml $(wildcard requirements/*.txt)
 	python3 -m venv .venv
 	.venv/bin/pip install -q $(if $(filter 0,$(GPUS)),-c requirements/cpu.txt -e '.[test]',-c requirements/gpu.txt -e '.[test,speed]')
-	.venv/bin/pip install -q --no-deps dflash==0.1.0
+	.venv/bin/pip install -q --no-deps -r requirements/oracles.txt
 	touch $@

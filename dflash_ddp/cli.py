@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.compose import from_command_line
+from dflash_ddp.config.compose import Adopt, from_command_line
 from dflash_ddp.config.keys import walk
-from dflash_ddp.console import printable, speak, start_logging
+from dflash_ddp.console import log_file, printable, speak, start_logging
 from dflash_ddp.errors import UserError
 
 
@@ -16,19 +16,20 @@ def run(
     command: Callable[[Settings], None],
     usage: str | None,
     keys: tuple[str, ...],
-    default_target: Callable[[Settings], None] | None = None,
+    adopt: Adopt | None = None,
 ) -> None:
     """Run a command. `usage` and the `keys` (whole sections or single ones) make its --help."""
     if {"-h", "--help"} & set(sys.argv):
         print(_help(usage, keys))
         return
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if os.environ.get("RANK", "0") == "0" else "1")
+    if os.environ.get("RANK", "0") != "0" or not sys.stderr.isatty():  # One rank speaks, and a file gets plain lines.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     start_logging()
     speak(os.environ.get("RANK", "0") == "0")
     try:
         if {"-m", "--multirun"} & set(sys.argv):
             raise UserError("--multirun is not supported: start each run with its own command and output_dir.")
-        if settings := from_command_line(default_target):
+        if settings := from_command_line(adopt):
             command(settings)
     except UserError as error:
         _report(str(error), several=int(os.environ.get("WORLD_SIZE", 1)) > 1)
@@ -53,4 +54,5 @@ def _report(message: str, several: bool) -> None:
         if not first_to_say(Launch.from_environment(), message):
             time.sleep(2)  # torchrun ends all ranks when one exits, so let the first one finish speaking.
             sys.exit(1)
+    log_file.error(f"Error: {message}")
     sys.exit(f"Error: {printable(message)}")

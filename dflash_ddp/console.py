@@ -5,8 +5,11 @@ import re
 import sys
 import time
 from datetime import timedelta
+from logging.handlers import MemoryHandler
+from pathlib import Path
 
 log = logging.getLogger("dflash_ddp")
+log_file = logging.getLogger("dflash_ddp_file")  # for what is printed in another way: a job's last words
 
 
 def printable(text: str) -> str:
@@ -15,16 +18,27 @@ def printable(text: str) -> str:
 
 
 class _Lines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        label = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
-        return printable(label + super().format(record))
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno >= logging.WARNING and record.name == log.name:
+            record.message = f"{record.levelname.capitalize()}: {record.message}"
+        return printable(super().formatMessage(record))
 
 
 def start_logging() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(_Lines())
-    log.handlers, log.propagate = [handler], False
+    held = MemoryHandler(capacity=1)  # With no target yet, it only collects.
+    log.handlers, log_file.handlers, log.propagate, log_file.propagate = [handler, held], [held], False, False
     log.setLevel(logging.INFO)
+
+
+def keep_log(path: Path) -> None:
+    """From now on lines go to this file too, beginning with those already said."""
+    file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    file.setFormatter(_Lines("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for handler in log.handlers:
+        if isinstance(handler, MemoryHandler):
+            handler.setTarget(file)
 
 
 def speak(on: bool) -> None:

@@ -2,8 +2,9 @@
 
 The target and the thinking mode are those that the export records, unless you give them.
 
-  python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B
-  python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
+python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B
+python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B evaluate.url=http://localhost:8000
+python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
 """
 
 from dflash_ddp import cli
@@ -18,11 +19,11 @@ def command(settings: Settings) -> None:
     evaluate(settings)
 
 
-def default_target(settings: Settings) -> None:
+def adopt(settings: Settings, given: list[str]) -> None:
     from dflash_ddp.answers.evaluation import use_recorded_target
 
-    use_recorded_target(settings)
+    use_recorded_target(settings, given)
 
 
 if __name__ == "__main__":
-    cli.run(command, __doc__, KEYS, default_target=default_target)
+    cli.run(command, __doc__, KEYS, adopt)

@@ -1,7 +1,7 @@
 """Write output_dir/drafter from a checkpoint. It is safe beside a running job.
 
 python -m dflash_ddp.export output_dir=runs/mine
-python -m dflash_ddp.export output_dir=runs/mine export.checkpoint=step_2000
+python -m dflash_ddp.export output_dir=runs/mine export.checkpoint=best
 """
 
 from pathlib import Path
@@ -13,12 +13,13 @@ from dflash_ddp.errors import UserError
 
 def main(settings: Settings) -> None:
     from dflash_ddp.pipeline.checkpoints import newest_whole, read_state, saved_steps
-    from dflash_ddp.pipeline.publishing import publish
+    from dflash_ddp.pipeline.publishing import conclude, publish
 
     root, asked = settings.run_dir / "checkpoints", settings.export.checkpoint
-    if asked is None:
-        found = newest_whole(root)
-    else:
+    found = newest_whole(root) if asked in (None, "best") else None
+    if found and asked == "best":
+        asked = str(found[1].best_step or asked)
+    if asked is not None:
         folders = (root / f"step_{asked}", root / asked, Path(asked).expanduser())
         found = next(((folder, read_state(folder)) for folder in folders if folder.is_dir()), None)
     if found is None:
@@ -26,6 +27,7 @@ def main(settings: Settings) -> None:
         held = ", ".join(folder.name for folder in saved_steps(root)) or "none"
         raise UserError(f"Cannot find {wanted} in {root} (it holds: {held}); check output_dir.")
     publish(settings.run_dir, *found)
+    conclude(settings, found[1])
 
 
 if __name__ == "__main__":

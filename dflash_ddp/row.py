@@ -32,3 +32,8 @@ class Row:
         trainable = np.concatenate([*(mask for _, mask in conversations), np.zeros(padding, bool)])
         position = np.concatenate([np.arange(length) for length in (*lengths, padding)])
         return cls(torch.tensor(token_ids).long(), torch.tensor(position), torch.tensor(trainable).bool(), lengths)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the work already queued on a GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

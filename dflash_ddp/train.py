@@ -6,9 +6,10 @@ python -m dflash_ddp.train target.name=./my-model data.path=answers.jsonl output
 
 from dflash_ddp import cli
 from dflash_ddp.config import Settings
+from dflash_ddp.pipeline import adopt
 
 KEYS = ("recipe", "output_dir", "seed", "device", "target", "data", "drafter", "train")
-KEYS_OF_THE_JOB = ("topology", "compile", "checkpoint", "distributed", "evaluate")
+KEYS_OF_THE_JOB = ("validation", "monitor", "topology", "compile", "checkpoint", "distributed", "evaluate")
 
 
 def main(settings: Settings) -> None:
@@ -18,4 +19,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, KEYS + KEYS_OF_THE_JOB)
+    cli.run(main, __doc__, KEYS + KEYS_OF_THE_JOB, adopt)

@@ -32,6 +32,23 @@ def unbroken(small, tmp_path_factory):
     return train_here(tmp_path_factory.mktemp("unbroken") / "run", *small)
 
 
+@pytest.fixture(autouse=True)
+def no_graphs_from_other_tests(request):
+    """torch allows one function only so many compiled forms in a process."""
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        torch.compiler.reset()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_charts():
+    """Drawing them would take longer than a tiny run does. The report's own tests, and real jobs, draw them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dflash_ddp.pipeline.publishing.write_report", lambda folder, _: folder)
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
     """As in the jobs that the tests start, so that sums are added in the same order."""

@@ -7,8 +7,16 @@ from dflash_ddp.config.training import TrainSettings
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.pretrained import TargetFacts
 from dflash_ddp.row import Row
 from dflash_ddp.vocabulary import Vocabulary
+
+FACTS = TargetFacts(32, 48, 6, 101, 4, 2, 64, 1e4, 512)
+KINDS = {
+    "dflash": {},
+    "dflash2": dict(kind="dflash2", rank=8),
+    "dspark": dict(kind="dspark", rank=8, from_anchor=True, confidence_inputs=40),
+}
 
 
 def make_spec(**changes):
@@ -23,7 +31,7 @@ def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=F
     drafter = Drafter(spec)
     with torch.no_grad():
         for parameter in drafter.parameters():
-            spread = 0.2 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
+            spread = 0.2 if parameter.ndim != 2 else parameter.shape[1] ** -0.5
             parameter.copy_((parameter + torch.randn_like(parameter) * spread).bfloat16())
     shape = spec.vocab_size, spec.hidden_size
     embedding, head = ((torch.randn(shape) * spread).bfloat16().to(device, dtype) for spread in (1, shape[1] ** -0.5))
@@ -39,7 +47,7 @@ def make_row(spans, row_tokens, seed=0):
 
 def learn(learner, row, seed=0):
     """Run one row on random features, and return them with the blocks."""
-    size = len(row.token_ids), learner.drafter.spec.feature_size
+    size = len(row.token_ids), len(learner.spec.taps_for(learner.train.loss)) * learner.spec.hidden_size
     features = torch.randn(size, generator=torch.Generator().manual_seed(seed)).bfloat16().to(learner.vocabulary.head)
     blocks = learner.draw_blocks(row, np.random.default_rng(seed))
     learner.accumulate(row, blocks, features)

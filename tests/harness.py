@@ -9,11 +9,14 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 from safetensors.torch import load_file
 from tiny import command_line, environment, read_jsonl
 
 from dflash_ddp.config.compose import from_command_line
 from dflash_ddp.console import start_logging
+from dflash_ddp.pipeline import adopt
+from dflash_ddp.pipeline.ledger import Ledger
 from dflash_ddp.pipeline.run import train
 
 SMALL = (
@@ -23,11 +26,16 @@ SMALL = (
     "data.max_length=128",
     "data.row_tokens=128",
     "data.holdout=4",
+    "drafter.kind=dflash",
     "drafter.layers=2",
     "drafter.block_size=4",
     "train.anchors_per_row=16",
     "train.rows_per_step=3",
     "train.lr=1e-3",
+    "train.loss=ce",
+    "train.optimizer=adamw",
+    "train.schedule=cosine",
+    "train.replay=1",
     "train.steps=20",
     "checkpoint.every=1000",
 )
@@ -35,12 +43,25 @@ SMALL = (
 
 def settings_from(*overrides):
     with mock.patch.object(sys, "argv", ["dflash_ddp", *map(str, overrides)]):
-        return from_command_line()
+        return from_command_line(adopt)
 
 
 def train_here(folder, *overrides):
     start_logging()
-    train(settings_from(*overrides, f"output_dir={folder}"))
+    train(settings_from(*overrides, f"output_dir='{folder}'"))
+    return Path(folder)
+
+
+def crash_after(step, folder, *overrides):
+    record = Ledger.record
+
+    def crashing(ledger, figures):
+        record(ledger, figures)
+        if ledger.state.step == step:
+            raise ZeroDivisionError
+
+    with mock.patch.object(Ledger, "record", crashing), pytest.raises(ZeroDivisionError):
+        train_here(folder, *overrides)
     return Path(folder)
 
 

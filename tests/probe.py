@@ -78,7 +78,7 @@ def each_row(inner, corpus, index, count=itertools.count(1)):  # noqa: B008
 
 def features(inner, target, row, out, count=itertools.count()):  # noqa: B008
     inner(target, row, out)
-    if len(out) == len(row.token_ids) and calls and any(call["op"] == "send" for call in calls):
+    if calls and any(call["op"] == "send" for call in calls):
         nth = next(count) + 1
         if OPTIONS["nan_rows"] == "all" or nth in OPTIONS["nan_rows"]:
             out[3, 5] = torch.nan

@@ -1,13 +1,14 @@
 """Real speculative decoding of a set of prompts, beside plain decoding."""
 
-from itertools import islice
-from pathlib import Path
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from dflash_ddp.answers.results import add_served, drafter_name, is_evaluated, write_evaluation
+from dflash_ddp.answers.served import served_acceptance
 from dflash_ddp.config import Settings
 from dflash_ddp.config.target import DEFAULT_TARGET
 from dflash_ddp.console import Progress, log
@@ -17,13 +18,15 @@ from dflash_ddp.data.sources import read_conversations
 from dflash_ddp.data.template import prompt_ids
 from dflash_ddp.decoding.generation import Answer, decode_plainly, decode_speculatively
 from dflash_ddp.decoding.sampling import Sampler
-from dflash_ddp.drafter.exporting import load_export, read_provenance
-from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.drafter.exporting import read_provenance
+from dflash_ddp.drafter.importing import load_drafter, locate, read_spec
 from dflash_ddp.errors import UserError
-from dflash_ddp.files import write_json
-from dflash_ddp.pretrained import TargetFacts, load_facts, load_tokenizer
+from dflash_ddp.monitor.serving import write_card
+from dflash_ddp.pretrained import load_facts, load_tokenizer
 from dflash_ddp.ranks.topology import Launch, claim_device, compute_dtype
 from dflash_ddp.target.loading import load_model, stop_token_ids, vocabulary_of
+
+SAMPLES, SAMPLE_PROMPT_TOKENS = 4, 400  # that the report shows
 
 
 def evaluate(settings: Settings) -> None:
@@ -35,8 +38,8 @@ def evaluate(settings: Settings) -> None:
     if launch.world % gpus:
         raise UserError(f"target.gpus={gpus} needs torchrun --nproc_per_node {gpus}, or a multiple; or set it to 1.")
     device = claim_device(settings, launch)
-    _check_fit(settings, load_export(drafter_folder(settings), torch.device("meta"), torch.float32).spec)
-    recorded = read_provenance(drafter_folder(settings))
+    read_spec(drafter_name(settings), load_facts(settings.target))
+    recorded = _recorded(settings)
     if recorded.get("target", settings.target.name) != settings.target.name:
         log.warning(f"The drafter was trained for {recorded['target']}, not for target.name={settings.target.name}.")
     if settings.data.thinking is None:
@@ -45,28 +48,41 @@ def evaluate(settings: Settings) -> None:
     prompts = evaluation_prompts(settings)
     if not prompts:
         raise UserError("There are no held-out conversations to evaluate on; set evaluate.path to a file of prompts.")
-    log.info(f"Evaluating {drafter_folder(settings)} with {settings.target.name} on {len(prompts)} prompts")
+    served = served_acceptance(settings, prompts) if settings.evaluate.url and launch.rank == 0 else None
+    # The server may hold the GPU, so our own figure is taken from the last evaluation when that asked the same.
+    if not (settings.evaluate.url and is_evaluated(settings, prompts)):
+        log.info(f"Evaluating {drafter_name(settings)} with {settings.target.name} on {len(prompts)} prompts")
+        results = _evaluate_together(settings, device, prompts, launch)
+        if launch.rank == 0:
+            write_evaluation(settings, prompts, results)
+    if served:
+        add_served(settings, served)
+    if launch.rank == 0 and recorded and not settings.drafter.path:
+        write_card(settings)
+
+
+def _evaluate_together(
+    settings: Settings, device: torch.device, prompts: list[list[int]], launch: Launch
+) -> list[dict]:
     if launch.world == 1:
-        write_evaluation(settings, evaluate_share(settings, device, prompts))
-        return
+        return evaluate_share(settings, device, prompts)
+    gpus = settings.target.gpus
     dist.init_process_group("gloo")
     group = dist.new_subgroups(gpus, backend="nccl" if device.type == "cuda" else "gloo")[0] if gpus > 1 else None
     shares: list[Any] = [None] * launch.world
     mine = evaluate_share(settings, device, prompts, launch.rank // gpus, launch.world // gpus, group)
     dist.all_gather_object(shares, mine)
     dist.destroy_process_group()
-    if launch.rank == 0:
-        write_evaluation(settings, [result for share in shares[::gpus] for result in share])
+    return [result for share in shares[::gpus] for result in share]
 
 
-def drafter_folder(settings: Settings) -> Path:
-    return Path(settings.drafter.path).expanduser() if settings.drafter.path else settings.run_dir / "drafter"
+def _recorded(settings: Settings) -> dict[str, Any]:
+    return read_provenance(locate(drafter_name(settings), weights=False))
 
 
-def use_recorded_target(settings: Settings) -> None:
+def use_recorded_target(settings: Settings, given: list[str]) -> None:
     """For a user who named no target: take the one that the export was trained for."""
-    recorded = read_provenance(drafter_folder(settings))
-    if "target" not in recorded:
+    if "target.name" in given or "target" not in (recorded := _recorded(settings)):
         return
     named_after_default = settings.drafter.path and settings.run_dir == Settings().run_dir
     settings.target.name = recorded["target"]
@@ -112,10 +128,10 @@ def evaluate_share(
     numbers, keys = range(share, len(prompts), shares), settings.evaluate
     if not numbers:
         return []
-    drafter = load_export(drafter_folder(settings), device, compute_dtype(device))
-    facts = _check_fit(settings, drafter.spec)
+    facts, tokenizer = load_facts(settings.target), load_tokenizer(settings.target)
+    drafter = load_drafter(drafter_name(settings), facts, device, compute_dtype(device))
     model = load_model(settings.target, device, group)
-    vocabulary, stops = vocabulary_of(model, facts), stop_token_ids(model, load_tokenizer(settings.target))
+    vocabulary, stops = vocabulary_of(model, facts), stop_token_ids(model, tokenizer)
 
     def both_ways(number: int, limit: int) -> tuple[Answer, Answer]:
         seed = int(np.random.SeedSequence([settings.seed, number]).generate_state(1)[0])
@@ -131,70 +147,25 @@ def evaluate_share(
             {
                 "prompt": number,
                 "device": device.type,
-                "block_size": drafter.spec.block_size,
+                "drafts": drafter.spec.drafts,
                 "rounds": drafted.rounds,
                 "seconds": drafted.seconds,
                 "plain_tokens": sum(plain.rounds),
                 "plain_seconds": plain.seconds,
                 "identical": drafted.tokens == plain.tokens,
+                "sample": _sample(tokenizer, prompts[number], drafted) if number < SAMPLES else None,
             }
         )
         progress.advance()
     return results
 
 
-def _check_fit(settings: Settings, spec: DrafterSpec) -> TargetFacts:
-    facts = load_facts(settings.target)
-    sizes = {
-        "hidden size": (spec.hidden_size, facts.hidden_size),
-        "vocabulary": (spec.vocab_size, facts.vocab_size),
-        "layer count": (spec.target_layers, facts.layers),
-    }
-    if unequal := [f"a {name} of {needs}, not {has}" for name, (needs, has) in sizes.items() if needs != has]:
-        raise UserError(
-            f"The drafter in {drafter_folder(settings)} does not fit target.name={settings.target.name}: it needs "
-            f"{'; '.join(unequal)}. Set target.name to the model that it was trained for."
-        )
-    return facts
-
-
-def write_evaluation(settings: Settings, results: list[dict]) -> None:
-    def total(name: str) -> float:
-        return sum(result[name] for result in results)
-
-    rounds = np.array([gained for result in results for gained in result["rounds"]])
-    greedy, slots = settings.evaluate.temperature == 0, range(1, results[0]["block_size"])
-    report: dict[str, Any] = {
-        "acceptance_length": float(rounds.mean()) if len(rounds) else None,
-        "by_position": [float((rounds > slot).mean()) for slot in slots] if len(rounds) else [],
-        "tokens_per_second": int(rounds.sum()) / total("seconds") if len(rounds) else None,
-        "plain_tokens_per_second": total("plain_tokens") / total("plain_seconds") if total("plain_tokens") else None,
-        "identical": total("identical") / len(results) if greedy else None,
-        "prompts": len(results),
-        "rounds": len(rounds),
-        "temperature": settings.evaluate.temperature,
-        "max_new_tokens": settings.evaluate.max_new_tokens,
-        "target": settings.target.name,
-        "drafter": str(drafter_folder(settings)),
-    }
-    path = settings.run_dir / "evaluation.json"
-    write_json(path, report)
-    _announce(report, in_bf16=results[0]["device"] == "cuda")
-    log.info(f"Wrote {path}")
-
-
-def _announce(report: dict[str, Any], in_bf16: bool) -> None:
-    if not report["rounds"]:
-        log.warning("The target ended every answer at its first token, so nothing was drafted. Check the prompts.")
-        return
-    log.info(
-        f"Acceptance length {report['acceptance_length']:.2f} "
-        f"({report['rounds']:,} rounds on {report['prompts']} prompts, temperature {report['temperature']:g})"
-    )
-    log.info("Share of rounds that keep draft 1, 2, ...: " + " ".join(f"{kept:.2f}" for kept in report["by_position"]))
-    if plain := report["plain_tokens_per_second"]:
-        speed = report["tokens_per_second"]
-        log.info(f"{speed:.1f} tokens/s with the drafter, {plain:.1f} without ({speed / plain:.2f}x, in transformers)")
-    if report["identical"] is not None:
-        why = "; bf16 may flip near-ties between two tokens" if in_bf16 else ""
-        log.info(f"{report['identical']:.0%} of the answers equal plain greedy decoding{why}")
+def _sample(tokenizer: Any, prompt: list[int], answer: Answer) -> dict[str, Any]:
+    """The answer in pieces, each with whether it was drafted. A character may span two tokens, so prefixes are cut."""
+    text, pieces, tokens, start = tokenizer.decode(answer.tokens), [], 0, 0
+    for drafted, run in groupby(answer.drafted):
+        tokens += len(list(run))
+        end = max(start, len(tokenizer.decode(answer.tokens[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}")))
+        pieces.append((text[start:end], drafted))
+        start = end
+    return {"prompt": tokenizer.decode(prompt[-SAMPLE_PROMPT_TOKENS:]), "answer": pieces}

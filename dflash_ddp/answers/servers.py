@@ -47,11 +47,10 @@ class Servers:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.asked = settings, settings.regenerate
         urls = self.asked.url if isinstance(self.asked.url, list) and self.asked.url else [self.asked.url]
-        self._servers = [Server(_endpoint(url)) for url in urls]
+        self._servers = [Server(chat_endpoint(url, "regenerate.url")) for url in urls]
         self._reached = False
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header; set it again.")
+        self._headers = {"Content-Type": "application/json"} | key_header()
+        self._key = self._headers.get("Authorization", "").removeprefix("Bearer ")
 
     def answer(self, dialogues: Iterator[Dialogue], write: Callable[[list[Dialogue]], None]) -> None:
         """Answer every turn of `dialogues`, and write them in order."""
@@ -60,7 +59,6 @@ class Servers:
     async def _answer(self, dialogues: Iterator[Dialogue], write: Callable[[list[Dialogue]], None]) -> None:
         # A client for each request in flight: one shared pool scans all its connections at every request.
         idle: asyncio.Queue[httpx.AsyncClient] = asyncio.Queue()
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         timeout, tls = httpx.Timeout(self.asked.timeout_s, connect=10), httpx.create_ssl_context()
 
         async def finish(dialogue: Dialogue) -> Dialogue:
@@ -73,7 +71,7 @@ class Servers:
         window: deque[asyncio.Task[Dialogue]] = deque()
         async with AsyncExitStack() as clients:
             for _ in range(self.asked.concurrency):
-                client = httpx.AsyncClient(headers=headers, timeout=timeout, verify=tls)
+                client = httpx.AsyncClient(headers=self._headers, timeout=timeout, verify=tls)
                 idle.put_nowait(await clients.enter_async_context(client))
             try:
                 while True:
@@ -189,16 +187,23 @@ def _pause_s(failures: int, at_least_s: float = 0.0) -> float:
     return max(at_least_s, min(FIRST_PAUSE_S * 2 ** min(failures, 20), LONGEST_PAUSE_S))
 
 
-def _endpoint(given: object) -> str:
+def key_header() -> dict[str, str]:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header; set it again.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def chat_endpoint(given: object, name: str) -> str:
     """The chat endpoint, from a server's root, its /v1, or the endpoint itself. A bad one may hold a secret."""
     try:
         url = httpx.URL(str(given))
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
-        raise UserError("regenerate.url must be an address like http://localhost:8000/v1, or a list [URL,URL].")
+        raise UserError(f"{name} must be an address like http://localhost:8000/v1.")
     if url.userinfo or url.query:
-        raise UserError(f"regenerate.url may hold no password and no query; put the key in {KEY_VARIABLE}.")
+        raise UserError(f"{name} may hold no password and no query; put the key in {KEY_VARIABLE}.")
     base = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
     return str(url.copy_with(path=f"{base}/chat/completions"))
 

@@ -8,15 +8,16 @@ from dflash_ddp.config.evaluate import EvaluateSettings
 from dflash_ddp.config.keys import check_ranges, key
 from dflash_ddp.config.regenerate import RegenerateSettings
 from dflash_ddp.config.target import TargetSettings
+from dflash_ddp.config.tools import BenchSettings, ExportSettings, PlanSettings, ReportSettings
 from dflash_ddp.config.training import (
-    BenchSettings,
     CheckpointSettings,
     CompileSettings,
     DistributedSettings,
     DrafterSettings,
-    ExportSettings,
+    MonitorSettings,
     TopologySettings,
     TrainSettings,
+    ValidationSettings,
 )
 
 
@@ -30,6 +31,8 @@ class Settings:
     data: DataSettings = field(default_factory=DataSettings)
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
+    validation: ValidationSettings = field(default_factory=ValidationSettings)
+    monitor: MonitorSettings = field(default_factory=MonitorSettings)
     topology: TopologySettings = field(default_factory=TopologySettings)
     compile: CompileSettings = field(default_factory=CompileSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
@@ -38,6 +41,8 @@ class Settings:
     regenerate: RegenerateSettings = field(default_factory=RegenerateSettings)
     evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
+    plan: PlanSettings = field(default_factory=PlanSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
     bench: BenchSettings = field(default_factory=BenchSettings)
 
     @property

@@ -28,11 +28,12 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 RECIPE_SIZES = {"smollm2": 30 * 576**2, "qwen3_4b": 36 * 2560**2, "qwen3_8b": 36 * 4096**2, "qwen3_6_27b": 64 * 5120**2}
 
 
-def from_command_line(default_target: Callable[[Settings], None] | None = None) -> Settings | None:
-    """None when Hydra answered one of its own flags, such as --cfg.
+# A command's own defaults, which come from files. It is told the keys that the user gave, and must leave those.
+Adopt = Callable[[Settings, list[str]], None]
 
-    `default_target` may set `target` when the user named none.
-    """
+
+def from_command_line(adopt: Adopt | None = None) -> Settings | None:
+    """None when Hydra answered one of its own flags, such as --cfg."""
     ConfigStore.instance().store(name="schema", node=Settings)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, in place of printing them on every rank.
     composed: list[tuple[DictConfig, list[str]]] = []
@@ -44,7 +45,7 @@ def from_command_line(default_target: Callable[[Settings], None] | None = None) 
 
     try:
         entry()
-        return _settle(*composed[0], default_target) if composed else None
+        return _settle(*composed[0], adopt) if composed else None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error)) from error
 
@@ -53,7 +54,7 @@ def to_yaml(settings: Settings) -> str:
     return OmegaConf.to_yaml(OmegaConf.structured(settings))
 
 
-def _settle(config: DictConfig, given: list[str], default_target: Callable[[Settings], None] | None) -> Settings:
+def _settle(config: DictConfig, given: list[str], adopt: Adopt | None) -> Settings:
     settings = _typed(config)
     check_ranges(settings)
     saved = _saved_run(settings, given)
@@ -62,8 +63,14 @@ def _settle(config: DictConfig, given: list[str], default_target: Callable[[Sett
     elif "recipe" not in given and settings.target.name != DEFAULT_TARGET:
         settings = _typed(_with_given(_nearest_recipe(settings), config, given))
     settings.output_dir = str(settings.run_dir)
-    if default_target and "target.name" not in given:
-        default_target(settings)
+    if adopt:
+        adopt(settings, given)
+    if (
+        settings.drafter.kind == "dspark"
+        and "train.loss" not in given
+        and not (saved and saved.drafter.kind == "dspark")
+    ):
+        settings.train.loss = "dspark"
     settings.check()
     return settings
 

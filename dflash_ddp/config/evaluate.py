@@ -14,3 +14,4 @@ class EvaluateSettings:
     temperature: float = key(0.0, "0 is greedy.", least=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this much probability.", above=0, most=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
+    url: str | None = key(None, "A running vLLM or SGLang server, whose acceptance is set beside ours.")

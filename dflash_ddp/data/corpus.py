@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from dflash_ddp.data.packing import pack
 from dflash_ddp.errors import UserError
 from dflash_ddp.files import checksum
 from dflash_ddp.row import Row
@@ -66,6 +68,15 @@ class Corpus:
         index = range(len(self))[index]
         first, last = self._arrays["row_starts"][index : index + 2]
         return Row.pack([self._conversation(n) for n in self._arrays["packed"][first:last]], self.row_tokens)
+
+    @cached_property
+    def held_out_rows(self) -> list[Row]:
+        """The held-out conversations, packed for validation."""
+        lengths = np.diff(self._arrays["starts"])
+        numbers = np.setdiff1d(np.arange(len(lengths)), self._arrays["packed"], assume_unique=True)
+        order, starts = pack(lengths[numbers], self.row_tokens)
+        conversations = [self._conversation(number) for number in numbers[order]]
+        return [Row.pack(conversations[first:last], self.row_tokens) for first, last in pairwise(starts)]
 
     @property
     def fullness(self) -> float:

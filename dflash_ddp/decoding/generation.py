@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Answer:
     tokens: list[int]  # without the prompt, with the stop token
     rounds: list[int]  # tokens gained by each round; the first token comes from the prompt's pass, and is in none
     seconds: float  # spent in those rounds
+    drafted: tuple[bool, ...] = ()  # for each token, whether it is an accepted draft
 
 
 @torch.no_grad()
@@ -48,24 +49,24 @@ def decode_speculatively(
 ) -> Answer:
     with any_length_attention():
         drafting = Drafting(drafter, vocabulary)
+        picker = replace(sampler, top_p=1.0, top_k=0) if drafter.candidate_selector else sampler  # It has its own cut.
         verifier = Verifier(model, drafter.spec.target_layer_ids, torch.tensor(prompt, device=model.device))
         gained, features = sampler.pick(verifier.prompt_logits), verifier.prompt_features
-        tokens, rounds = gained.tolist(), []
+        tokens, rounds, drafted = gained.tolist(), [], [False]
         started = time.perf_counter()
         while len(tokens) < limit and tokens[-1] not in stops:
             room = limit - len(tokens)
-            slots = min(drafter.spec.block_size, room + 1)
             anchor = gained[-1]  # The target has not read it yet, so `features` end just before it.
-            draft_logits = drafting.logits(features, anchor, slots)
-            drafts = sampler.pick(draft_logits)
+            drafts, draft_logits = drafting.propose(features, anchor, min(drafter.spec.drafts, room), picker.pick)
             target_logits, features = verifier.read(torch.cat([anchor[None], drafts]))
-            gained = sampler.verify(drafts, draft_logits, target_logits)
-            verifier.take_back(slots - len(gained))
+            gained = sampler.verify(drafts, draft_logits, target_logits, picker)
+            verifier.take_back(len(drafts) + 1 - len(gained))
             features = features[: len(gained)]
             kept = _through_first_stop(gained[:room].tolist(), stops)
             tokens += kept
             rounds.append(len(kept))
-    return Answer(tokens, rounds, time.perf_counter() - started)
+            drafted += [index < len(gained) - 1 for index in range(len(kept))]
+    return Answer(tokens, rounds, time.perf_counter() - started, tuple(drafted))
 
 
 def _through_first_stop(tokens: list[int], stops: Collection[int]) -> list[int]:

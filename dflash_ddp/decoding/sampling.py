@@ -29,15 +29,18 @@ class Sampler:
         """[n, vocabulary] to [n]."""
         return logits.argmax(-1) if self.temperature == 0 else self._draw(self.probabilities(logits))
 
-    def verify(self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+    def verify(
+        self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor, by: "Sampler | None" = None
+    ) -> Tensor:
         """The leading drafts that stand, then one token of the target's own.
 
-        `drafts` [n] were picked from `draft_logits` [n, vocabulary]; `target_logits` has one more row.
+        `drafts` [n] were picked from `draft_logits` [n, vocabulary], `by` another sampler or by this one.
+        `target_logits` has one more row.
         """
         if self.temperature == 0:
             best = target_logits.argmax(-1)
             return best[: _leading(drafts == best[:-1]) + 1]
-        p, q = self.probabilities(target_logits), self.probabilities(draft_logits)
+        p, q = self.probabilities(target_logits), (by or self).probabilities(draft_logits)
         slots = torch.arange(len(drafts), device=drafts.device)
         chance = torch.rand(len(drafts), device=drafts.device, generator=self.generator)
         accepted = _leading(chance * q[slots, drafts] < p[slots, drafts])

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.row import Row
 
 
@@ -16,9 +17,10 @@ class Blocks:
 
     anchor: Tensor  # [blocks] int64, the anchor's index in the row
     start: Tensor  # [blocks] int64, where its conversation starts; equal to `anchor` in a spare block
-    anchor_token: Tensor  # [blocks] int64
-    label: Tensor  # [blocks, block_size - 1] int64: slot k predicts the token at anchor + k
-    valid: Tensor  # [blocks, block_size - 1] bool: that token is in the same conversation, and trained on
+    label: Tensor  # [blocks, drafts] int64: draft k, from 1, predicts the token at anchor + k
+    previous: Tensor  # [blocks, drafts] int64: the token before each label, so first of all the anchor's
+    teacher: Tensor  # [blocks, drafts] int64: where that token is; the target's state there predicts the label
+    valid: Tensor  # [blocks, drafts] bool: the label is in the same conversation, and trained on
 
 
 def draw_anchors(row: Row, count: int, random: np.random.Generator) -> Tensor:
@@ -28,24 +30,19 @@ def draw_anchors(row: Row, count: int, random: np.random.Generator) -> Tensor:
     return eligible[torch.from_numpy(np.sort(chosen))]
 
 
-def place_blocks(row: Row, anchors: Tensor, count: int, block_size: int) -> Blocks:
+def place_blocks(row: Row, anchors: Tensor, count: int, spec: DrafterSpec) -> Blocks:
     # Spare blocks repeat the last anchor, so that they widen no tile of the block mask.
     anchor = F.pad(anchors, (0, count - len(anchors)), value=int(anchors[-1]) if len(anchors) else 0)
     real = torch.arange(count) < len(anchors)
-    slot = torch.arange(1, block_size)
-    index = (anchor[:, None] + slot).clamp(max=len(row.token_ids) - 1)
-    same_conversation = row.position[index] == row.position[anchor, None] + slot
+    ahead = torch.arange(spec.drafts + 1)
+    index = (anchor[:, None] + ahead).clamp(max=len(row.token_ids) - 1)
+    same_conversation = row.position[index] == row.position[anchor, None] + ahead
+    valid = (real[:, None] & same_conversation & row.trainable[index])[:, 1:]
     return Blocks(
         anchor=anchor,
         start=anchor - row.position[anchor] * real,
-        anchor_token=row.token_ids[anchor],
-        label=row.token_ids[index],
-        valid=real[:, None] & same_conversation & row.trainable[index],
+        label=row.token_ids[index[:, 1:]],
+        previous=row.token_ids[index[:, :-1]],
+        teacher=index[:, :-1].contiguous(),
+        valid=valid.cumprod(1).bool() if spec.kind == "dspark" else valid.contiguous(),
     )
-
-
-def slot_weights(block_size: int, gamma: float | None) -> Tensor:
-    """[block_size - 1]. An early slot matters most, since a miss there wastes all later ones."""
-    if gamma is None:  # The paper's 4, 5 and 7 at block sizes 8, 10 and 16, joined by lines.
-        gamma = min(block_size / 2, 5 + (block_size - 10) / 3)
-    return torch.exp(-torch.arange(block_size - 1) / gamma)

@@ -1,25 +1,23 @@
 """The exported drafter: the folder that vLLM, SGLang and the DFlash authors' package load."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
-from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.errors import UserError
-from dflash_ddp.files import whole_folder, write_json, writing
+from dflash_ddp.files import read_json, whole_folder, write_json, writing
 
 FORMAT_VERSION = 1
 
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "Qwen3DSparkModel"}
 # Fields of the spec, by their names in config.json.
-_PLAIN = {
+PLAIN = {
     "hidden_size": "hidden_size",
     "mlp_size": "intermediate_size",
     "heads": "num_attention_heads",
@@ -35,19 +33,37 @@ _PLAIN = {
 # Some readers look at the top level for these, and others in dflash_config.
 _BOTH = ("block_size", "mask_token_id", "target_layer_ids")
 # In dflash_config, and only where the target has them.
-_SCALES = {
+SCALES = {
     "embedding_scale": "input_embedding_scale",
     "logit_scale": "output_multiplier",
     "logit_cap": "final_logit_softcapping",
+}
+DFLASH2 = {
+    "conv_lags": "conv_kernel_size",
+    "conv_group": "conv_group_size",
+    "rank": "selector_rank",
+    "candidates": "selector_top_k",
 }
 
 
 def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     both = {name: getattr(spec, name) for name in _BOTH}
-    scales = {key: getattr(spec, name) for name, key in _SCALES.items() if getattr(spec, name) not in (1.0, None)}
+    nested = {key: getattr(spec, name) for name, key in SCALES.items() if getattr(spec, name) not in (1.0, None)}
+    top: dict[str, Any] = {} if spec.causal is None else {"is_causal": spec.causal}
+    if spec.kind == "dflash2":
+        nested |= {key: getattr(spec, name) for name, key in DFLASH2.items()}
+    if spec.kind == "dspark":  # Engines fail on these keys in dflash_config.
+        nested = {key: value for key, value in nested.items() if key == "input_embedding_scale"}
+        top |= {
+            "markov_rank": spec.rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": spec.confidence_inputs > 0,
+            "confidence_head_with_markov": spec.confidence_inputs > spec.hidden_size,
+            "sample_from_anchor": spec.from_anchor,
+        }
     window = next(filter(None, spec.windows), None)
     return {
-        "architectures": ["DFlashDraftModel"],
+        "architectures": [ARCHITECTURES[spec.kind]],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         "tie_word_embeddings": False,
@@ -55,7 +71,7 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
         "attention_bias": False,
         "attention_dropout": 0.0,
         "use_cache": True,
-        **{key: getattr(spec, name) for name, key in _PLAIN.items()},
+        **{key: getattr(spec, name) for name, key in PLAIN.items()},
         "rope_theta": spec.rope_theta,
         "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
         "num_hidden_layers": len(spec.windows),
@@ -64,19 +80,9 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
         "use_sliding_window": window is not None,
         "sliding_window": window,
         **both,
-        "dflash_config": both | scales,
+        **top,
+        "dflash_config": both | nested,
     }
-
-
-def spec_of(config: dict[str, Any]) -> DrafterSpec:
-    nested = config["dflash_config"]
-    return DrafterSpec(
-        **{name: config[key] for name, key in _PLAIN.items()},
-        **{name: (config | nested)[name] for name in _BOTH},
-        **{name: nested[key] for name, key in _SCALES.items() if key in nested},
-        rope_theta=(config.get("rope_parameters") or config)["rope_theta"],
-        windows=[config["sliding_window"] if kind == "sliding_attention" else None for kind in config["layer_types"]],
-    )
 
 
 def write_export(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], provenance: dict[str, Any]) -> None:
@@ -100,26 +106,7 @@ def write_export(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor],
 
 def read_provenance(folder: Path) -> dict[str, Any]:
     """What the export was trained for; empty when it does not say."""
-    path = folder / "provenance.json"
-    try:
-        provenance = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}); write it again with python -m dflash_ddp.export.") from error
+    provenance = read_json(folder / "provenance.json")
     if provenance.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer dflash_ddp; upgrade to open it.")
     return provenance
-
-
-def load_export(folder: Path, device: torch.device, dtype: torch.dtype) -> Drafter:
-    read_provenance(folder)
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        if config["architectures"] != ["DFlashDraftModel"] or config.get("is_causal") is not None:
-            raise ValueError("only a DFlashDraftModel without is_causal can be read")
-        with torch.device("meta"):
-            drafter = Drafter(spec_of(config))
-        drafter.load_state_dict(load_file(folder / "model.safetensors"), assign=True)
-    except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
-        reason = f"config.json lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{folder} does not hold a drafter ({reason}); check drafter.path and output_dir.") from error
-    return drafter.to(device, dtype).eval().requires_grad_(False)

@@ -1,51 +1,101 @@
-"""Cross-entropy through the frozen head, a chunk of slots at a time, so that all logits never exist at once."""
+"""The loss through the frozen head, a chunk of blocks at a time, so that all logits never exist at once."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_ddp.vocabulary import soft_cap
+from dflash_ddp import fp8
+from dflash_ddp.drafter.losses import dpace_weights, objective
+from dflash_ddp.vocabulary import Vocabulary, soft_cap
+
+Slots = dict[str, Tensor]  # each [blocks, drafts, ...]
+GROUP = 128  # of tokens, in the search for the likeliest
 
 
-def chunk_loss(
-    hidden: Tensor, head: Tensor, label: Tensor, weight: Tensor, scale: float, cap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each slot's cross-entropy, whether its likeliest token is the label, and d(sum of weight * loss) / d(hidden)."""
-    logits = soft_cap(F.linear(hidden, head).float() * scale, cap)
-    normaliser = logits.logsumexp(-1, keepdim=True)
-    is_label = torch.arange(len(head), device=label.device) == label[:, None]
-    slope = (logits - normaliser).exp() - is_label.float()
-    if cap is not None:
-        slope = slope * (1 - (logits / cap).square())
-    gradient = (slope.to(head.dtype) @ head) * (weight * scale)[:, None]
-    loss = (normaliser - logits.gather(1, label[:, None]))[:, 0]
-    return loss, logits.argmax(-1) == label, gradient.to(hidden.dtype)
+@dataclass(frozen=True)
+class Head:
+    teacher: Vocabulary
+    student: Vocabulary  # the same matrix, with the scale and cap that engines apply to this kind of drafter
+    loss: str
+    decay: Tensor  # [drafts], each slot's weight
+    candidates: int  # how many of the likeliest tokens to report
+    with_overlap: bool = False  # whether to report each slot's chance of being accepted
+    in_fp8: tuple[fp8.Scaled, fp8.Scaled] | None = None  # the matrix and its transpose
 
 
-def chunk_slots(slots: int, device: torch.device) -> int:
-    """Equal chunks, so that one shape compiles: large enough for a fast matmul, small beside the activations."""
-    most = min(4096, max(512, math.ceil(slots / 8))) if device.type == "cuda" else 256
-    return math.ceil(slots / math.ceil(slots / most))
+def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots, Tensor | None]:
+    """Loss and gradient in one pass.
+
+    `slots` holds `hidden`, `label` and `valid`; for distillation the target's last state, `teacher`; and for DSpark
+    `code`, the input of the matrix `markov`. The result holds each slot's `loss`, `weight` and `likeliest` tokens,
+    and under `hidden` and `code` the gradients of the weighted sum. That of `markov` comes beside it.
+    """
+    flat, frozen = {name: each.flatten(0, 1) for name, each in slots.items()}, head.student
+    hidden, dtype = flat["hidden"], frozen.head.dtype
+    raw = fp8.matmul(fp8.cast(hidden, by_row=True), head.in_fp8[0], dtype) if head.in_fp8 else hidden @ frozen.head.T
+    logits = soft_cap(raw.float() * frozen.logit_scale, frozen.logit_cap)
+    if markov is not None:
+        logits = logits + flat["code"] @ markov.T
+    log_p = _log_softmax(head.teacher.logits(flat["teacher"])) if "teacher" in flat else None
+    loss, slope, overlap = objective(head.loss, _log_softmax(logits), log_p, flat["label"])
+
+    valid = slots["valid"]
+    weight = (dpace_weights(loss.view_as(valid), valid) if head.loss == "dpace" else valid * head.decay).view(-1, 1)
+    result = {"loss": loss[:, 0], "weight": weight[:, 0], "likeliest": likeliest(logits, head.candidates)}
+    if frozen.logit_cap is not None:
+        slope = slope * (1 - (logits / frozen.logit_cap).square())
+    if head.in_fp8:
+        pulled = fp8.matmul(fp8.cast(slope, by_row=True), head.in_fp8[1], dtype, fast=False)
+    else:
+        pulled = slope.to(dtype) @ frozen.head
+    result["hidden"], of_markov = (pulled * weight * frozen.logit_scale).to(dtype), None
+    if markov is not None:
+        result["code"] = ((slope.to(dtype) @ markov) * weight).to(dtype)
+        of_markov = slope.to(dtype).T @ (flat["code"] * weight).to(dtype)
+    if overlap is not None and head.with_overlap:
+        result["overlap"] = overlap[:, 0]
+    return {name: each.unflatten(0, valid.shape) for name, each in result.items()}, of_markov
 
 
-def chunked_loss(
-    one_chunk: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]],
-    hidden: Tensor,
-    label: Tensor,
-    weight: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`chunk_loss` of all slots. `one_chunk` takes hidden states, labels and weights."""
-    slots = len(hidden)
-    size = chunk_slots(slots, hidden.device)
-    results = torch.empty_like(weight), torch.empty_like(label, dtype=torch.bool), torch.empty_like(hidden)
-    for start in range(0, slots, size):
-        end = min(start + size, slots)
-        chunk = slice(end - size, end)  # A short last chunk reaches back, and so keeps the shape.
-        # Copies, since compiled code specialises on where a view starts in its storage.
-        parts = one_chunk(hidden[chunk].clone(), label[chunk].clone(), weight[chunk].clone())
-        for result, part in zip(results, parts, strict=True):
-            result[chunk] = part
+def _log_softmax(logits: Tensor) -> Tensor:
+    return logits - logits.logsumexp(-1, keepdim=True)
+
+
+def likeliest(logits: Tensor, count: int) -> Tensor:
+    """[slots, count]. They lie in the `count` groups with the best maxima, so only a small part is ever sorted."""
+    grouped = F.pad(logits, (0, -logits.shape[1] % GROUP), value=-torch.inf).unflatten(1, (-1, GROUP))
+    groups = _best(grouped.amax(-1), min(count, grouped.shape[1]))
+    tokens = (groups[..., None] * GROUP + torch.arange(GROUP, device=logits.device)).flatten(1)
+    return tokens.gather(1, _best(grouped.flatten(1).gather(1, tokens), count))
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.argmax(1, keepdim=True) if count == 1 else values.topk(count).indices
+
+
+def chunk_blocks(blocks: int, drafts: int, vocab_size: int, device: torch.device) -> int:
+    """Equal chunks, so that one shape compiles: large enough for a fast matmul, and small beside the card."""
+    slots = 256
+    if device.type == "cuda":
+        fitting = torch.cuda.get_device_properties(device).total_memory // (80 * vocab_size)
+        slots = min(4096, fitting, max(512, math.ceil(blocks / 8) * drafts))
+    return math.ceil(blocks / math.ceil(blocks / max(1, slots // drafts)))
+
+
+def in_chunks(score: Callable[[Slots], Slots], slots: Slots, size: int, real_blocks: int) -> Slots:
+    """`score` of all blocks. Chunks past the real ones carry no loss: they are skipped, and get zeros."""
+    blocks, results = len(slots["valid"]), {}
+    for start in range(0, max(1, real_blocks), size):
+        # Gathered rather than sliced: a short last chunk keeps the shape, and compiled code sees no view.
+        index = torch.arange(start, start + size, device=slots["valid"].device)
+        chunk = {name: each[index.clamp(max=blocks - 1)] for name, each in slots.items()}
+        chunk["valid"] &= index[:, None] < blocks
+        for name, part in score(chunk).items():
+            if name not in results:
+                results[name] = part.new_zeros(blocks, *part.shape[1:])
+            results[name][start : start + size] = part[: blocks - start]
     return results

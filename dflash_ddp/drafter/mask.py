@@ -1,12 +1,25 @@
 """Who may attend to whom. Keys are the row's context tokens, followed by the slots of all blocks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from dflash_ddp.drafter.spec import DrafterSpec
+
 TILE = 128
+# The kernels' own tiles on cards with 99 KB of shared memory (RTX 4090, RTX PRO 6000). Inductor's choice may need more.
+SMALL_TILES = {
+    **{"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 8},
+    **{"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32},
+    **{"bwd_num_stages": 2, "bwd_num_warps": 4},
+}
+
+
+class Mask(NamedTuple):
+    visible: BlockMask | Tensor
+    tiles: Any = None  # options for flex_attention's kernels
 
 
 class Spans(NamedTuple):
@@ -23,18 +36,37 @@ class Spans(NamedTuple):
         return in_context | in_block
 
 
-def visible_spans(anchor: Tensor, start: Tensor, context_tokens: int, block_size: int, window: int | None) -> Spans:
-    """A full layer sees its whole block; a sliding one is causal there, and sees `window` positions in all."""
+def layer_masks(
+    spec: DrafterSpec, anchor: Tensor, start: Tensor, context_tokens: int, block_size: int, sparse: bool
+) -> list[Mask]:
+    """One for each layer. `anchor` and `start` are [blocks]: where each block and its conversation begin."""
+    keys, masks = context_tokens + len(anchor) * block_size, {}
+    for window in set(spec.windows):
+        causal = window is not None if spec.causal is None else spec.causal
+        spans = visible_spans(anchor, start, context_tokens, block_size, window, causal)
+        masks[window] = Mask(block_mask(spans, keys), tiles(anchor.device)) if sparse else Mask(dense_mask(spans, keys))
+    return [masks[window] for window in spec.windows]
+
+
+def tiles(device: torch.device) -> dict[str, int] | None:
+    roomy = torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 128 * 1024
+    return None if roomy else SMALL_TILES
+
+
+def visible_spans(
+    anchor: Tensor, start: Tensor, context_tokens: int, block_size: int, window: int | None, causal: bool
+) -> Spans:
+    """A slot sees keys less than `window` positions away, and if `causal` no later slot of its block."""
     query = torch.arange(len(anchor) * block_size, device=anchor.device)
     block, slot = query // block_size, query % block_size
     # The context ends before the anchor: when decoding, the target has not read that token yet.
     context_from, context_to = start[block], anchor[block]
-    block_from = context_tokens + block * block_size
-    block_to = block_from + block_size
+    reach = block_size if window is None else window
+    first, last = (slot - reach + 1).clamp(min=0), slot if causal else (slot + reach - 1).clamp(max=block_size - 1)
     if window is not None:
         context_from = (context_to + slot - window + 1).clamp(context_from, context_to)
-        block_from, block_to = block_from + (slot - window + 1).clamp(min=0), block_from + slot + 1
-    return Spans(context_from.int(), context_to.int(), block_from.int(), block_to.int())
+    own_block = context_tokens + block * block_size
+    return Spans(context_from.int(), context_to.int(), (own_block + first).int(), (own_block + last + 1).int())
 
 
 def dense_mask(spans: Spans, keys: int) -> Tensor:

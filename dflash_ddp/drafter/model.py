@@ -1,4 +1,4 @@
-"""The DFlash drafter. Parameter names are those of the export.
+"""The drafter. Parameter names are those of the export. The three kinds are this one model, with parts left out.
 
 Weights are cast to their input's dtype where they are used, so float32 masters compute in bf16 with no second copy
 to keep in step. Projections of the same input are joined in that cast, and run as one matmul.
@@ -9,12 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from dflash_ddp import fp8
+from dflash_ddp.drafter.additions import ConfidenceHead, Convolution, MarkovHead, Selector
+from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.layers import rms_norm, rotate
 
 
-def project(x: Tensor, *linears: nn.Linear) -> Tensor:
-    weights = [linear.weight.to(x.dtype) for linear in linears]
-    return F.linear(x, torch.cat(weights) if len(weights) > 1 else weights[0])
+class Projection(nn.Linear):
+    in_fp8 = False  # The learner sets it.
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+
+def project(x: Tensor, *projections: Projection) -> Tensor:
+    in_fp8 = projections[0].in_fp8
+    weights = [each.weight if in_fp8 else each.weight.to(x.dtype) for each in projections]
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    return fp8.TrainedLinear.apply(x, weight) if in_fp8 else F.linear(x, weight)
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
@@ -24,54 +37,50 @@ def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
     return torch.stack([angle.cos(), angle.sin()])
 
 
-def rotate(x: Tensor, table: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), table
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-
 class Norm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)
 
 
 class Attention(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.head_size = spec.head_size
-        self.q_proj = nn.Linear(spec.hidden_size, spec.heads * spec.head_size, bias=False)
-        self.k_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_size, bias=False)
-        self.v_proj = nn.Linear(spec.hidden_size, spec.kv_heads * spec.head_size, bias=False)
-        self.o_proj = nn.Linear(spec.heads * spec.head_size, spec.hidden_size, bias=False)
+        self.head_size, self.heads = spec.head_size, [spec.heads, spec.kv_heads, spec.kv_heads]
+        self.q_proj = Projection(spec.hidden_size, spec.heads * spec.head_size)
+        self.k_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
+        self.v_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
+        self.o_proj = Projection(spec.heads * spec.head_size, spec.hidden_size)
         self.q_norm = Norm(spec.head_size, spec.norm_eps)
         self.k_norm = Norm(spec.head_size, spec.norm_eps)
 
-    def keys_values(self, x: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_values(self, context: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """Each [tokens, kv_heads, head_size]. Context and slots go through the same weights."""
-        key, value = project(x, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_size)).chunk(2, 1)
+        key, value = project(context, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_size)).chunk(2, 1)
         return rotate(self.k_norm(key), table), value
 
-    def forward(self, x: Tensor, table: Tensor, context: tuple[Tensor, Tensor], mask: BlockMask | Tensor) -> Tensor:
-        query = rotate(self.q_norm(project(x, self.q_proj).unflatten(-1, (-1, self.head_size))), table)
-        key, value = (torch.cat(pair) for pair in zip(context, self.keys_values(x, table), strict=True))
+    def forward(self, x: Tensor, table: Tensor, context: tuple[Tensor, Tensor], mask: Mask) -> Tensor:
+        joined = project(x, self.q_proj, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_size))
+        query, key, value = joined.split(self.heads, 1)
+        query, key = rotate(self.q_norm(query), table), rotate(self.k_norm(key), table)
+        key, value = torch.cat([context[0], key]), torch.cat([context[1], value])
         query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-        if isinstance(mask, BlockMask):
-            mixed: Tensor = flex_attention(query, key, value, block_mask=mask, enable_gqa=True)
+        if isinstance(mask.visible, BlockMask):
+            mixed = flex_attention(query, key, value, None, mask.visible, enable_gqa=True, kernel_options=mask.tiles)
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(query, key, value, mask.visible, enable_gqa=True)
         return project(mixed[0].transpose(0, 1).flatten(1), self.o_proj)
 
 
 class MLP(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=False)
-        self.up_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=False)
-        self.down_proj = nn.Linear(spec.mlp_size, spec.hidden_size, bias=False)
+        self.gate_proj = Projection(spec.hidden_size, spec.mlp_size)
+        self.up_proj = Projection(spec.hidden_size, spec.mlp_size)
+        self.down_proj = Projection(spec.mlp_size, spec.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, -1)
@@ -85,11 +94,24 @@ class Layer(nn.Module):
         self.self_attn = Attention(spec)
         self.post_attention_layernorm = Norm(spec.hidden_size, spec.norm_eps)
         self.mlp = MLP(spec)
+        self.attention_conv = Convolution(spec) if spec.kind == "dflash2" else None
+        self.mlp_conv = Convolution(spec) if spec.kind == "dflash2" else None
 
-    def forward(self, slots: Tensor, table: Tensor, context: tuple[Tensor, Tensor], mask: BlockMask | Tensor) -> Tensor:
-        """`slots` is [blocks * block_size, hidden]; `context` is this layer's keys and values of the context."""
-        slots = slots + self.self_attn(self.input_layernorm(slots), table, context, mask)
-        return slots + self.mlp(self.post_attention_layernorm(slots))
+    def forward(self, slots: Tensor, table: Tensor, context: tuple[Tensor, Tensor], mask: Mask) -> Tensor:
+        """`slots` is [blocks, block_size, hidden]; `context` is this layer's keys and values of the context."""
+
+        def attend(x: Tensor) -> Tensor:
+            return self.self_attn(x.flatten(0, 1), table, context, mask).view_as(x)
+
+        def widen(x: Tensor) -> Tensor:
+            return self.mlp(x.flatten(0, 1)).view_as(x)
+
+        for norm, sublayer, convolution in (
+            (self.input_layernorm, attend, self.attention_conv),
+            (self.post_attention_layernorm, widen, self.mlp_conv),
+        ):
+            slots = slots + (sublayer(norm(slots)) if convolution is None else convolution(norm(slots), sublayer))
+        return slots
 
 
 class Drafter(nn.Module):
@@ -98,22 +120,27 @@ class Drafter(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.fc = nn.Linear(spec.feature_size, spec.hidden_size, bias=False)
+        self.fc = Projection(spec.feature_size, spec.hidden_size)
         self.hidden_norm = Norm(spec.hidden_size, spec.norm_eps)
         self.layers = nn.ModuleList(Layer(spec) for _ in spec.windows)
         self.norm = Norm(spec.hidden_size, spec.norm_eps)
-        for parameter in self.parameters():
-            if parameter.ndim == 2:
-                nn.init.normal_(parameter, std=0.02)
+        self.candidate_selector = Selector(spec) if spec.kind == "dflash2" else None
+        self.markov_head = MarkovHead(spec) if spec.kind == "dspark" and spec.rank else None
+        self.confidence_head = ConfidenceHead(spec) if spec.confidence_inputs else None
+        # Only another trainer's drafter has these: a head of its own, and -inf on the tokens that it leaves out.
+        self.own_head: tuple[Tensor, Tensor] | None = None
+        for module in self.modules():
+            if isinstance(module, Projection):
+                nn.init.normal_(module.weight, std=0.02)
 
     def context(self, features: Tensor) -> Tensor:
-        """[tokens, taps * hidden] to the [tokens, hidden] that every layer reads."""
-        return self.hidden_norm(project(features, self.fc))
+        """[tokens, taps * hidden] to the [tokens, hidden] that every layer reads. Further columns are not for it."""
+        return self.hidden_norm(project(features[:, : self.spec.feature_size], self.fc))
 
     def block_tokens(self, anchor_token: Tensor, slots: int) -> Tensor:
-        """[blocks] to [blocks * slots]: each anchor, then mask tokens."""
-        return F.pad(anchor_token[:, None], (0, slots - 1), value=self.spec.mask_token_id).flatten()
+        """[blocks] to [blocks, slots]: each anchor, then mask tokens."""
+        return F.pad(anchor_token[:, None], (0, slots - 1), value=self.spec.mask_token_id)
 
-    def drafts(self, slots: Tensor, block_size: int) -> Tensor:
-        """The last layer's output to the head's input, [blocks * (block_size - 1), hidden]: slot 0 drafts nothing."""
-        return self.norm(slots.unflatten(0, (-1, block_size))[:, 1:]).flatten(0, 1)
+    def drafts(self, slots: Tensor) -> Tensor:
+        """The last layer's output to the head's input, [blocks, drafts, hidden]."""
+        return self.norm(slots if self.spec.from_anchor else slots[:, 1:])

@@ -1,56 +1,79 @@
 """From summed gradients to new weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dflash_ddp.config.training import TrainSettings
 from dflash_ddp.drafter.model import Drafter
 
+WSD_FLOOR = 0.1  # of the peak rate
+_NOT_FOR_MUON = ("_codebook", "markov_", "confidence_head")  # tables by token, and a single row
 
-def learning_rate(train: TrainSettings, step: int, steps: int) -> float:
-    """For step 1..steps: a linear rise, then half a cosine. It has no state, so a resumed run cannot lose any."""
-    warmup = round(train.warmup_share * steps)
+
+def learning_rate(train: TrainSettings, step: int, steps: int, warmup: int) -> float:
+    """For step 1..steps: a linear rise over `warmup` steps, then half a cosine, which WSD puts off until the end."""
     if step <= warmup:
         return train.lr * step / warmup
-    return train.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+    start, floor = warmup, 0.0
+    if train.schedule == "wsd":
+        start, floor = max(warmup, steps - max(1, round(train.decay_share * steps))), WSD_FLOOR
+    fallen = max(0, step - 1 - start) / (steps - start)
+    return train.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * fallen)) / 2)
+
+
+class _InFloat32(TorchFunctionMode):
+    """torch's Muon orthogonalises in bf16, which most CPUs emulate at a fiftieth of float32's speed."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
 
 
 class Optimizer:
-    """Fused AdamW on the float32 masters."""
+    """Fused AdamW on the float32 masters; with train.optimizer=muon, Muon takes the hidden matrices."""
 
     def __init__(self, drafter: Drafter, train: TrainSettings) -> None:
         self.parameters, self.max_grad_norm = dict(drafter.named_parameters()), train.max_grad_norm
-        groups = [
-            {"params": [each for each in drafter.parameters() if each.ndim == ndim], "weight_decay": decay}
-            for ndim, decay in ((2, train.weight_decay), (1, 0.0))
-        ]
-        self.adamw = torch.optim.AdamW(groups, fused=True)
+        muon, matrices, vectors = [], [], []
         # Made now rather than in the first step, so that the warm-up meets the run's true peak of memory.
-        for parameter in drafter.parameters():
-            self.adamw.state[parameter] = {
-                "step": parameter.new_zeros(()),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        for name, each in self.parameters.items():
+            if train.optimizer == "muon" and each.ndim == 2 and not any(part in name for part in _NOT_FOR_MUON):
+                muon.append(each)
+                self._state[each] = {"momentum_buffer": torch.zeros_like(each)}
+            else:
+                (matrices if each.ndim == 2 else vectors).append(each)
+                moments = {"exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
+                self._state[each] = {"step": each.new_zeros(())} | moments
+        groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": vectors}]
+        self.optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, weight_decay=0.0, fused=True)]
+        if muon:
+            self.optimizers += [torch.optim.Muon(muon, weight_decay=train.weight_decay, adjust_lr_fn="match_rms_adamw")]
+        for optimizer in self.optimizers:
+            optimizer.state.update({each: self._state[each] for g in optimizer.param_groups for each in g["params"]})
+        self._arithmetic = nullcontext if drafter.fc.weight.is_cuda else _InFloat32
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm([each.grad for each in self.parameters.values() if each.grad is not None])
+        return torch.nn.utils.get_total_norm(self._gradients())
 
     def step(self, lr: float, weight: float, norm: float) -> None:
         """Apply the summed gradient over `weight`, clipped; `norm` is that of this quotient."""
-        divisor = weight * max(1.0, norm / self.max_grad_norm)
-        for group in self.adamw.param_groups:
-            group["lr"] = lr
-            torch._foreach_div_([parameter.grad for parameter in group["params"]], divisor)
-        self.adamw.step()
+        torch._foreach_div_(self._gradients(), weight * max(1.0, norm / self.max_grad_norm))
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            with self._arithmetic():
+                optimizer.step()
 
     def state(self) -> Mapping[str, Tensor]:
         """The live tensors, by names that do not depend on the split."""
-        return {
-            f"{name}.{part}": tensor
-            for name, parameter in self.parameters.items()
-            for part, tensor in self.adamw.state[parameter].items()
-        }
+        named = self.parameters.items()
+        return {f"{name}.{part}": tensor for name, each in named for part, tensor in self._state[each].items()}
+
+    def _gradients(self) -> list[Tensor]:
+        return [each.grad for each in self.parameters.values() if each.grad is not None]

@@ -1,11 +1,14 @@
 """A drafter's architecture, and the rules that derive one from a target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_ddp.config.training import DrafterSettings
 from dflash_ddp.errors import UserError
 from dflash_ddp.pretrained import TargetFacts
+from dflash_ddp.vocabulary import Vocabulary
+
+RANK = 256  # of the selector and of the Markov head, as published
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,39 @@ class DrafterSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     norm_eps: float = 1e-6
+    kind: str = "dflash"
+    causal: bool | None = None  # inside a block; None makes only the sliding layers causal
+    from_anchor: bool = False  # the anchor's slot drafts too, so slot k predicts the token at anchor + k + 1
+    rank: int = 0  # of DFlash2's selector, or of DSpark's Markov head
+    candidates: int = 16  # DFlash2: the likeliest tokens, among which the selector chooses
+    conv_lags: int = 2  # DFlash2
+    conv_group: int = 16  # DFlash2: channels that share a coefficient
+    confidence_inputs: int = 0  # DSpark: the hidden size, with or without `rank`; 0 is no confidence head
+
+    @property
+    def drafts(self) -> int:
+        return self.block_size - (not self.from_anchor)
 
     @property
     def feature_size(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
+
+    def taps_for(self, loss: str) -> list[int]:
+        """What the target must send. Distillation and the confidence head need its last state too."""
+        distils = loss not in ("ce", "dpace") or self.confidence_inputs > 0
+        return self.target_layer_ids + [self.target_layers - 1] * distils
+
+    def as_drafted(self, vocabulary: Vocabulary) -> Vocabulary:
+        """Engines give DSpark's logits neither the target's scale nor its cap, so it must not learn with them."""
+        return replace(vocabulary, logit_scale=1.0, logit_cap=None) if self.kind == "dspark" else vocabulary
+
+    def sized_as(self, other: "DrafterSpec") -> "DrafterSpec":
+        """With the sizes that no key sets taken from `other`, so that its weights fit."""
+        names = ["mlp_size", "heads", "kv_heads", "head_size", "rope_theta", "norm_eps", "windows"]
+        if other.kind == self.kind:
+            names += ["from_anchor", "candidates", "conv_lags", "conv_group"]
+            names += ["rank", "confidence_inputs"] if other.rank else []
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     @classmethod
     def for_target(cls, drafter: DrafterSettings, facts: TargetFacts, mask_token_id: int) -> "DrafterSpec":
@@ -43,6 +75,8 @@ class DrafterSpec:
                 f"drafter.mask_token_id={mask_token_id} is past the target's {facts.vocab_size} embedding rows, which "
                 "serving engines cannot extend. Choose a lower id, or leave the key unset."
             )
+        if drafter.kind == "dflash2" and facts.hidden_size % cls.conv_group:
+            raise UserError(f"drafter.kind=dflash2 needs a target whose width is a multiple of {cls.conv_group}.")
         own_heads = facts.head_size in (64, 128)  # the sizes that every engine's attention takes
         sliding = drafter.layers - drafter.full_layers
         return cls(
@@ -64,6 +98,11 @@ class DrafterSpec:
             embedding_scale=facts.embedding_scale,
             logit_scale=facts.logit_scale,
             logit_cap=facts.logit_cap,
+            kind=drafter.kind,
+            causal=drafter.causal,
+            from_anchor=drafter.kind == "dspark",
+            rank=0 if drafter.kind == "dflash" else RANK,
+            confidence_inputs=facts.hidden_size + RANK if drafter.kind == "dspark" else 0,
         )
 
 

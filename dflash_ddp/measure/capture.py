@@ -1,80 +1,54 @@
-"""Memory and speed of a target rank, on random weights of Qwen3.6-27B's shape."""
+"""Speed and memory of a target rank, at full depth, beside stock transformers."""
 
-import statistics
-import time
-from importlib.util import find_spec
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training import DrafterSettings
-from dflash_ddp.drafter.spec import choose_taps
+from dflash_ddp.measure.timing import matmul_tflops, milliseconds, peak_gib, profile, start_afresh
+from dflash_ddp.measure.workloads import WORKLOADS, Workload
+from dflash_ddp.pipeline.transport import RING, feature_buffer
+from dflash_ddp.pipeline.warming import random_model
 from dflash_ddp.pretrained import facts_of
-from dflash_ddp.ranks.topology import Launch, claim_device, compute_dtype
-from dflash_ddp.row import Row
+from dflash_ddp.ranks.compile_cache import compiling
 from dflash_ddp.target.capture import checked_target
-from dflash_ddp.target.checking import tolerance
-
-QWEN3_6_27B = {
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "num_hidden_layers": 64,  # three of linear attention, then one of full attention, and so on
-    "vocab_size": 248320,
-    "max_position_embeddings": 262144,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-ROW = (16384, 8192, 4096, 4096, 2048, 2048, 1024, 1024, 512, 576)  # 40,000 tokens, from the recipe's longest down
+from dflash_ddp.target.fast import FastPath
 
 
-def measure_capture(settings: Settings, shape: dict[str, Any] = QWEN3_6_27B, lengths: tuple[int, ...] = ROW) -> dict:
-    """Go through a target rank's start-up, then fill one row again and again into a ring of two buffers."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def measure_target(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
+    workload, figures = WORKLOADS[shape], {}
+    with compiling(settings.compile):
+        for path in ("stock", "bf16", "fp8"):
+            figures[path] = _measure(settings, device, workload, path)
+            figures[path]["over_stock"] = figures[path]["tokens_per_second"] / figures["stock"]["tokens_per_second"]
+    return figures
 
-    device = claim_device(settings, Launch())
-    on_gpu, dtype = device.type == "cuda", compute_dtype(device)
-    if on_gpu:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    config, draw = AutoConfig.for_model("qwen3_5_text", **shape), np.random.default_rng(settings.seed)
-    facts = facts_of(config)
-    taps = choose_taps(DrafterSettings(), facts.layers)
-    chats = [(draw.integers(facts.vocab_size, size=length), np.arange(length) >= length // 8) for length in lengths]
-    row = Row.pack(chats, sum(lengths))
 
-    torch.manual_seed(settings.seed)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    target, vocabulary = checked_target(model, facts, taps, chats[-4:])
-    del model
-    ring = [torch.empty(row.tokens, len(taps) * facts.hidden_size, dtype=dtype, device=device) for _ in range(2)]
-
-    def fill(out: torch.Tensor) -> float:
-        started = time.perf_counter()
-        target.features(row, out)
-        if on_gpu:
-            torch.cuda.current_stream().synchronize()
-        return time.perf_counter() - started
-
-    first_row_s = fill(ring[0])
-    del vocabulary  # A rank keeps the head until its first row is done.
-    rates = [row.tokens / fill(ring[repeat % 2]) for repeat in range(settings.bench.repeats)]
-    return {
-        "peak_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
-        "tokens_per_second": statistics.median(rates),
-        "tokens_per_second_range": [min(rates), max(rates)],
-        "first_row_s": first_row_s,
-        "row_tokens": row.tokens,
-        "finite": bool(ring[0].isfinite().all()),
-        "fla": on_gpu and find_spec("fla") is not None,
-        "self_check_passed": target.packing is not None,
-        "self_check_errors": target.errors,
-        "self_check_tolerances": [tolerance(dtype, layers=tap + 1) for tap in taps],
+def _measure(settings: Settings, device: torch.device, workload: Workload, path: str) -> dict[str, Any]:
+    """Stock gets its best case: one batch of equal lengths, no head, no layer past the last tap, and no tap to keep."""
+    start_afresh()
+    limit = matmul_tflops(path, device)
+    config, row, taps = workload.config(), workload.row(), workload.fitted(settings)[1].target_layer_ids
+    model = random_model(config, config.num_hidden_layers, device)
+    weights = sum(each.numel() for each in model.model.layers[: taps[-1] + 1].parameters())
+    figures: dict[str, Any] = {}
+    read: Callable[[], object]
+    if path == "stock":
+        del model.model.layers[taps[-1] + 1 :]
+        read = partial(model.model, row.token_ids.view(workload.conversations, -1).to(device), use_cache=False)
+    else:  # A rank's whole start-up, self-check included, then its ring.
+        samples = [(ids.numpy(), ids.numpy() >= 0) for ids in row.token_ids[:512].chunk(4)]
+        target, _ = checked_target(model, facts_of(config), taps, samples, FastPath(row.tokens, path))
+        del model
+        ring = [feature_buffer((row.tokens, len(taps) * config.hidden_size), device) for _ in range(RING)]
+        read, figures["self_check_errors"] = partial(target.features, row, ring[0]), target.errors
+    row_ms = milliseconds(read, settings.bench.repeats)
+    return figures | {
+        "row_ms": row_ms,
+        "tokens_per_second": 1e3 * row.tokens / row_ms["median"],
+        "share_of_limit": 2 * weights * row.tokens / row_ms["median"] / 1e9 / limit,
+        "peak_gib": peak_gib(),
+        "profile": profile(read),
     }

@@ -1,115 +1,83 @@
-"""Speed and memory of a drafter rank, and of one process with both roles."""
+"""Speed and memory of a drafter rank."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.measure.timing import CARD, milliseconds, peak_gib, seconds, start_afresh
-from dflash_ddp.measure.workloads import WORKLOADS, Workload
+from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.measure.timing import matmul_tflops, milliseconds, peak_gib, profile, seconds, start_afresh
+from dflash_ddp.measure.workloads import WORKLOADS
 from dflash_ddp.pipeline.checkpoints import OPTIMIZER, WEIGHTS, RunState, Saver
 from dflash_ddp.pipeline.transport import RING, feature_buffer
 from dflash_ddp.pipeline.warming import blank_vocabulary, new_learner, warm_up
-from dflash_ddp.target.capture import Target
-from dflash_ddp.target.loading import vocabulary_of
-from dflash_ddp.vocabulary import Vocabulary
+from dflash_ddp.ranks.compile_cache import compiling
+from dflash_ddp.row import Row
 
 
-class _Rank:
-    """All that a drafter rank holds on its card."""
+class DrafterRank:
+    """All that a drafter rank holds on its card, with random features."""
 
-    def __init__(self, settings: Settings, workload: Workload, vocabulary: Vocabulary, buffers: int) -> None:
-        settings = replace(settings, train=replace(settings.train, anchors_per_row=workload.anchors))
-        self.row, self.random, spec = workload.row(), np.random.default_rng(settings.seed), workload.spec()
-        self.learner = new_learner(settings, spec, vocabulary)
-        self.optimizer = Optimizer(self.learner.drafter, settings.train)
-        self.ring: list[Tensor] = [
-            feature_buffer((self.row.tokens, spec.feature_size), CARD).normal_() for _ in range(buffers)
-        ]
-        self.warm_up = warm_up(settings, self.learner, self.ring[0], fill=True)
-
-    @classmethod
-    def apart(cls, settings: Settings, workload: Workload) -> "_Rank":
+    def __init__(self, settings: Settings, spec: DrafterSpec, row: Row, device: torch.device, buffers: int) -> None:
         start_afresh()
-        vocabulary = blank_vocabulary(workload.spec(), CARD)
+        self.row, self.random, vocabulary = row, np.random.default_rng(settings.seed), blank_vocabulary(spec, device)
         for table in (vocabulary.embedding, vocabulary.head):
             table.normal_(std=0.02)
-        return cls(settings, workload, vocabulary, RING)
+        self.learner = new_learner(settings, spec, vocabulary)
+        self.optimizer = Optimizer(self.learner.drafter, settings.train)
+        shape = len(row.token_ids), len(spec.taps_for(settings.train.loss)) * spec.hidden_size
+        self.buffers = [feature_buffer(shape, device).normal_() for _ in range(buffers)]
+        with compiling(settings.compile):
+            self.warm_up = warm_up(self.learner, self.buffers[0])
 
     def learn(self) -> None:
-        self.learner.accumulate(self.row, self.learner.draw_blocks(self.row, self.random), self.ring[0])
+        self.learner.accumulate(self.row, self.learner.draw_blocks(self.row, self.random), self.buffers[0])
 
     def update(self) -> None:
-        weight = self.learner.totals[1].item()
-        self.optimizer.step(1e-4, weight, self.optimizer.gradient_norm().item() / weight)
+        weight = Totals.read(self.learner.totals.tolist()).weight or 1
+        self.optimizer.step(1e-5, weight, self.optimizer.gradient_norm().item() / weight)
         self.learner.clear()
 
 
-def measure_drafter(settings: Settings, name: str) -> dict[str, Any]:
+def measure_drafter(settings: Settings, device: torch.device, shape: str, **choices: str) -> dict[str, Any]:
     """`row_ms` is forward and backward, with anchors and masks; `update_ms` is the optimiser's part of a step."""
-    rank = _Rank.apart(settings, WORKLOADS[name])
+    workload = WORKLOADS[shape]
+    settings, spec = workload.fitted(settings, **choices)
+    limit = matmul_tflops(settings.train.precision, device)
+    rank = DrafterRank(settings, spec, workload.row(), device, RING)
     rank.learn()
-    rank.update()
+    first_update_s = seconds(rank.update)
     row_ms = milliseconds(rank.learn, settings.bench.repeats)
-    return {
+    figures = {
         "row_ms": row_ms,
         "update_ms": 1e3 * seconds(rank.update),
-        "useful_tflops": WORKLOADS[name].drafter_flops() / row_ms["median"] / 1e9,
         "peak_gib": peak_gib(),
-        "first_row_s": rank.warm_up["compile_finished"] - rank.warm_up["compile_started"],
+        "first_step_s": rank.warm_up["compile_finished"] - rank.warm_up["compile_started"] + first_update_s,
         "cache_misses": rank.warm_up["cache_misses"],
+        "profile": profile(rank.learn),
     }
+    if spec.kind == "dflash":
+        share = workload.drafter_flops(spec) / row_ms["median"] / 1e9 / limit
+        figures |= {"matmul_limit_tflops": limit, "share_of_limit": share}
+    return figures
 
 
-def measure_saving(settings: Settings) -> dict[str, Any]:
+def measure_saving(settings: Settings, device: torch.device) -> dict[str, Any]:
     """How long a checkpoint of the 27B recipe's drafter holds up training: the copy, and the rows beside the write."""
-    rank = _Rank.apart(settings, WORKLOADS["27b"])
+    rank = DrafterRank(*WORKLOADS["27b"].fitted(settings), WORKLOADS["27b"].row(), device, RING)
     usual_s = milliseconds(rank.learn, settings.bench.repeats)["median"] / 1e3
     tensors = {WEIGHTS: dict(rank.learner.drafter.named_parameters()), OPTIMIZER: rank.optimizer.state()}
     with tempfile.TemporaryDirectory() as folder:
         saver = Saver(Path(folder), tensors, keep=1)
-        copy_s, beside = seconds(lambda: saver.save(RunState(rank.learner.drafter.spec, {}, ""))), []
+        copy_s, beside = seconds(lambda: saver.save(RunState(rank.learner.spec, {}, ""))), []
         while saver.is_writing():
             beside.append(seconds(rank.learn))
         saver.close()
         size = sum(file.stat().st_size for file in Path(folder).glob("*/*"))
     slowed_s = sum(beside) - usual_s * len(beside)
     return {"held_up_s": copy_s + slowed_s, "copy_s": copy_s, "write_s": sum(beside), "gib": size / 2**30}
-
-
-def measure_one_card(settings: Settings) -> dict[str, Any]:
-    """The qwen3_4b recipe, with target and drafter in one process."""
-    from transformers import AutoModelForCausalLM, Qwen3Config
-
-    start_afresh()
-    workload = WORKLOADS["4b"]
-    facts = workload.target
-    config = Qwen3Config(
-        hidden_size=facts.hidden_size,
-        intermediate_size=facts.mlp_size,
-        num_hidden_layers=facts.layers,
-        num_attention_heads=facts.heads,
-        num_key_value_heads=facts.kv_heads,
-        vocab_size=facts.vocab_size,
-        tie_word_embeddings=True,
-    )
-    with CARD:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    vocabulary, target = vocabulary_of(model, facts), Target(model, workload.spec().target_layer_ids)
-    del model
-    rank = _Rank(settings, workload, vocabulary, buffers=1)
-
-    def step() -> None:
-        for _ in range(6):
-            target.features(rank.row, rank.ring[0])
-            rank.learn()
-        rank.update()
-
-    step_ms = milliseconds(step, settings.bench.repeats)
-    return {"step_ms": step_ms, "tokens_per_second": 6e3 * rank.row.tokens / step_ms["median"], "peak_gib": peak_gib()}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,35 @@ from dflash_ddp.console import Progress
 from dflash_ddp.files import sync, write_text, writing
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The whole lines. A crash, or a job that is writing now, may have left the last one short."""
+    lines = []
+    for text in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
 class Metrics:
     def __init__(self, path: Path, step: int, steps: int) -> None:
         """Go on after `step`. Lines past it are from steps that the last attempt made but never saved."""
         self.path, self.progress = path, Progress("Step", steps, step)
-        lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True) if path.exists() else []
-        write_text(path, "".join(line for line in lines if _step_of(line) <= step))
+        self.recent: deque[tuple[int, float]] = deque()
+        write_text(path, "".join(json.dumps(line) + "\n" for line in read_metrics(path) if line["step"] <= step))
+
+    def rate(self, tokens: int, seconds: float, cycle: int) -> float:
+        """Tokens a second over the last `cycle` steps, since a replayed step reads none."""
+        self.recent = deque([*self.recent, (tokens, seconds)], maxlen=cycle)
+        return sum(each[0] for each in self.recent) / sum(each[1] for each in self.recent)
 
     def record(self, line: dict[str, Any]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
-        note = f"loss {line['loss']:.3f}, accuracy {line['accuracy']:.1%}, {line['tokens_per_second']:,.0f} tokens/s"
+            file.write(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n")
+        note = (
+            f"loss {line['loss']:.3f}, acceptance {line['acceptance']:.2f}, {line['tokens_per_second']:,.0f} tokens/s"
+        )
         if line["drafter_wait"] or line["target_wait"]:
             note += f", drafters wait {line['drafter_wait']:.0%}, targets {line['target_wait']:.0%}"
         self.progress.advance(note=note)
@@ -31,8 +49,5 @@ class Metrics:
             sync(self.path)
 
 
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
-    except ValueError:  # A crash cut the line short.
-        return math.inf
+def _finite(value: Any) -> Any:
+    return list(map(_finite, value)) if isinstance(value, list) else value if math.isfinite(value) else None

@@ -35,12 +35,16 @@ class RunState:
     corpus: str  # its fingerprint
     target_files: str = ""  # a checksum that follows a target's folder when it moves; empty for a hub name
     vocabulary: str = ""  # a checksum of the target's embedding and head
+    init: str | None = None  # the drafter that it started from
+    warmup_steps: int = 0  # fixed at the start, so that a run made longer does not warm up again
     steps: int = 0
     step: int = 0
     tokens: int = 0
     skipped_rows: int = 0
     skipped_steps: int = 0
     troubled_steps: int = 0  # the latest steps in a row that were skipped, or lost a row
+    best_step: int = 0  # by validation; its checkpoint stays
+    best_acceptance: float = 0.0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "RunState":
@@ -147,7 +151,8 @@ class Saver:
             write_json(folder / CHECKSUMS, {name: checksum(folder / name) for name in (STATE, *self.copies)})
         with writing(self.root):
             for old in saved_steps(self.root)[: -self.keep]:
-                shutil.rmtree(old)
+                if old.name != f"step_{state['best_step']}":
+                    shutil.rmtree(old)
 
 
 def _host_twins(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

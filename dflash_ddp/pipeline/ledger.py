@@ -4,13 +4,20 @@ import math
 import signal
 import statistics
 import time
+from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.console import log
+from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.errors import UserError
 from dflash_ddp.monitor.metrics import Metrics
+from dflash_ddp.monitor.trackers import Trackers
+from dflash_ddp.pipeline.balance import advice
 from dflash_ddp.pipeline.checkpoints import RunState, Saver, Tensors
+from dflash_ddp.pipeline.drafter_loop import Step
 from dflash_ddp.ranks.job import Job
+
+ADVISE_AFTER_S, ADVISE_AFTER_STEPS = 60, 12
 
 
 class Ledger:
@@ -18,10 +25,12 @@ class Ledger:
         self.job, self.settings, self.state = job, settings, state
         self.saver = Saver(settings.run_dir / "checkpoints", tensors, settings.checkpoint.keep)
         self.target_wait = 0.0
+        self.waits: list[tuple[float, float, float]] | None = []  # each step's seconds and two shares, until the advice
 
     def __enter__(self) -> "Ledger":
         """Call it as the barrier opens."""
         self.metrics = Metrics(self.settings.run_dir / "metrics.jsonl", self.state.step, self.state.steps)
+        self.trackers = Trackers(self.settings, self.state.step)
         self.stepped_at = self.saved_at = time.monotonic()
         self.saved_step, self.pulses = self.state.step, self.job.watch.pulses
         self.job.watch.saves_on_signal = True
@@ -32,35 +41,53 @@ class Ledger:
         self.job.watch.enter("writing a checkpoint", "slow")
         self.saver.close()
         self.job.watch.saves_on_signal = False
+        self.trackers.close()
 
-    def record(self, figures: dict[str, float]) -> None:
-        state, now = self.state, time.monotonic()
+    def record(self, step: Step) -> None:
+        state, totals, now = self.state, step.totals, time.monotonic()
         seconds, self.stepped_at = now - self.stepped_at, now
-        skipped = not math.isfinite(figures["grad_norm"])
+        skipped = not math.isfinite(step.grad_norm)
         state.step += 1
-        state.tokens += int(figures["tokens"])
-        state.skipped_rows += int(figures["skipped_rows"])
+        state.tokens += step.tokens
+        state.skipped_rows += totals.skipped_rows
         state.skipped_steps += skipped
-        state.troubled_steps = state.troubled_steps + 1 if skipped or figures["skipped_rows"] else 0
-        self.metrics.record(
-            {
-                "step": state.step,
-                "loss": figures["loss"] / (figures["weight"] or math.nan),
-                "accuracy": figures["correct"] / (figures["slots"] or math.nan),
-                "lr": figures["lr"],
-                "grad_norm": figures["grad_norm"],
-                "tokens": state.tokens,
-                "tokens_per_second": figures["tokens"] / seconds,
-                "drafter_wait": min(1.0, figures["waited_s"] / self.job.split.drafters / seconds),
-                "target_wait": self._target_wait(),
-                "recompiles": int(figures["recompiles"]),
-                "skipped_rows": state.skipped_rows,
-                "skipped_steps": state.skipped_steps,
-            }
-        )
+        state.troubled_steps = state.troubled_steps + 1 if skipped or totals.skipped_rows else 0
+        line = {
+            "step": state.step,
+            "loss": totals.loss,
+            "accuracy": totals.accuracy,
+            "acceptance": totals.acceptance,
+            "lr": step.lr,
+            "grad_norm": step.grad_norm,
+            "tokens": state.tokens,
+            "tokens_per_second": self.metrics.rate(step.tokens, seconds, self.settings.train.replay),
+            "drafter_wait": min(1.0, step.waited_s / self.job.split.drafters / seconds),
+            "target_wait": self._target_wait(),
+            "recompiles": step.recompiles,
+            "skipped_rows": state.skipped_rows,
+            "skipped_steps": state.skipped_steps,
+        }
+        line |= self._validated(step.validation) if step.validation else {}
+        self.metrics.record(line)
+        self.trackers.record(line)
+        self._advise(seconds, line["drafter_wait"], line["target_wait"])
         if state.troubled_steps:
-            self._report_trouble(int(figures["skipped_rows"]), figures["weight"])
+            self._report_trouble(totals.skipped_rows, totals.weight)
         self._save_if_due()
+
+    def _validated(self, totals: Totals) -> dict[str, Any]:
+        state = self.state
+        if best := totals.acceptance > state.best_acceptance:
+            state.best_step, state.best_acceptance = state.step, totals.acceptance
+        log.info(
+            f"Step {state.step:,} on held-out data: loss {totals.loss:.3f}, "
+            f"estimated acceptance length {totals.acceptance:.2f}" + (", the best so far" if best else "")
+        )
+        return {
+            "validation_loss": totals.loss,
+            "validation_acceptance": totals.acceptance,
+            "validation_accuracy": totals.accuracy_by_position,
+        }
 
     def _target_wait(self) -> float:
         """From the targets' heartbeats. A step shorter than a beat repeats the last figure."""
@@ -70,6 +97,18 @@ class Ledger:
             shares = ((new.total_wait_s - old.total_wait_s) / (new.clock - old.clock) for old, new in pairs)
             self.target_wait, self.pulses = min(1.0, max(0.0, statistics.fmean(shares))), now
         return self.target_wait
+
+    def _advise(self, *figures: Any) -> None:
+        """Once, when the pipeline has settled. The first steps only fill it."""
+        if self.waits is None:
+            return
+        self.waits.append(figures)
+        if len(self.waits) >= ADVISE_AFTER_STEPS and sum(each[0] for each in self.waits) >= ADVISE_AFTER_S:
+            seconds, *shares = zip(*self.waits[2:], strict=True)
+            train, self.waits = self.settings.train, None
+            waits = (statistics.fmean(share, seconds) for share in shares)
+            if said := advice(self.job.split, train.rows_per_step, train.replay, *waits):
+                log.info(said)
 
     def _report_trouble(self, rows: int, weight: float) -> None:
         state = self.state
@@ -95,12 +134,13 @@ class Ledger:
         by_steps = every.every and state.step // every.every > self.saved_step // every.every
         by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s
         # During trouble the last checkpoint stays the newest, so that the lost steps can be made again.
-        if stop or state.step == state.steps or ((by_steps or by_time) and not state.troubled_steps):
+        if stop or state.step in (state.steps, state.best_step) or ((by_steps or by_time) and not state.troubled_steps):
             watch.enter("writing a checkpoint", "slow")
             self.metrics.sync()
             self.saver.save(state)
             self.saved_step, self.saved_at = state.step, time.monotonic()
         if stop:
             self.saver.wait()
+            self.trackers.close()
             name = signal.Signals(stop).name
             watch.end(128 + stop, f"Stopped by {name} and saved at step {state.step}. The same command resumes.")

@@ -20,6 +20,7 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.errors import UserError
 from dflash_ddp.files import write_text, writing
+from dflash_ddp.monitor.trackers import check_installed
 from dflash_ddp.pipeline.checkpoints import RunState, clear_after, newest_whole, saved_steps
 from dflash_ddp.pipeline.resuming import (
     START_ANEW,
@@ -29,8 +30,11 @@ from dflash_ddp.pipeline.resuming import (
     target_files_mark,
 )
 from dflash_ddp.pipeline.schedule import total_steps
-from dflash_ddp.pretrained import load_facts, load_tokenizer
+from dflash_ddp.pipeline.warming import check_precision, planned_spec
+from dflash_ddp.pretrained import load_config, load_facts, load_tokenizer
 from dflash_ddp.ranks.job import Job
+from dflash_ddp.target.engines import serving_notes
+from dflash_ddp.target.fast import why_not_fast
 
 _SHARED_WITHIN_S = 20  # A network disk may show another node's write late.
 
@@ -43,6 +47,7 @@ class Outset:
     checkpoint: Path | None
     corpus: Corpus
     prompts: list[list[int]]  # to evaluate on
+    why_stock: str | None  # why the target runs transformers' own layers; None on the fast path
 
 
 @contextmanager
@@ -90,12 +95,13 @@ def agree_on_outset(job: Job, settings: Settings) -> Outset:
             raise UserError(f"Node {job.launch.node} has {name}={mine} and the first {value}: give all one command.")
     if not folder.is_dir() or (corpus := Corpus(folder)).fingerprint != state.corpus:
         raise UserError(f"Node {job.launch.node} does not see the corpus in {folder}: share data.cache_dir.")
-    return Outset(state, told["checkpoint"] and Path(told["checkpoint"]), corpus, told["prompts"])
+    return Outset(state, told["checkpoint"] and Path(told["checkpoint"]), corpus, told["prompts"], told["why_stock"])
 
 
 def _must_agree(settings: Settings) -> dict[str, Any]:
     """Each node may keep the target's folder where it likes."""
     layout = {"topology.drafters": settings.topology.drafters, "target.gpus": settings.target.gpus}
+    layout |= {"validation.every": settings.validation.every, "compile.enabled": settings.compile.enabled}
     return fixed_settings(settings) | layout | {"target.name": None}
 
 
@@ -104,7 +110,6 @@ def _decide(job: Job, settings: Settings) -> dict[str, Any]:
     # These import transformers, which the other drafter ranks never need.
     from dflash_ddp.answers.evaluation import evaluation_prompts
     from dflash_ddp.data.building import prepare_corpus
-    from dflash_ddp.target.engines import serving_notes
 
     root, facts = settings.run_dir / "checkpoints", load_facts(settings.target)
     checkpoint, saved = newest_whole(root) or (None, None)
@@ -112,14 +117,17 @@ def _decide(job: Job, settings: Settings) -> dict[str, Any]:
     if saved:  # What was chosen for the user then stays chosen.
         mask = saved.spec.mask_token_id if drafter.mask_token_id is None else drafter.mask_token_id
         taps = saved.spec.target_layer_ids if drafter.target_layer_ids is None else drafter.target_layer_ids
-        drafter = replace(drafter, mask_token_id=mask, target_layer_ids=taps)
+        drafter = replace(drafter, mask_token_id=mask, target_layer_ids=taps, init=None)
         check_same_settings(saved, replace(settings, drafter=drafter))
     elif not any(root.glob("step_*")) and (settings.run_dir / "drafter").exists():
         raise UserError(f"{settings.run_dir} holds a drafter but no checkpoint to resume. Move it, {START_ANEW}.")
-    spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
+    spec = planned_spec(replace(settings, drafter=drafter))
+    spec = spec.sized_as(saved.spec) if saved and saved.init else spec
+    check_precision(settings, spec, job.device)
+    check_installed(settings)
     if not saved or saved.step < (settings.train.steps or saved.steps):
         _check_disk(settings, spec)
-    for note in serving_notes(settings.target):
+    for note in serving_notes(settings.target, spec.kind):
         log.warning(note)
 
     job.watch.enter("preparing the data", "slow")
@@ -131,7 +139,9 @@ def _decide(job: Job, settings: Settings) -> dict[str, Any]:
         log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
     drafter = replace(drafter, mask_token_id=spec.mask_token_id, target_layer_ids=spec.target_layer_ids)
     fixed, files = fixed_settings(replace(settings, drafter=drafter)), target_files_mark(settings.target.name)
-    state = RunState(spec, fixed, corpus.fingerprint, files, steps=total_steps(settings.train, len(corpus)))
+    steps = total_steps(settings.train, len(corpus))
+    warmup = round(settings.train.warmup_share * steps)
+    state = RunState(spec, fixed, corpus.fingerprint, files, init=drafter.init, warmup_steps=warmup, steps=steps)
     if saved:
         check_same_run(saved, state, settings)
         if state.steps != saved.steps:
@@ -148,6 +158,7 @@ def _decide(job: Job, settings: Settings) -> dict[str, Any]:
         "checkpoint": checkpoint and str(checkpoint),
         "corpus": str(corpus.folder),
         "prompts": prompts,
+        "why_stock": why_not_fast(load_config(settings.target), settings, job.device),
         "launch": _must_agree(settings),
     }
 
@@ -158,10 +169,10 @@ def parameter_count(spec: DrafterSpec) -> int:
 
 
 def _check_disk(settings: Settings, spec: DrafterSpec) -> None:
-    """Room for the kept checkpoints, the one being written, and the export."""
+    """Room for the kept checkpoints, the best one, the one being written, and the export."""
     parameters, keep = parameter_count(spec), settings.checkpoint.keep
     held = len(saved_steps(settings.run_dir / "checkpoints"))
-    needed = parameters * (12 * max(1, keep + 1 - held) + 2)
+    needed = parameters * (12 * max(1, keep + 1 + bool(settings.validation.every) - held) + 2)
     left = sum(file.stat().st_size for file in settings.run_dir.glob("checkpoints/*.partial/*"))
     if (free := shutil.disk_usage(settings.run_dir).free + left) < needed:
         raise UserError(

@@ -9,9 +9,11 @@ import json
 import os
 import platform
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -73,12 +75,18 @@ class CompileCache:
             (self.folder / _FILLING).touch()
 
 
-def cache_counts() -> tuple[int, int]:
-    """Graphs that this process loaded from the cache, and graphs that it had to compile."""
+def compiling(settings: CompileSettings) -> AbstractContextManager[None]:
+    """For a process that has no peers to take turns with."""
+    return CompileCache(settings).use(fill=True) if settings.enabled else nullcontext()
+
+
+def compile_record(started: float) -> dict[str, Any]:
+    """For startup.json: graphs that this process loaded from the cache, and graphs that it had to compile."""
     from torch._dynamo.utils import counters
 
     counts = counters["inductor"]
-    return counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+    hits, misses = counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+    return {"cache_hits": hits, "cache_misses": misses, "compile_started": started, "compile_finished": time.time()}
 
 
 def graphs_traced() -> int:

@@ -18,7 +18,7 @@ from typing import Literal, NoReturn
 import psutil
 import torch.distributed as dist
 
-from dflash_ddp.console import duration, log, printable
+from dflash_ddp.console import duration, log, log_file, printable
 from dflash_ddp.ranks.topology import Launch
 
 BEAT_S = 0.5
@@ -193,6 +193,7 @@ def _mention_slow_work(pairs: list[tuple[Pulse, Pulse]]) -> None:
 
 
 def _say(message: str) -> None:
+    log_file.error(message)
     with suppress(OSError):  # A closed pipe must not keep the job alive.
         print(printable(message), file=sys.stderr, flush=True)
 

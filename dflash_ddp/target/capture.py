@@ -1,18 +1,16 @@
 """From a row to its features."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
-from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts, load_facts
-from dflash_ddp.row import Row
+from dflash_ddp.pretrained import TargetFacts
+from dflash_ddp.row import Row, to_device
 from dflash_ddp.target.checking import (
+    PACKED_SAMPLES,
     Reading,
     Sample,
     feature_errors,
@@ -21,19 +19,24 @@ from dflash_ddp.target.checking import (
     read_alone,
     tolerance,
 )
-from dflash_ddp.target.loading import load_model, vocabulary_of
+from dflash_ddp.target.fast import FastLayers, FastPath
+from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.packing import Packing, Unpackable
 from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped
 from dflash_ddp.vocabulary import Vocabulary
 
 
 class Target:
-    """The target up to its last tap. It takes `model` apart, and keeps neither the head nor the later layers."""
+    """The target up to its last tap. It takes `model` apart, and keeps neither the head nor the later layers.
 
-    def __init__(self, model: Any, taps: Sequence[int]) -> None:
+    A tap on the last layer reads it after the final norm: that is the state which distillation needs.
+    """
+
+    def __init__(self, model: Any, taps: Sequence[int], fast: FastPath | None = None) -> None:
         self.decoder, self.taps = decoder_of(model), list(taps)
         del self.decoder.layers[max(taps) + 1 :]
-        self.packing: Packing | None = Packing(self.decoder)
+        self.fast = FastLayers(self.decoder, taps, fast) if fast else None
+        self.packing = None if fast else Packing(self.decoder)
         self.notes: list[str] = []  # warnings for the user
         self.errors: list[float] = []  # for each tap, the relative error that the self-check found
 
@@ -43,8 +46,10 @@ class Target:
         out[row.tokens :] = 0
         if not row.lengths:
             return
+        if self.fast:
+            return self.fast.features(row, out)
         out = out[: row.tokens]
-        token_ids, position = (part[: row.tokens].to(out.device) for part in (row.token_ids, row.position))
+        token_ids, position = (to_device(part[: row.tokens], out.device) for part in (row.token_ids, row.position))
         with any_length_attention():
             if self.packing:
                 with tapped(self.decoder, self.taps, out):
@@ -65,6 +70,11 @@ class Target:
                 "at a time, which is correct, but several times slower on a GPU when conversations are short."
             )
             fault = self._fault(readings)
+        if fault and self.fast:
+            raise UserError(
+                f"The self-check failed: on the fast path, in target.precision={self.fast.path.precision}, {fault}. "
+                "target.fast=false with target.precision=bf16 runs transformers' own layers instead."
+            )
         if fault:
             raise UserError(
                 f"The self-check failed: target.name is a {family} model, and even on one conversation at a time "
@@ -72,6 +82,8 @@ class Target:
             )
 
     def _fault(self, readings: Sequence[Reading]) -> str | None:
+        room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
+        readings = [reading.shortened(room and max(1, room // PACKED_SAMPLES)) for reading in readings]
         try:
             if leaks(self.features, self.decoder.get_input_embeddings(), readings[0]):
                 return "one conversation leaks into the next"
@@ -79,32 +91,25 @@ class Target:
         except Unpackable as reason:
             return str(reason)
         for tap, error in zip(self.taps, self.errors, strict=True):
-            if not error <= tolerance(readings[0].features.dtype, layers=tap + 1):
+            if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8):
                 return f"its features after layer {tap} differ from the stock model's by {error:.2%}"
         return None
 
 
 def checked_target(
-    model: Any, facts: TargetFacts, taps: Sequence[int], samples: Sequence[Sample]
+    model: Any, facts: TargetFacts, taps: Sequence[int], samples: Sequence[Sample], fast: FastPath | None = None
 ) -> tuple[Target, Vocabulary]:
     """`samples` are a few real conversations, for the self-check."""
     assert samples, "the self-check needs a conversation"
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
-    target = Target(model, taps)
+    in_fp8 = fast and fast.precision == "fp8"
+    # FP8's own error would hide a small fault, so the same layers are first held to the stock model without it.
+    target = Target(model, taps, FastPath(PACKED_SAMPLES * 256, compiled=False) if in_fp8 else fast)
     target.hold_to(readings)
+    if in_fp8 and fast and target.fast:
+        target.fast.follow(fast)
+        target.hold_to(readings)
     if note := foreign_answers_note(readings):
         target.notes.append(note)
-    if model.device.type == "cuda" and hasattr(target.decoder.layers[0], "linear_attn") and not find_spec("fla"):
-        target.notes.append("The target's linear attention runs in plain PyTorch, slowly: pip install fla-core.")
     return target, vocabulary
-
-
-def load_target(
-    target: TargetSettings,
-    taps: Sequence[int],
-    device: torch.device,
-    samples: Sequence[Sample],
-    group: ProcessGroup | None = None,
-) -> tuple[Target, Vocabulary]:
-    return checked_target(load_model(target, device, group), load_facts(target), taps, samples)

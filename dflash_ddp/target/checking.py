@@ -29,9 +29,14 @@ class Reading:
     features: Tensor  # [tokens, taps, hidden]
     surprise: Tensor  # [answer tokens] float32: each one's negative log-probability, less the entropy at its place
 
+    def shortened(self, tokens: int | None) -> "Reading":
+        return Reading((self.sample[0][:tokens], self.sample[1][:tokens]), self.features[:tokens], self.surprise)
 
-def tolerance(dtype: torch.dtype, layers: int) -> float:
+
+def tolerance(dtype: torch.dtype, layers: int, in_fp8: bool = False) -> float:
     """The relative error that rounding may cause. It adds up over the layers as a random walk does."""
+    if in_fp8:
+        return min(0.25 * layers**0.5, 0.9)
     return (1e-4 if dtype == torch.float32 else 0.05) * layers**0.5
 
 

@@ -14,7 +14,7 @@ _ENGINES = {
 }
 
 
-def serving_notes(target: TargetSettings) -> list[str]:
+def serving_notes(target: TargetSettings, kind: str) -> list[str]:
     """What the user should know before days of training: it needs no weights."""
     family = load_config(target).get_text_config().model_type.removesuffix("_text")
     if family not in _ENGINES:
@@ -24,6 +24,6 @@ def serving_notes(target: TargetSettings) -> list[str]:
         for engine in _BOTH
         if engine not in _ENGINES[family]
     ]
-    if family == "gemma4":
-        notes.append("vLLM leaves out Gemma's embedding scale for a plain DFlash drafter, which costs acceptance.")
+    if family == "gemma4" and kind != "dflash2":
+        notes.append("vLLM leaves out Gemma's embedding scale unless drafter.kind=dflash2: that costs acceptance.")
     return notes

@@ -33,7 +33,7 @@ def decoder_of(model: Any) -> Any:
 def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """A forward inside this block fills `out`, [tokens, taps * hidden], from the end of its one sequence.
 
-    Hooks, since `output_hidden_states` keeps every layer's output and norms the last.
+    Tap i is transformers' `hidden_states[i + 1]`. Hooks, since `output_hidden_states` keeps every layer's output.
     """
 
     def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
@@ -43,5 +43,6 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):
             columns = out.unflatten(1, (len(taps), -1))[:, index]
-            hooks.enter_context(decoder.layers[tap].register_forward_hook(partial(write, columns)))
+            source = decoder.norm if tap == decoder.config.num_hidden_layers - 1 else decoder.layers[tap]
+            hooks.enter_context(source.register_forward_hook(partial(write, columns)))
         yield

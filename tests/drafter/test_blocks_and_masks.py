@@ -3,11 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from drafters import make_row
+from drafters import make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_ddp.drafter.blocks import draw_anchors, place_blocks, slot_weights
+from dflash_ddp.drafter.blocks import draw_anchors, place_blocks
+from dflash_ddp.drafter.losses import decaying_weights
 from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
 from dflash_ddp.row import Row
 
@@ -20,14 +21,14 @@ def laid_out(spans, padding, count, block_size):
     row = make_row(spans, sum(map(sum, spans)) + padding)
     anchors = draw_anchors(row, count, np.random.default_rng(0))
     owner = [i for i, length in enumerate(row.lengths) for _ in range(length)] + [None] * padding
-    return row, anchors.tolist(), place_blocks(row, anchors, count, block_size), owner
+    return row, anchors.tolist(), place_blocks(row, anchors, count, make_spec(block_size=block_size)), owner
 
 
 def test_first_answer_token_can_be_an_anchor_and_slot_k_is_labelled_with_the_token_k_later():
     row = Row.pack([([10, 11, 12, 13, 14, 15], [0, 0, 1, 1, 1, 1]), ([20, 21, 22], [1, 1, 0])], 12)
     anchors = draw_anchors(row, 6, np.random.default_rng(0))
-    blocks = place_blocks(row, anchors, 6, block_size=3)
-    assert blocks.anchor_token[: len(anchors)].tolist() == [12, 13, 14, 20]
+    blocks = place_blocks(row, anchors, 6, make_spec(block_size=3))
+    assert blocks.previous[: len(anchors), 0].tolist() == [12, 13, 14, 20]
     labels = [label[valid].tolist() for label, valid in zip(blocks.label, blocks.valid, strict=True)]
     assert labels == [[13, 14], [14, 15], [15], [21], [], []]
 
@@ -53,11 +54,14 @@ def test_anchors_are_drawn_uniformly():
 
 @pytest.mark.parametrize(("size", "gamma"), [(16, 7), (10, 5), (8, 4)])
 def test_default_slot_weights_are_the_papers(size, gamma):
-    assert slot_weights(size, None).tolist() == pytest.approx([math.exp(-(k - 1) / gamma) for k in range(1, size)])
+    assert decaying_weights(size - 1, size, None).tolist() == pytest.approx(
+        [math.exp(-k / gamma) for k in range(size - 1)]
+    )
 
 
+@pytest.mark.parametrize("causal", [False, True])
 @given(conversations(9), st.integers(0, 3), st.integers(1, 8), st.integers(2, 5), st.none() | st.integers(1, 9))
-def test_mask_equals_nested_loops(spans, padding, count, size, window):
+def test_mask_equals_nested_loops(causal, spans, padding, count, size, window):
     _, anchors, blocks, owner = laid_out(spans, padding, count, size)
     tokens = len(owner)
     expected = torch.zeros(count * size, tokens + count * size, dtype=torch.bool)
@@ -67,8 +71,9 @@ def test_mask_equals_nested_loops(spans, padding, count, size, window):
                 near = window is None or anchors[block] + k - j < window
                 expected[block * size + k, j] = owner[j] == owner[anchors[block]] and near
             for other in range(size):
-                expected[block * size + k, tokens + block * size + other] = window is None or 0 <= k - other < window
-    spans = visible_spans(blocks.anchor, blocks.start, tokens, size, window)
+                near = window is None or abs(k - other) < window
+                expected[block * size + k, tokens + block * size + other] = near and (other <= k or not causal)
+    spans = visible_spans(blocks.anchor, blocks.start, tokens, size, window, causal)
     assert dense_mask(spans, expected.shape[1]).equal(expected)
 
 
@@ -76,7 +81,7 @@ def test_mask_equals_nested_loops(spans, padding, count, size, window):
 def test_tiles_hold_every_visible_pair_and_full_tiles_hold_nothing_else(spans, padding, count, size, window):
     _, _, blocks, owner = laid_out(spans, padding, count, size)
     queries, keys = count * size, len(owner) + count * size
-    spans = visible_spans(blocks.anchor, blocks.start, len(owner), size, window)
+    spans = visible_spans(blocks.anchor, blocks.start, len(owner), size, window, causal=count % 2)
     mask, dense = block_mask(spans, keys), dense_mask(spans, keys)
 
     def pairs(counts, columns):

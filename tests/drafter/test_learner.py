@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -6,34 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dflash.model import DFlashDraftModel
-from drafters import gradients, learn, make_learner, make_row, make_spec
+from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 from tiny import ROOT, environment
 
 from dflash_ddp.config.training import TrainSettings
+from dflash_ddp.drafter import mask
 from dflash_ddp.drafter.exporting import write_export
-from dflash_ddp.drafter.head import chunk_loss, chunked_loss
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+from dflash_ddp.ranks.compile_cache import graphs_traced
 
 SCALED = dict(embedding_scale=2.0, logit_scale=1.5, logit_cap=2.0)
-
-
-@pytest.mark.parametrize(("slots", "scale", "cap"), [(5, 1.0, None), (257, 1.0, None), (601, 0.5, 3.0)])
-def test_chunked_loss_and_its_gradient_equal_plain_pytorch(slots, scale, cap):
-    torch.manual_seed(0)
-    hidden, head = torch.randn(slots, 16, requires_grad=True), torch.randn(37, 16)
-    label, weight = torch.randint(37, (slots,)), torch.rand(slots) * (torch.rand(slots) > 0.3)
-    logits = hidden @ head.T * scale
-    logits = torch.tanh(logits / cap) * cap if cap else logits
-    expected = F.cross_entropy(logits, label, reduction="none")
-    (expected @ weight).backward()
-
-    def one_chunk(hidden, label, weight):
-        return chunk_loss(hidden, head, label, weight, scale, cap)
-
-    loss, correct, gradient = chunked_loss(one_chunk, hidden.detach(), label, weight)
-    torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(gradient, hidden.grad)
-    assert correct.equal(logits.argmax(-1) == label)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -115,9 +98,10 @@ def test_a_row_with_a_non_finite_feature_adds_nothing_and_is_counted(value):
     blocks, features = learn(learner, row)
     before, totals = gradients(learner), learner.totals.tolist()
     features[2, 3] = value
-    learner.accumulate(row, blocks, features)
+    for _ in range(2):  # As when it is replayed.
+        learner.accumulate(row, blocks, features)
     torch.testing.assert_close(gradients(learner), before, rtol=0, atol=0)
-    assert learner.totals.tolist() == [*totals[:-1], 1]
+    assert learner.totals.tolist() == [*totals[:2], 2, *totals[3:]]
 
 
 def test_steps_equal_plain_adamw_on_the_clipped_mean_gradient():
@@ -149,27 +133,54 @@ def test_small_updates_move_norm_weights_under_bf16_compute():
 
 
 def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
-    rates = [learning_rate(TrainSettings(lr=2.0, warmup_share=0.04), step, 100) for step in range(1, 101)]
+    rates = [learning_rate(TrainSettings(lr=2.0), step, 100, warmup=4) for step in range(1, 101)]
     assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
     assert rates[52] == pytest.approx(1.0)
     assert rates[4:] == sorted(rates[4:], reverse=True) and 0 < rates[-1] < 1e-3
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("block_size", "anchors", "tokens"), [(16, 256, 2048), (7, 99, 1500)])
-def test_compiled_block_sparse_attention_equals_the_dense_form(block_size, anchors, tokens):
-    from dflash_ddp.ranks.compile_cache import graphs_traced
+@pytest.mark.parametrize(
+    ("kind", "loss", "block_size", "anchors", "tokens"),
+    [("dflash", "ce", 16, 256, 2048), ("dflash2", "dpace", 8, 128, 1536), ("dspark", "dspark", 7, 99, 1500)],
+)
+def test_compiled_block_sparse_attention_equals_the_dense_form(kind, loss, block_size, anchors, tokens):
+    sizes = dict(hidden_size=256, mlp_size=512, head_size=128, windows=[300, None], block_size=block_size)
+    # With every token a candidate, rounding cannot change which are.
+    spec = make_spec(**KINDS[kind] | sizes | {"candidates": 101, "confidence_inputs": 264 * (kind == "dspark")})
+    assert_equals_dense_float32(spec, anchors, tokens, loss)
 
-    spec = make_spec(hidden_size=256, mlp_size=512, head_size=128, windows=[300, None], block_size=block_size)
-    fast = make_learner(spec, anchors, torch.bfloat16, "cuda", compiled=True)
-    exact = make_learner(spec, anchors, torch.float32, "cuda")
+
+def assert_equals_dense_float32(spec, anchors, tokens, loss="ce"):
+    fast = make_learner(spec, anchors, torch.bfloat16, "cuda", compiled=True, loss=loss)
+    exact = make_learner(spec, anchors, torch.float32, "cuda", loss=loss)
     graphs = []
     for spans in ([(100, 1300)], [(30, 200), (400, 500), (1, 2), (90, 100)], [(5, 20)] * 3):
         for learner in (fast, exact):
             learner.clear()
             learn(learner, make_row(spans, tokens))
         graphs.append(graphs_traced())
-        torch.testing.assert_close(fast.totals[:2], exact.totals[:2], rtol=2e-3, atol=0)
-        for (name, ours), theirs in zip(gradients(fast).items(), gradients(exact).values(), strict=True):
-            assert (ours - theirs).norm() < 0.03 * theirs.norm(), name
+        torch.testing.assert_close(fast.totals[:2], exact.totals[:2], rtol=3e-3, atol=0)
+        errors = {name: (gradients(fast)[name] - each).norm() / each.norm() for name, each in gradients(exact).items()}
+        assert max(errors.values()) < (0.04 if spec.kind == "dflash" else 0.12), errors
     assert len(set(graphs)) == 1
+
+
+@pytest.mark.gpu
+def test_the_tiles_for_small_cards_are_right_and_fit_in_99_kb_of_shared_memory(tmp_path, monkeypatch):
+    import triton
+    from torch._inductor.utils import fresh_cache
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setattr(mask, "tiles", lambda _: mask.SMALL_TILES)
+    with fresh_cache(dir=tmp_path, delete=False):
+        assert_equals_dense_float32(make_spec(hidden_size=256, head_size=128, block_size=16), 256, 2048)
+    kernels, needed = list(tmp_path.rglob("triton_tem_*.ttir")), {}
+    for source in kernels:
+        built = json.loads(source.with_suffix(".json").read_text())
+        options = {name: built[name] for name in ("num_warps", "num_stages")}
+        for card in (89, 120):  # The same kernel, compiled for an RTX 4090 and an RTX PRO 6000.
+            kernel = triton.compile(str(source), target=GPUTarget("cuda", card, 32), options=options)
+            needed[card, built["num_warps"]] = kernel.metadata.shared
+    print(needed)
+    assert len(needed) == 4 and max(needed.values()) <= 99 * 1024

@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 from dflash.model import DFlashDraftModel, build_target_layer_ids
-from drafters import make_learner, make_spec
+from drafters import FACTS, make_learner, make_spec
 from safetensors.torch import load_file
 from tiny import make_tokenizer
 
 from dflash_ddp.config.training import DrafterSettings
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.exporting import load_export, serving_config, write_export
+from dflash_ddp.drafter.exporting import serving_config, write_export
+from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, choose_taps
 from dflash_ddp.errors import UserError
@@ -81,7 +82,7 @@ def test_the_authors_package_loads_an_export_whole_and_gives_our_logits(tmp_path
     assert not any(trouble.values())
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 
-    ours = load_export(folder, torch.device("cpu"), torch.float32)
+    ours = load_drafter(folder, FACTS, torch.device("cpu"), torch.float32)
     assert ours.spec == learner.drafter.spec
     drafting, features, known = Drafting(ours, learner.vocabulary), torch.randn(20, 64), 0
     for anchor, slots in [(7, 4), (8, 4), (12, 4), (20, 2)]:
@@ -92,7 +93,8 @@ def test_the_authors_package_loads_an_export_whole_and_gives_our_logits(tmp_path
             target_hidden=features[None, :anchor],
         )
         expected = theirs.compute_logits(hidden[0, 1:], lambda z: z @ learner.vocabulary.head.T)
-        torch.testing.assert_close(drafting.logits(features[known:anchor], tokens[0, 0], slots), expected)
+        _, logits = drafting.propose(features[known:anchor], tokens[0, 0], slots - 1, lambda each: each.argmax(-1))
+        torch.testing.assert_close(logits, expected)
         known = anchor
 
 
@@ -104,4 +106,4 @@ def test_exporting_again_keeps_the_users_own_files_and_a_newer_format_is_refused
     assert (folder / "README.md").read_text() == "mine"
     (folder / "provenance.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer"):
-        load_export(folder, torch.device("cpu"), torch.float32)
+        load_drafter(folder, FACTS, torch.device("cpu"), torch.float32)

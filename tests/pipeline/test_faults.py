@@ -32,7 +32,7 @@ def test_slow_preparation_and_one_nan_row_do_not_end_the_run(small, tmp_path):
 @pytest.mark.parametrize(
     ("probe", "said"),
     [
-        ({"hang_rank": 1}, r"Rank 1 \(target, computing row 1\) has been stuck"),
+        ({"hang_rank": 1}, r"Rank 1 \(target, computing row 2\) has been stuck"),
         ({"hang_rank": 0}, r"Rank 0 \(drafter, training on row 2\) has been stuck"),
         ({"broken_link": 1}, r"link from rank 1 to rank 0.*NCCL_P2P_DISABLE=1"),
         ({"oom_rank": 0}, r"Rank 0 \(drafter, .*out of memory.*train\.anchors_per_row"),

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import assert_same_run, column, saved_tensors, settings_from, train_here
+from harness import assert_same_run, column, crash_after, saved_tensors, settings_from, train_here
 from safetensors.torch import load_file
 from tiny import make_chats, make_target
 
@@ -18,7 +18,6 @@ from dflash_ddp import export
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.errors import UserError
 from dflash_ddp.pipeline import checkpoints
-from dflash_ddp.pipeline.ledger import Ledger
 from dflash_ddp.target.capture import Target
 
 
@@ -29,17 +28,7 @@ def steps_saved(folder):
 @pytest.fixture(scope="module")
 def stopped_at_nine(small, tmp_path_factory):
     """A run that crashed after step 9, with checkpoints of steps 4 and 8."""
-    folder, record = tmp_path_factory.mktemp("stopped") / "run", Ledger.record
-
-    def crashing(ledger, figures):
-        record(ledger, figures)
-        if ledger.state.step == 9:
-            raise ZeroDivisionError
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Ledger, "record", crashing)
-        train_here(folder, *small, "checkpoint.every=4")
-    return folder
+    return crash_after(9, tmp_path_factory.mktemp("stopped") / "run", *small, "checkpoint.every=4")
 
 
 @pytest.fixture

@@ -89,6 +89,7 @@ def test_eight_nccl_ranks_on_shared_cards_learn_as_one_process_does(varied, tmp_
     print(ranks, losses, column(tmp_path / "alone", "loss"))
     assert {(rank["backend"], rank["device"]) for rank in ranks} == {("nccl", "cuda:0")}
     assert_first_compiles_and_peers_only_load(*ranks[:3], *startup(tmp_path / "alone"))
+    assert_first_compiles_and_peers_only_load(*ranks[3:])
     assert_orderly(recorded(tmp_path, 8), drafters=3)
     assert column(tmp_path / "split", "recompiles") == [0] * 14
     assert losses[-1] < 0.8 * losses[0]

@@ -20,7 +20,7 @@ from dflash_ddp.answers import local
 from dflash_ddp.errors import UserError
 
 TURNS = [["Hi"], ["A much longer question, to need padding.", "And then?"], ["Why?"], ["1", "2", "3"], ["Name a tree."]]
-STOPS = [2, *range(40, 60)]  # So many that some random answers end by themselves.
+STOPS = [2, *range(30, 70)]  # So many that some random answers end by themselves.
 
 
 @pytest.fixture(scope="module")

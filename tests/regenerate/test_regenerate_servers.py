@@ -218,7 +218,7 @@ def test_the_key_is_sent_and_never_written_even_when_the_server_repeats_it(tmp_p
             error = traceback.format_exc()
     assert server.keys == {f"Bearer {key}"}
     written = error + caplog.text + "".join(file.read_text() for file in tmp_path.iterdir())
-    assert "xxx Bearer" in written
+    assert ("xxx Bearer" if status != 400 else "xxx") in written  # A skipped row's note is cut shorter still.
     assert "k3y" not in written
 
 

@@ -11,8 +11,10 @@ from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer
 
 from dflash_ddp.config.target import TargetSettings
+from dflash_ddp.pretrained import load_facts
 from dflash_ddp.row import Row
-from dflash_ddp.target.loading import hide_gpu_kernels
+from dflash_ddp.target.capture import checked_target
+from dflash_ddp.target.loading import hide_gpu_kernels, load_model
 
 CPU = torch.device("cpu")
 TAPS = [1, 3]
@@ -102,6 +104,10 @@ def _folder(family):
 
 def saved(family):
     return TargetSettings(name=_folder(family))
+
+
+def load_target(settings, taps, device, chats, group=None):
+    return checked_target(load_model(settings, device, group), load_facts(settings), taps, chats)
 
 
 def stock(target, device=CPU, dtype=torch.float32):

@@ -7,13 +7,12 @@ import torch
 from families import (
     CPU,
     FAMILIES,
-    LINEAR,
-    SIZES,
     TAPS,
     build,
     conversations,
     features_alone,
     features_packed,
+    load_target,
     saved,
     stock,
 )
@@ -21,10 +20,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dflash_ddp.config import Settings
-from dflash_ddp.measure.capture import QWEN3_6_27B, measure_capture
 from dflash_ddp.target import packing
-from dflash_ddp.target.capture import Target, load_target
+from dflash_ddp.target.capture import Target
 
 
 @functools.cache
@@ -94,14 +91,3 @@ def test_nothing_grows_with_the_square_of_the_row(family, monkeypatch):
     with LargestTensor() as largest:
         features_packed(target, conversations([1200, 100]))
     assert 1300 * 64 <= largest.elements < 1200**2 / 2
-
-
-def test_the_benchmark_has_the_27b_shape_and_runs_at_a_tiny_one():
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        full = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **QWEN3_6_27B))
-    assert round(full.num_parameters() / 1e9) == 27
-    tiny = SIZES | LINEAR
-    result = measure_capture(Settings(device="cpu"), tiny, lengths=(70, 20, 9))
-    assert result["self_check_passed"] and result["finite"] and result["row_tokens"] == 99

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from dflash_ddp.config.training import DrafterSettings
 from dflash_ddp.decoding import generation
 from dflash_ddp.decoding.generation import decode_plainly, decode_speculatively
 from dflash_ddp.decoding.sampling import Sampler
-from dflash_ddp.drafter.exporting import load_export, write_export
+from dflash_ddp.drafter.exporting import write_export
+from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.pretrained import facts_of
@@ -31,15 +33,15 @@ def script_drafts(monkeypatch, text, right):
     """Make round i draft `right[i]` tokens of `text` and then wrong ones. Returns the features that it is given."""
     given_features, right = [], itertools.cycle(right)
 
-    def logits(_self, new_features, anchor, slots):
+    def propose(_self, new_features, anchor, count, _pick):
         given_features.append(new_features)
         at = sum(map(len, given_features))
         assert anchor == text[at]
-        drafts = torch.tensor(text[at + 1 : at + slots])
+        drafts = torch.tensor(text[at + 1 : at + 1 + count])
         drafts[next(right) :] += 1
-        return torch.nn.functional.one_hot(drafts % 272, 272).float()
+        return drafts % 272, torch.nn.functional.one_hot(drafts % 272, 272).float()
 
-    monkeypatch.setattr(generation.Drafting, "logits", logits)
+    monkeypatch.setattr(generation.Drafting, "propose", propose)
     return given_features
 
 
@@ -67,16 +69,19 @@ def test_an_answer_ends_at_a_stop_token_even_inside_a_block(place, monkeypatch):
     assert sum(answer.rounds) == len(expected) - 1
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_accepted_lengths_equal_those_of_the_authors_decoder(tmp_path, monkeypatch, window):
+@pytest.mark.parametrize(("kind", "window"), [("dflash", None), ("dflash", 5), ("dflash2", 5)])
+def test_accepted_lengths_equal_those_of_the_authors_decoder(tmp_path, monkeypatch, kind, window):
     authors = pytest.importorskip("dflash.model")
     monkeypatch.setattr(authors, "_cuda_time", lambda: 0.0)
     model = build("qwen3", vocab_size=3, head_dim=64, initializer_range=0.3)  # A random drafter is then often right.
-    drafter, vocabulary = drafter_for(model, sliding_window=window)
+    drafter, vocabulary = drafter_for(model, sliding_window=window, kind=kind)
     weights = {name: weight * (4 if weight.ndim == 2 else 1) for name, weight in drafter.state_dict().items()}
-    write_export(tmp_path / "drafter", drafter.spec, weights, {})
-    ours = load_export(tmp_path / "drafter", CPU, torch.float32)
-    theirs = authors.DFlashDraftModel.from_pretrained(tmp_path / "drafter", dtype=torch.float32)
+    weights |= {name: torch.randn_like(weight) / 30 for name, weight in weights.items() if not weight.any()}
+    write_export(tmp_path / "drafter", replace(drafter.spec, candidates=2), weights, {})
+    ours = load_drafter(tmp_path / "drafter", facts_of(model.config), CPU, torch.float32)
+    theirs = (authors.DFlashDraftModel if kind == "dflash" else authors.DFlash2DraftModel).from_pretrained(
+        tmp_path / "drafter", dtype=torch.float32
+    )
     rounds = set()
     for seed, (limit, stops) in enumerate([(30, []), (31, []), (2, []), (25, []), (40, [1]), (40, [0])]):
         prompt = (conversations([3 + 4 * seed], seed)[0][0] % 3).tolist()
@@ -132,9 +137,11 @@ def test_verified_tokens_follow_the_targets_distribution_in_every_slot(keys):
         assert_drawn_from(slot_counts, expected)
 
 
-def test_sampled_answers_follow_the_targets_distribution():
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+def test_sampled_answers_follow_the_targets_distribution(kind):
     model = build("qwen3", vocab_size=3, head_dim=64)
-    drafter, vocabulary = drafter_for(model, block_size=2)
+    drafter, vocabulary = drafter_for(model, block_size=2, kind=kind)
+    drafter.spec = replace(drafter.spec, candidates=2)  # So the selector leaves a token out.
     prompt, sampler = [0, 1, 1], Sampler(1.0, generator=torch.Generator().manual_seed(0))
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
     logits = model(torch.cat([torch.tensor([prompt] * 27), answers], 1)).logits[:, 2:-1]

@@ -8,7 +8,8 @@ from families import CPU, build, save, saved
 from tiny import TEMPLATE, chat, make_tokenizer, run, write_jsonl
 
 from dflash_ddp.answers import evaluation
-from dflash_ddp.answers.evaluation import evaluate_share, evaluation_prompts, write_evaluation
+from dflash_ddp.answers.evaluation import evaluate_share, evaluation_prompts
+from dflash_ddp.answers.results import write_evaluation
 from dflash_ddp.config import Settings
 from dflash_ddp.config.training import DrafterSettings
 from dflash_ddp.drafter.exporting import write_export
@@ -133,11 +134,19 @@ def test_sampled_results_depend_on_the_seed_and_not_on_the_split(settings):
 
 def result(rounds, identical=True):
     times = {"seconds": 2.0, "plain_tokens": sum(rounds), "plain_seconds": 5.0}
-    return {"device": "cuda", "block_size": 4, "rounds": rounds, "identical": identical, **times}
+    return {
+        "device": "cuda",
+        "drafts": 3,
+        "prompt": 0,
+        "sample": None,
+        "rounds": rounds,
+        "identical": identical,
+        **times,
+    }
 
 
 def written(settings, results):
-    write_evaluation(settings, results)
+    write_evaluation(settings, [], results)
     return json.loads((settings.run_dir / "evaluation.json").read_text())
 
 

@@ -10,6 +10,7 @@ from families import (
     edit_config,
     features_alone,
     features_packed,
+    load_target,
     quantise_to_fp8,
     save,
     saved,
@@ -20,7 +21,6 @@ from tiny import make_tokenizer
 from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.errors import UserError
 from dflash_ddp.pretrained import load_facts
-from dflash_ddp.target.capture import load_target
 from dflash_ddp.target.engines import serving_notes
 from dflash_ddp.target.loading import load_model, stop_token_ids
 
@@ -63,7 +63,7 @@ def test_facts_come_from_the_config_alone(tmp_path, model_type, sizes, expected)
     ],
 )
 def test_start_up_says_which_engine_cannot_use_a_drafter(tmp_path, model_type, said):
-    notes = serving_notes(described(tmp_path, model_type))
+    notes = serving_notes(described(tmp_path, model_type), "dflash")
     assert all(note.startswith(start) for note, start in zip(notes, said, strict=True))
 
 

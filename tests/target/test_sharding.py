@@ -5,13 +5,12 @@ import sys
 
 import torch
 import torch.distributed as dist
-from families import CPU, FAMILIES, TAPS, conversations, features_alone, features_packed, saved, stock
+from families import CPU, FAMILIES, TAPS, conversations, features_alone, features_packed, load_target, saved, stock
 from tiny import ROOT, environment
 
 from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.decoding.generation import decode_plainly
 from dflash_ddp.decoding.sampling import Sampler
-from dflash_ddp.target.capture import load_target
 from dflash_ddp.target.loading import load_model
 
 CHATS, PROMPT = conversations([21, 1, 40]), [5, 6, 7]
@@ -51,7 +50,7 @@ def test_two_ranks_hold_half_of_each_family_and_give_the_same_features_and_text(
         for features, tokens, packed, stored in results:
             torch.testing.assert_close(features, features_alone(model, CHATS), atol=5e-4, rtol=1e-3, msg=family)
             assert packed and PROMPT + tokens == text, family
-            assert stored < 0.55 * whole, family
+            assert stored < (0.6 if family == "gemma4_text" else 0.55) * whole, family  # Its many norms stay whole.
 
 
 if __name__ == "__main__":

@@ -9,13 +9,16 @@ from families import (
     conversations,
     features_alone,
     features_packed,
+    load_target,
     quantise_to_fp8,
     save,
 )
 
 from dflash_ddp.decoding.verifier import Verifier
 from dflash_ddp.pretrained import facts_of
-from dflash_ddp.target.capture import checked_target, load_target
+from dflash_ddp.ranks.compile_cache import graphs_traced
+from dflash_ddp.target.capture import checked_target
+from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.taps import any_length_attention
 
 pytestmark = pytest.mark.gpu
@@ -98,3 +101,16 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
             verifier.take_back(16 - kept)
             assert error(logits[:kept], expected[read : read + kept]) < 0.08
             read += kept
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_the_fast_path_equals_each_conversation_alone_and_compiles_once(family):
+    chats, taps = conversations([640, 70, 1, 250]), [*TAPS, 4]
+    for precision, most in [("bf16", 0.05), ("fp8", 0.4)]:
+        model = on_card(family)
+        expected = features_alone(model, chats, taps)
+        target, _ = checked_target(model, facts_of(model.config), taps, chats[:2], FastPath(1000, precision))
+        graphs = graphs_traced()
+        found = error(features_packed(target, chats), expected)
+        print(family, precision, found, target.errors)
+        assert found < most and graphs_traced() == graphs

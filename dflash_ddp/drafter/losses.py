@@ -1,0 +1,62 @@
+"""The objectives. Each gives a slot's loss together with its slope in the logits, so no logits are kept for later."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LEAST_OVERLAP = 1e-5
+DPACE_ALPHA = 0.5
+
+
+def objective(name: str, log_q: Tensor, log_p: Tensor | None, label: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Loss [slots, 1], slope [slots, vocabulary], and the chance that a sampled draft is accepted, [slots, 1].
+
+    `log_q` is the drafter's distribution and `log_p` the target's. Compiling drops whatever `name` does not use.
+    """
+    q = log_q.exp()
+    is_label = torch.arange(q.shape[1], device=label.device) == label[:, None]
+    ce, ce_slope = -log_q.gather(1, label[:, None]), q - is_label.float()
+    if log_p is None:
+        return ce, ce_slope, None
+    p = log_p.exp()
+    overlap, lesser_q = torch.minimum(p, q).sum(1, True), q * (q < p)
+    tv, tv_slope = 1 - overlap, q * lesser_q.sum(1, True) - lesser_q
+    if name in ("ce", "dpace"):
+        return ce, ce_slope, overlap
+    if name == "tv":
+        return tv, tv_slope, overlap
+    if name == "dspark":  # 0.1 of cross-entropy and 0.9 of the L1 distance, which is twice TV.
+        return 0.1 * ce + 1.8 * tv, 0.1 * ce_slope + 1.8 * tv_slope, overlap
+    if name == "lk":
+        floored = overlap.clamp_min(LEAST_OVERLAP)
+        return -floored.log(), tv_slope * ((overlap > LEAST_OVERLAP) / floored), overlap
+    kl, kl_slope = (p * (log_p - log_q)).sum(1, True), q - p
+    if name == "kl":
+        return kl, kl_slope, overlap
+    assert name == "lk_hybrid", name
+    share = torch.exp(-3 * overlap)
+    return share * kl + (1 - share) * tv, share * kl_slope + (1 - share) * tv_slope, overlap
+
+
+def decaying_weights(drafts: int, block_size: int, gamma: float | None) -> Tensor:
+    """[drafts]. An early slot matters most, since a miss there wastes all later ones."""
+    if gamma is None:  # The papers' 4, 4, 5 and 7 at 7 shifted slots and at block sizes 8, 10 and 16, joined by lines.
+        gamma = min((drafts + 1) / 2, 5 + (block_size - 10) / 3)
+    return torch.exp(-torch.arange(drafts) / gamma)
+
+
+def dpace_weights(cross_entropy: Tensor, valid: Tensor) -> Tensor:
+    """[blocks, drafts]. D-PACE (arXiv 2605.18810): a slot weighs the expected length that hangs on it."""
+    smoothed = (1 - DPACE_ALPHA) * torch.exp(-cross_entropy) + DPACE_ALPHA
+    reached = torch.where(valid, smoothed, 1).log().cumsum(1).exp() * valid
+    return valid * reached.flip(1).cumsum(1).flip(1)
+
+
+def selector_loss(scores: Tensor, candidates: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+    """Cross-entropy among the candidates, and the token chosen. A label that is no candidate teaches nothing."""
+    loss = -(scores.log_softmax(-1) * (candidates == label[..., None])).sum(-1)
+    return loss, candidates.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+
+
+def confidence_loss(log_odds: Tensor, overlap: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(log_odds, overlap, reduction="none")

@@ -1,0 +1,21 @@
+"""Write output_dir/report.html, for a finished run or a running one.
+
+python -m dflash_ddp.report output_dir=runs/mine
+python -m dflash_ddp.report output_dir=runs/mine 'report.compare=[runs/other,runs/third]'
+"""
+
+from pathlib import Path
+
+from dflash_ddp import cli
+from dflash_ddp.config import Settings
+from dflash_ddp.console import log
+from dflash_ddp.monitor.report import write_report
+
+
+def main(settings: Settings) -> None:
+    others = [Path(folder).expanduser() for folder in settings.report.compare]
+    log.info(f"Wrote {write_report(settings.run_dir, others)}")
+
+
+if __name__ == "__main__":
+    cli.run(main, __doc__, ("output_dir", "report"))

@@ -1,0 +1,37 @@
+"""A CPU emulates the scaled matmul, so the arithmetic is tested there too."""
+
+import pytest
+import torch
+from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
+
+from dflash_ddp import fp8
+from dflash_ddp.drafter.totals import Totals
+
+
+def error(ours, theirs):
+    return float((ours.float() - theirs).norm() / theirs.norm())
+
+
+def test_a_product_by_row_is_not_spoilt_by_one_huge_token():
+    torch.manual_seed(0)
+    x, weight = torch.randn(9, 40), torch.randn(32, 40)
+    x[0] *= 1e6
+    x[1] = 0
+    by_row = fp8.matmul(fp8.cast(x, by_row=True), fp8.cast(weight, by_row=True), torch.float32)
+    by_tensor = fp8.matmul(fp8.cast(x), fp8.cast(weight), torch.float32)
+    assert not by_row[1].any()
+    assert 0.01 < error(by_row[2:], x[2:] @ weight.T) < 0.05 < 0.5 < error(by_tensor[2:], x[2:] @ weight.T)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "loss"), [("dflash", "ce"), ("dflash2", "kl")])
+def test_loss_and_gradients_in_fp8_are_close_to_float32s(kind, loss, device):
+    spec, on_gpu = make_spec(**KINDS[kind], hidden_size=64, vocab_size=112, candidates=112), device == "cuda"
+    dtype, row = torch.bfloat16 if on_gpu else torch.float32, make_row([(9, 60), (5, 40)], 123)
+    ours = make_learner(spec, 51, dtype, device, compiled=on_gpu, loss=loss, precision="fp8")
+    exact = make_learner(spec, 51, torch.float32, device, loss=loss)
+    for learner in (ours, exact):
+        learn(learner, row)
+    assert Totals.read(ours.totals.tolist()).loss == pytest.approx(Totals.read(exact.totals.tolist()).loss, rel=0.04)
+    for (name, gradient), expected in zip(gradients(ours).items(), gradients(exact).values(), strict=True):
+        assert 0.01 < error(gradient, expected) < (0.7 if kind == "dflash2" else 0.35), name
