@@ -24,6 +24,8 @@ def run(
         return
     if os.environ.get("RANK", "0") != "0" or not sys.stderr.isatty():  # One rank speaks, and a file gets plain lines.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Gaps between torch's fixed segments cost a drafter several GiB.
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     start_logging()
     speak(os.environ.get("RANK", "0") == "0")
     try:

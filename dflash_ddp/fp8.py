@@ -26,6 +26,12 @@ def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3
     return Scaled((x * scale.reciprocal().to(x.dtype)).to(dtype), scale)
 
 
+def cast_within_one(x: Tensor) -> Scaled:
+    """For float32 entries that are known to lie in [-1, 1]."""
+    most = torch.finfo(torch.float8_e4m3fn).max
+    return Scaled((x * most).to(torch.float8_e4m3fn), x.new_full((), 1 / most))
+
+
 def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, fast: bool = True) -> Tensor:
     """a @ b.T. `fast` adds up in reduced precision, which suits activations but not long sums of gradients."""
     left, right = a.data, b.data

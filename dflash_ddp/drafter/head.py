@@ -13,7 +13,7 @@ from dflash_ddp.drafter.losses import dpace_weights, objective
 from dflash_ddp.vocabulary import Vocabulary, soft_cap
 
 Slots = dict[str, Tensor]  # each [blocks, drafts, ...]
-GROUP = 128  # of tokens, in the search for the likeliest
+GROUP = 512  # of tokens, in the search for the likeliest
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots,
     """
     flat, frozen = {name: each.flatten(0, 1) for name, each in slots.items()}, head.student
     hidden, dtype = flat["hidden"], frozen.head.dtype
-    raw = fp8.matmul(fp8.cast(hidden, by_row=True), head.in_fp8[0], dtype) if head.in_fp8 else hidden @ frozen.head.T
+    if head.in_fp8 is None:
+        raw = hidden @ frozen.head.T
+    else:
+        raw = fp8.matmul(fp8.cast(hidden, by_row=True), head.in_fp8[0], dtype)
     logits = soft_cap(raw.float() * frozen.logit_scale, frozen.logit_cap)
     if markov is not None:
         logits = logits + flat["code"] @ markov.T
@@ -48,8 +51,10 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots,
     result = {"loss": loss[:, 0], "weight": weight[:, 0], "likeliest": likeliest(logits, head.candidates)}
     if frozen.logit_cap is not None:
         slope = slope * (1 - (logits / frozen.logit_cap).square())
-    if head.in_fp8:
-        pulled = fp8.matmul(fp8.cast(slope, by_row=True), head.in_fp8[1], dtype, fast=False)
+    if head.in_fp8 is not None:
+        # A difference of two distributions needs no pass to find its scale; TV's slope can be tiny throughout.
+        scaled = fp8.cast_within_one(slope) if head.loss in ("ce", "dpace", "kl") else fp8.cast(slope, by_row=True)
+        pulled = fp8.matmul(scaled, head.in_fp8[1], dtype, fast=False)
     else:
         pulled = slope.to(dtype) @ frozen.head
     result["hidden"], of_markov = (pulled * weight * frozen.logit_scale).to(dtype), None
@@ -67,14 +72,12 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 def likeliest(logits: Tensor, count: int) -> Tensor:
     """[slots, count]. They lie in the `count` groups with the best maxima, so only a small part is ever sorted."""
+    if count == 1:
+        return logits.argmax(1, keepdim=True)
     grouped = F.pad(logits, (0, -logits.shape[1] % GROUP), value=-torch.inf).unflatten(1, (-1, GROUP))
-    groups = _best(grouped.amax(-1), min(count, grouped.shape[1]))
+    groups = grouped.amax(-1).topk(min(count, grouped.shape[1])).indices
     tokens = (groups[..., None] * GROUP + torch.arange(GROUP, device=logits.device)).flatten(1)
-    return tokens.gather(1, _best(grouped.flatten(1).gather(1, tokens), count))
-
-
-def _best(values: Tensor, count: int) -> Tensor:
-    return values.argmax(1, keepdim=True) if count == 1 else values.topk(count).indices
+    return tokens.gather(1, grouped.flatten(1).gather(1, tokens).topk(count).indices)
 
 
 def chunk_blocks(blocks: int, drafts: int, vocab_size: int, device: torch.device) -> int:

@@ -28,13 +28,13 @@ def added_loss(
 ) -> tuple[Tensor, Tensor]:
     """The weighted loss of DFlash2's selector or DSpark's confidence head, and the token that each slot drafts."""
     tokens = scored["likeliest"]
-    if drafter.candidate_selector:
+    if drafter.candidate_selector is not None:
         # The candidates' logits once more, this time with a gradient. Compiled, their rows are never gathered.
         raw = (frozen.head[tokens].float() * hidden[..., None, :]).sum(-1)
         scores = soft_cap(raw * frozen.logit_scale, frozen.logit_cap) + drafter.candidate_selector(hidden, *codes)
         loss, drafted = selector_loss(scores, tokens, label)
     else:
-        assert drafter.confidence_head
+        assert drafter.confidence_head is not None
         loss, drafted = confidence_loss(drafter.confidence_head(hidden, *codes), scored["overlap"]), tokens[..., 0]
     return (loss * scored["weight"]).sum(), drafted
 

@@ -34,12 +34,14 @@ class CompileCache:
     @contextmanager
     def use(self, fill: bool) -> Iterator[None]:
         """Compile inside this. One process at a time may fill the cache, over all jobs; many may read it."""
+        import torch._functorch.config
         import torch._inductor.config
         from torch._inductor.async_compile import shutdown_compile_workers
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
         os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
         torch._inductor.config.cpp.dynamic_threads = True  # Or the thread count, which torchrun sets, is in the key.
+        torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # Or FP8 is traced at each start.
         with writing(self.folder.parent):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             lock = Path(f"{self.folder}.lock").open("a+")  # noqa: SIM115

@@ -78,7 +78,7 @@ def test_what_the_user_gives_outranks_the_export(command, trained):
 
 def test_a_drafter_that_does_not_fit_the_target_is_refused_by_name(command, tmp_path):
     other = save(build("qwen3", hidden_size=32), tmp_path / "other").name
-    with pytest.raises(SystemExit, match=f"does not fit target.name={other}: it needs a hidden size of 64, not 32"):
+    with pytest.raises(SystemExit, match=r"does not fit target.name: it needs a hidden size of 64, not 32"):
         command(f"target.name={other}")
 
 
