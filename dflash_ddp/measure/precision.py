@@ -24,7 +24,7 @@ TARGET = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8,
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 RUN = (
     "recipe=qwen3_8b drafter.layers=2 drafter.block_size=8 data.max_length=384 data.row_tokens=1536 data.holdout=64 "
-    "train.rows_per_step=1 train.anchors_per_row=512 train.steps=300 evaluate.prompts=48 evaluate.max_new_tokens=64"
+    "train.rows_per_step=1 train.anchors_per_row=512 train.steps=300 evaluate.prompts=32 evaluate.max_new_tokens=64"
 )
 VARIANTS = ("seed=0", "train.precision=fp8", "target.precision=fp8", "seed=1")  # The first is the bf16 run.
 
@@ -55,7 +55,7 @@ def measure_precision(settings: Settings, device: torch.device) -> dict[str, Any
         return figures
 
 
-def _train_target(settings: Settings, device: torch.device, folder: Path, steps: int = 700) -> float:
+def _train_target(settings: Settings, device: torch.device, folder: Path, steps: int = 500) -> float:
     """On all conversations, until their answers are close to its own."""
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -22,6 +22,7 @@ from dflash_ddp.console import log
 from dflash_ddp.files import checksum, write_json, writing
 
 _LIST, _FILLING = "checksums.json", "filling"
+_TUNING = ".best_config"  # Ranks that only load a graph may still rewrite these, so they are parsed and not listed.
 
 
 class CompileCache:
@@ -56,7 +57,7 @@ class CompileCache:
                 (self.folder / _FILLING).unlink()
 
     def _files(self) -> list[str]:
-        files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+        files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix not in (".lock", _TUNING))
         return [str(path.relative_to(self.folder)) for path in files if path.name not in (_LIST, _FILLING)]
 
     def _repair(self) -> None:
@@ -73,6 +74,11 @@ class CompileCache:
             elif not listed or (self.folder / _FILLING).exists():  # A compile was cut short, perhaps in mid-write.
                 for name in present - set(listed):
                     (self.folder / name).unlink()
+            for path in self.folder.rglob(f"*{_TUNING}"):
+                try:
+                    json.loads(path.read_bytes())
+                except ValueError:
+                    path.unlink()
             self.folder.mkdir(exist_ok=True)
             (self.folder / _FILLING).touch()
 

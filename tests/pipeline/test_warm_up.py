@@ -1,6 +1,7 @@
 """The compile cache, and that nothing compiles after the barrier."""
 
 import json
+import os
 import random
 import shutil
 
@@ -8,6 +9,9 @@ import pytest
 from harness import Launched, column, train_here, until
 from test_splits import assert_orderly, recorded
 from tiny import chat, run, write_jsonl
+
+from dflash_ddp.config.training import CompileSettings
+from dflash_ddp.ranks.compile_cache import CompileCache
 
 
 def startup(folder):
@@ -105,3 +109,15 @@ def test_on_a_gpu_no_rank_misses_after_warmup_and_a_damaged_triton_file_is_found
     assert [rank["cache_misses"] for rank in startup(tmp_path / "warm")] == [0] * 8
     next((tmp_path / "cache").glob("*/triton/*/*.json")).write_text("")
     assert "set aside" in Launched(tmp_path / "rebuilt", *gpu, ranks=1).finish()
+
+
+def test_a_tuning_result_that_a_peer_rewrote_is_no_damage_but_a_torn_one_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    cache = CompileCache(CompileSettings(cache_dir=str(tmp_path)))
+    with cache.use(fill=True):
+        for name in ("a.best_config", "b.best_config", "c.py"):
+            (cache.folder / name).write_text("{}")
+    (cache.folder / "a.best_config").write_text('{"time_taken_ms": 9}')
+    (cache.folder / "b.best_config").write_text('{"ti')
+    with cache.use(fill=True):
+        assert sorted(path.name for path in cache.folder.glob("?.*")) == ["a.best_config", "c.py"]
