@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from dflash_ddp import completion
 from dflash_ddp.config import Settings
 from dflash_ddp.config.compose import Adopt, from_command_line
 from dflash_ddp.config.keys import walk
@@ -31,7 +32,9 @@ def run(
     try:
         if {"-m", "--multirun"} & set(sys.argv):
             raise UserError("--multirun is not supported: start each run with its own command and output_dir.")
-        if settings := from_command_line(adopt):
+        if completion.FLAGS & set(sys.argv):
+            sys.stdout.write(completion.answer(sys.argv))
+        elif settings := from_command_line(adopt):
             command(settings)
     except UserError as error:
         _report(str(error), several=int(os.environ.get("WORLD_SIZE", 1)) > 1)

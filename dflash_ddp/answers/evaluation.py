@@ -14,6 +14,7 @@ from dflash_ddp.config.target import DEFAULT_TARGET
 from dflash_ddp.console import Progress, log
 from dflash_ddp.data.building import prepare_corpus
 from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.sources import read_conversations
 from dflash_ddp.data.template import prompt_ids
 from dflash_ddp.decoding.generation import Answer, decode_plainly, decode_speculatively
@@ -91,14 +92,14 @@ def use_recorded_target(settings: Settings, given: list[str]) -> None:
         settings.output_dir = None  # The result belongs under this target's name.
 
 
-def evaluation_prompts(settings: Settings) -> list[list[int]]:
+def evaluation_prompts(settings: Settings, corpus: Corpus | None = None) -> list[list[int]]:
     count, path = settings.evaluate.prompts, settings.evaluate.path
     has_corpus = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
     if count == 0 or (path is None and not has_corpus):
         return []
     tokenizer = load_tokenizer(settings.target)
     if path is None:
-        return prepare_corpus(settings, tokenizer).held_out_prompts()[:count]
+        return (corpus or prepare_corpus(settings, tokenizer)).held_out_prompts()[:count]
     try:
         found = (_prompt_of(chat, tokenizer, settings) for chat in read_conversations(path, settings.data))
         prompts = list(islice(filter(None, found), count))

@@ -76,8 +76,8 @@ def _announce(report: dict[str, Any], in_bf16: bool) -> None:
 
 def add_served(settings: Settings, served: dict[str, Any]) -> None:
     path = settings.run_dir / "evaluation.json"
-    report = read_json(path) | {"served": served}
-    write_json(path, report)
+    report = read_json(path)
+    write_json(path, report | {"served": served})
     theirs, ours = served["acceptance_length"], report["acceptance_length"] or 1
     log.info(f"Acceptance length as {served['engine']} counts it: {theirs:.2f}, beside our {ours:.2f}.")
     if theirs - 1 < SERVED_SHORTFALL * (ours - 1):

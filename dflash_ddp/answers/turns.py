@@ -65,7 +65,7 @@ class Dialogue:
                     continue
             yield Question(list(self.messages), self.source.tools)
 
-            old_calls = []
+            old_calls: list[dict] = []
             while place < len(recorded) and _is_answer(recorded[place]):
                 old_calls += recorded[place].get("tool_calls") or []
                 place += 1

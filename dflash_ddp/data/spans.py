@@ -107,8 +107,8 @@ def _line_up(
     if "".join(pieces[::2]) != text:
         raise Unusable(_NOT_FOUND)
     where, at = {len(messages): len(text)}, 0
-    for before, place in zip(pieces[::2], pieces[1::2], strict=False):
-        where[int(place)] = at = at + len(before)
+    for before, number in zip(pieces[::2], pieces[1::2], strict=False):
+        where[int(number)] = at = at + len(before)
 
     for turn in turns:
         if turn - 1 not in where or turn + 1 not in where:

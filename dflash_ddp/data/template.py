@@ -16,7 +16,7 @@ NO_CALLS = "the chat template cannot render its tool calls"
 _ASK, _ANSWER = {"role": "user", "content": "PROBE_ASK"}, {"role": "assistant", "content": "PROBE_ANSWER"}
 _AGAIN = [{"role": "user", "content": "PROBE_AGAIN"}, {"role": "assistant", "content": "PROBE_LAST"}]
 _CALL = {"type": "function", "function": {"name": "probe_tool", "arguments": {"key": "PROBE_VALUE"}}}
-_CALLING = [_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_CALLING: list[dict] = [_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
 

@@ -19,9 +19,10 @@ class Verifier:
     next block, which spares them a pass of their own.
     """
 
+    cache: Any = None
+
     def __init__(self, model: Any, taps: Sequence[int], prompt: Tensor) -> None:
         self.model, self.decoder, self.taps = model, decoder_of(model), taps
-        self.cache: Any = None
         self.prompt_logits, self.prompt_features = self._forward(prompt, logits=1, features=len(prompt))
         self.recurrent = not self.cache.is_croppable
         if not self.recurrent:

@@ -51,15 +51,16 @@ class Learner:
         self.spec, self.layers, self.device = drafter.spec, cast(list[Layer], drafter.layers), vocabulary.head.device
         self.totals = torch.zeros(totals_size(self.spec.drafts), dtype=torch.float64, device=self.device)
         # In the order in which the backward pass finishes them.
-        ends = [child for child in drafter.children() if child not in (drafter.layers, drafter.fc, drafter.hidden_norm)]
-        stages = [ends, *([layer] for layer in reversed(self.layers)), [drafter.fc, drafter.hidden_norm]]
+        start: list[nn.Module] = [drafter.fc, drafter.hidden_norm]
+        ends = [child for child in drafter.children() if child not in (drafter.layers, *start)]
+        stages: list[list[nn.Module]] = [ends, *([layer] for layer in reversed(self.layers)), start]
         self.gradients = [_flat_gradient(stage) for stage in stages]
         for module in drafter.modules():
             if isinstance(module, Projection):
                 module.in_fp8 = train.precision == "fp8"
         self.read_vocabulary()
 
-        def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
+        def prepared(function: Any) -> Callable[..., Any]:
             return torch.compile(function, dynamic=False, fullgraph=True) if compiled else function
 
         self._context, self._layer, self._drafts = map(prepared, (Drafter.context, run_layer, Drafter.drafts))
@@ -120,7 +121,7 @@ class Learner:
 
         for flat in self.gradients if backward else []:
             if ends:
-                torch.autograd.backward(*zip(*ends, strict=True))
+                torch.autograd.backward([end for end, _ in ends], [slope for _, slope in ends])
                 ends.clear()
             else:
                 output, cut = passes.pop()

@@ -49,8 +49,8 @@ def layer_masks(
 
 
 def tiles(device: torch.device) -> dict[str, int] | None:
-    roomy = torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 128 * 1024
-    return None if roomy else SMALL_TILES
+    card: Any = torch.cuda.get_device_properties(device)
+    return None if card.shared_memory_per_block_optin > 128 * 1024 else SMALL_TILES
 
 
 def visible_spans(

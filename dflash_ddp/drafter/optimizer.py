@@ -39,7 +39,9 @@ class Optimizer:
 
     def __init__(self, drafter: Drafter, train: TrainSettings) -> None:
         self.parameters, self.max_grad_norm = dict(drafter.named_parameters()), train.max_grad_norm
-        muon, matrices, vectors = [], [], []
+        muon: list[Tensor] = []
+        matrices: list[Tensor] = []
+        vectors: list[Tensor] = []
         # Made now rather than in the first step, so that the warm-up meets the run's true peak of memory.
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         for name, each in self.parameters.items():

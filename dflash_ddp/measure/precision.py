@@ -35,9 +35,8 @@ def measure_precision(settings: Settings, device: torch.device) -> dict[str, Any
         folder, runs = Path(scratch), {}
         figures: dict[str, Any] = {"target_loss": _train_target(settings, device, folder)}
         for number, variant in enumerate(VARIANTS):
-            cache = (
-                CompileCache(settings.compile).folder.parent / f"precision_{number}"
-            )  # So they compile side by side.
+            # A cache each, so that they compile side by side.
+            cache = CompileCache(settings.compile).folder.parent / f"precision_{number}"
             paths = {"target.name": folder / "target", "output_dir": folder / str(number), "compile.cache_dir": cache}
             given = [f"{name}={json.dumps(str(path))}" for name, path in paths.items()]
             given += [f"data.path={json.dumps(str(data_path(settings)))}", f"device={device.type}"]

@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class RunState:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "RunState":
-        return cls(**fields | {"spec": DrafterSpec(**fields["spec"])})
+        return replace(cls(**fields), spec=DrafterSpec(**fields["spec"]))
 
 
 class Damaged(UserError):

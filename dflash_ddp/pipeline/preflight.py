@@ -147,7 +147,7 @@ def _decide(job: Job, settings: Settings) -> dict[str, Any]:
         if state.steps != saved.steps:
             log.info(f"The run now has {state.steps:,} steps, not {saved.steps:,}; the learning rate follows that.")
         state = replace(saved, settings=fixed, steps=state.steps)
-    prompts = evaluation_prompts(settings) if settings.evaluate.prompts else []
+    prompts = evaluation_prompts(settings, corpus)
 
     if saved_steps(root) and not saved:
         log.warning("No checkpoint is whole, so training starts again from the beginning.")

@@ -61,7 +61,9 @@ class Schedule:
     def anchor_random(self, parcel: Parcel) -> np.random.Generator:
         if parcel.held_out:  # The same anchors every time, so that validations compare.
             return np.random.default_rng([0, 2, parcel.row])
-        return np.random.default_rng([self.seed, 1 + 2 * parcel.replayed_in, parcel.row, parcel.place // self.corpus_rows])
+        return np.random.default_rng(
+            [self.seed, 1 + 2 * parcel.replayed_in, parcel.row, parcel.place // self.corpus_rows]
+        )
 
     def pairs(self) -> list[tuple[int, int]]:
         """Every sender and receiver that a row ever passes between."""

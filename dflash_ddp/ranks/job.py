@@ -63,7 +63,7 @@ def join(settings: Settings) -> Iterator[Job]:
     store = connect(launch)
     patience_s = max(timeout_s, 300)  # Importing torch from a cold network disk takes minutes.
     attempt = agree_on_attempt(store, launch, patience_s)
-    own_connection = store.clone()
+    own_connection = store.clone()  # type: ignore[attr-defined]
     if launch.world > 1:
         own_connection.set_timeout(timedelta(seconds=max(timeout_s, 20)))
     watch = Watch(dist.PrefixStore(attempt, own_connection), launch, split.role(launch.rank), timeout_s)
