@@ -13,7 +13,7 @@ from dflash_ddp.config import Settings
 KEYS = ("output_dir", "seed", "device", "drafter.path", "evaluate", "target", "data.thinking", "data.template_kwargs")
 
 
-def command(settings: Settings) -> None:
+def main(settings: Settings) -> None:
     from dflash_ddp.answers.evaluation import evaluate  # Late, so that --help need not wait for torch.
 
     evaluate(settings)
@@ -26,4 +26,4 @@ def adopt(settings: Settings, given: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(command, __doc__, KEYS, adopt)
+    cli.run(main, __doc__, KEYS, adopt)

@@ -13,7 +13,7 @@ from dflash_ddp.errors import UserError
 from dflash_ddp.pretrained import load_tokenizer
 
 
-def prepare(settings: Settings) -> None:
+def main(settings: Settings) -> None:
     from dflash_ddp.data.building import prepare_corpus
     from dflash_ddp.data.paths import data_files
     from dflash_ddp.data.report import show, write_tokens
@@ -31,4 +31,4 @@ def prepare(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(prepare, __doc__, ("output_dir", "target.name", "target.revision", "data", "prepare"))
+    cli.run(main, __doc__, ("output_dir", "target.name", "target.revision", "data", "prepare"))

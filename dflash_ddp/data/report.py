@@ -1,14 +1,13 @@
 """Telling people what became of their data, and letting them see the mask."""
 
 import json
-import os
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from dflash_ddp.console import log
 from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.files import PARTIAL, writing
+from dflash_ddp.files import whole_file
 
 
 def log_report(corpus: Corpus) -> None:
@@ -45,14 +44,7 @@ def show(corpus: Corpus, tokenizer: Any, count: int) -> None:
 
 
 def write_tokens(corpus: Corpus, path: Path) -> None:
-    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("w") as file:
-                for ids, mask in corpus.kept():
-                    print(json.dumps({"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()}), file=file)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with whole_file(path) as file:
+        for ids, mask in corpus.kept():
+            print(json.dumps({"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()}), file=file)
     log.info(f"Wrote {path}")

@@ -18,7 +18,7 @@ Capture = Callable[[Row, Tensor], None]
 
 SAMPLES, PACKED_SAMPLES = 8, 3  # How many are read alone, and how many of those in one row.
 LONGEST_SAMPLE, ANSWER_TOKENS = 2048, 128
-FOREIGN_SURPRISE = 0.1  # Nats a token. docs/targets.md has the measurements behind it.
+FOREIGN_SURPRISE = 0.1  # Nats a token, above what the target's own text would give.
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ def test_the_command_reports_shows_and_writes(tmp_path, tiny_target, said):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Alone"}, *(chat(f"Q{n}", f"A{n}") for n in range(5))])
     settings = settings_for(tmp_path, path, holdout=1, max_length=50, row_tokens=100)
     settings.target.name, settings.prepare.show, settings.prepare.out = str(tiny_target), 1, str(tmp_path / "out/t")
-    command.prepare(settings)
+    command.main(settings)
     assert "Kept 5 of 6 conversations: 4 for training, 1 held out" in said.text
     assert "100 tokens, 12.0% of them with loss" in said.text and "100.0% full" in said.text
     assert "assistant\n[[A0<|im_end|>]]\n" in said.text and "A1" not in said.text
@@ -197,7 +197,7 @@ def test_the_command_reports_shows_and_writes(tmp_path, tiny_target, said):
     assert read_jsonl(settings.prepare.out) == [{"input_ids": one, "loss_mask": [0] * 21 + [1, 1, 1, 0]} for one in ids]
     settings.prepare.out = str(path)
     with pytest.raises(UserError, match="would overwrite"):
-        command.prepare(settings)
+        command.main(settings)
 
 
 def test_a_corpus_of_format_1_opens_without_transformers():

@@ -22,7 +22,7 @@ def in_a_copy(tmp_path, monkeypatch):
 
 
 def evaluate_export():
-    evaluate.command(settings_from("output_dir=run", "evaluate.prompts=1", "evaluate.max_new_tokens=8"))
+    evaluate.main(settings_from("output_dir=run", "evaluate.prompts=1", "evaluate.max_new_tokens=8"))
     return json.loads(Path("run/evaluation.json").read_text())
 
 
