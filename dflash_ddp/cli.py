@@ -27,6 +27,7 @@ def run(
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # Gaps between torch's fixed segments cost a drafter several GiB.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     start_logging()
     speak(os.environ.get("RANK", "0") == "0")
     try:

@@ -21,4 +21,4 @@ train:
 checkpoint:
   every: 50
 evaluate:
-  max_new_tokens: 64
+  max_new_tokens: 48
