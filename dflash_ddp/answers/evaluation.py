@@ -141,7 +141,7 @@ def evaluate_share(
         return drafted, decode_plainly(model, prompts[number], limit, stops, sampler)
 
     both_ways(numbers[0], limit=drafter.spec.block_size + 1 if device.type == "cuda" else 2)  # First calls are slow.
-    results, progress = [], Progress("Decoded", len(numbers))
+    results, progress = [], Progress("Decoded" if shares == 1 else "Decoded by the first target:", len(numbers))
     for number in numbers:
         drafted, plain = both_ways(number, keys.max_new_tokens)
         results.append(

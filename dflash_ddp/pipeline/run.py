@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from dflash_ddp.answers.results import write_evaluation
 from dflash_ddp.config import Settings
-from dflash_ddp.console import keep_log, log
+from dflash_ddp.console import keep_log, log, speak
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.files import write_json
 from dflash_ddp.pipeline.context import Run
@@ -99,6 +99,7 @@ def _export_and_evaluate(run: Run, trained: bool) -> None:
 
         senders = job.split.senders
         share = senders.index(job.split.replica_of(job.rank)[0])
+        speak(job.rank == senders[0])  # Rank 0 cannot see how far it has come.
         results = evaluate_share(settings, job.device, run.outset.prompts, share, len(senders), run.groups.replica)
         job.post("the evaluation", results)
     if job.rank == 0:

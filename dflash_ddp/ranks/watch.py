@@ -148,7 +148,8 @@ class Watch:
                 return 1, f"Error: {blame(self.pulses, self.timeout_s)}"
             if self.stop_signal and self._launch.rank == 0 and not self.saves_on_signal:
                 return 128 + self.stop_signal, f"Stopped by {signal.Signals(self.stop_signal).name}."
-            _mention_slow_work(pairs)
+            if self._launch.rank == 0:
+                _mention_slow_work(pairs)
         return 0, ""  # Someone else's verdict stands.
 
     def _listen(self) -> None:
