@@ -65,7 +65,7 @@ def _introduce(run: Run) -> None:
         f"parameters, block {spec.block_size}, taps {spec.target_layer_ids}, mask token {spec.mask_token_id}"
         + (f", from {state.init}" if state.init else ""),
         "Data": f"{corpus.tokens:,} tokens in {len(corpus):,} rows of {corpus.row_tokens:,}",
-        "Steps": f"{state.steps:,} of {rows} rows, {state.steps * rows / train.replay / len(corpus):.3g} epochs; "
+        "Steps": f"{state.steps:,} of {rows} rows; epochs {state.steps * rows / train.replay / len(corpus):.3g}, "
         f"recipe {settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}",
         "Split": f"{roles if split.world > 1 else 'one process with both roles'}, on {job.device.type}",
         "Files": str(settings.run_dir),
