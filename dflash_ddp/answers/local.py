@@ -1,5 +1,6 @@
 """Answers from the target loaded in this process, a padded batch at a time."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ class LocalTarget:
         _share_keys_while_decoding(self.model)
         self.stops = stop_token_ids(self.model, self.tokenizer)
         self.max_positions = self.model.config.get_text_config().max_position_embeddings
-        self.response_template = get_response_template(self.tokenizer, self.model)
+        # Some releases of transformers take the model here, and others its config.
+        either = SimpleNamespace(config=self.model.config, model_type=self.model.config.model_type)
+        self.response_template = get_response_template(self.tokenizer, either)
         self._warned = False
         asked = settings.regenerate
         sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": asked.top_k}

@@ -82,7 +82,9 @@ def check_links(job: Job, groups: Groups, pairs: Sequence[Pair], row_bytes: int)
     job.watch.enter("checking links", "busy", 0)
     received = [rate for each in job.gather("the link check", rates)[: job.split.drafters] for rate in each]
     if received:
-        log.info(f"Links ({groups.backend}): {len(received)} checked, at {min(received):.2g} to {max(received):.2g} GB/s.")
+        log.info(
+            f"Links ({groups.backend}): {len(received)} checked, at {min(received):.2g} to {max(received):.2g} GB/s."
+        )
 
 
 def check_cards(job: Job, may_share: bool) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dflash_ddp.errors import UserError
 from dflash_ddp.row import Row
-from dflash_ddp.target.taps import any_length_attention
+from dflash_ddp.target.taps import any_length_attention, last_places
 from dflash_ddp.vocabulary import Vocabulary
 
 Sample = tuple[np.ndarray, np.ndarray]  # token ids and loss mask
@@ -54,8 +54,9 @@ def read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples:
         end = min(int(np.argmax(mask)) + ANSWER_TOKENS, LONGEST_SAMPLE)
         ids, mask = np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
         tokens, last = torch.tensor(ids, device=model.device), min(len(ids), ANSWER_TOKENS + 1)
+        kept = last_places(tokens, last)
         with any_length_attention():
-            output = model(tokens[None], use_cache=False, output_hidden_states=True, logits_to_keep=last)
+            output = model(tokens[None], use_cache=False, output_hidden_states=True, logits_to_keep=kept)
         states, logits = [state[0] for state in output.hidden_states], output.logits[0, -last:].float()
         if not logits.isfinite().all():
             raise UserError("The target gives non-finite logits on a real conversation; check target.name's weights.")

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -16,6 +17,11 @@ _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBa
 
 def any_length_attention() -> Any:
     return sdpa_kernel(_ANY_LENGTH)
+
+
+def last_places(tokens: Tensor, count: int) -> Tensor:
+    """For `logits_to_keep`. Given a plain number, Gemma 4 runs its later layers on those tokens alone."""
+    return torch.arange(len(tokens) - count, len(tokens), device=tokens.device)
 
 
 def decoder_of(model: Any) -> Any:
@@ -38,7 +44,7 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
 
     def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
-        columns.copy_(hidden[0, -len(columns) :])
+        columns.copy_(hidden[0, -len(columns) :].reshape_as(columns))  # Too few rows must fail, not be repeated.
 
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):

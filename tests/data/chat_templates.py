@@ -70,7 +70,7 @@ HARMONY = """
 DEEPSEEK = """
 {%- for m in messages %}
   {{- '<|im_start|>' + m.role + '\\n' }}
-  {%- if m.content is none %}
+  {%- if m.content is not string %}
     {%- for call in m.tool_calls %}{{ call.function.name + ' ' + call.function.arguments }}{% endfor %}
   {%- else %}{{ m.content }}{% endif %}
   {{- '<|im_end|>\\n' }}

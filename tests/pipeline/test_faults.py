@@ -140,6 +140,7 @@ def two_nodes(folders, *overrides, ranks_each):
     ]
 
 
+@pytest.mark.long
 def test_two_nodes_with_a_cache_each_give_the_losses_of_one(small, unbroken, tmp_path):
     run = (*small, "topology.drafters=3", "compile.enabled=true")
     first, second = two_nodes([tmp_path / "run"] * 2, *run, ranks_each=2)

@@ -50,10 +50,13 @@ def test_it_resumes_exactly_in_the_middle_of_a_replay(recipe, tmp_path):
     assert validations(tmp_path / "run") == validations(unbroken)
 
 
-@pytest.mark.parametrize("all_compile", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_it_gives_the_same_losses_on_another_split(recipe, all_compile, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "compiled"),
+    [("dflash2", False), *(pytest.param(kind, True, marks=pytest.mark.long) for kind in RECIPES)],
+    indirect=["recipe"],
+)
+def test_it_gives_the_same_losses_on_another_split(recipe, compiled, tmp_path):
     keys, alone = recipe
-    compiled = all_compile or "drafter.kind=dflash2" in keys
     extra = f"compile.enabled={compiled}", f"compile.cache_dir={tmp_path}", "evaluate.prompts=0", "topology.drafters=2"
     Launched(tmp_path / "run", *keys, *extra, ranks=3, probe={"record": str(tmp_path)}).finish()
     assert column(tmp_path / "run", "loss") == pytest.approx(column(alone, "loss"), rel=1e-3)

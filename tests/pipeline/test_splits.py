@@ -37,7 +37,9 @@ def assert_orderly(records, drafters):
     assert records[0]["weights"] and all(record["weights"] == records[0]["weights"] for record in records[:drafters])
 
 
-@pytest.mark.parametrize(("targets", "drafters"), [(1, 1), (1, 2), (1, 3), (2, 3), (5, 3)])
+@pytest.mark.parametrize(
+    ("targets", "drafters"), [(1, 1), (1, 2), (5, 3), *(pytest.param(n, 3, marks=pytest.mark.long) for n in (1, 2))]
+)
 def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_rows(targets, drafters, small, tmp_path):
     rows = {2: 3, 3: 2 if targets == 1 else 7}.get(drafters, 2)
     run = (*small, f"train.rows_per_step={rows}", "train.steps=8", "checkpoint.every=3", "evaluate.max_new_tokens=6")

@@ -83,7 +83,7 @@ def test_accepted_lengths_equal_those_of_the_authors_decoder(tmp_path, monkeypat
         tmp_path / "drafter", dtype=torch.float32
     )
     rounds = set()
-    for seed, (limit, stops) in enumerate([(30, []), (31, []), (2, []), (25, []), (40, [1]), (40, [0])]):
+    for seed, (limit, stops) in enumerate([(30, []), (31, []), (2, []), (25, []), (40, [1]), (40, [0])] * 2):
         prompt = (conversations([3 + 4 * seed], seed)[0][0] % 3).tolist()
         expected = authors.dflash_generate(theirs, model, torch.tensor([prompt]), limit, stops, return_stats=True)
         answer = decode_speculatively(model, ours, vocabulary, prompt, limit, stops, Sampler())
