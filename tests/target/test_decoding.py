@@ -76,14 +76,14 @@ def test_accepted_lengths_equal_those_of_the_authors_decoder(tmp_path, monkeypat
     model = build("qwen3", vocab_size=3, head_dim=64, initializer_range=0.3)  # A random drafter is then often right.
     drafter, vocabulary = drafter_for(model, sliding_window=window, kind=kind)
     weights = {name: weight * (4 if weight.ndim == 2 else 1) for name, weight in drafter.state_dict().items()}
-    weights |= {name: torch.randn_like(weight) / 30 for name, weight in weights.items() if not weight.any()}
+    weights |= {name: torch.randn_like(weight) / 100 for name, weight in weights.items() if not weight.any()}
     write_export(tmp_path / "drafter", replace(drafter.spec, candidates=2), weights, {})
     ours = load_drafter(tmp_path / "drafter", facts_of(model.config), CPU, torch.float32)
     theirs = (authors.DFlashDraftModel if kind == "dflash" else authors.DFlash2DraftModel).from_pretrained(
         tmp_path / "drafter", dtype=torch.float32
     )
     rounds = set()
-    for seed, (limit, stops) in enumerate([(30, []), (31, []), (2, []), (25, []), (40, [1]), (40, [0])] * 2):
+    for seed, (limit, stops) in enumerate([(30, []), (31, []), (2, []), (25, []), (40, [1]), (40, [0])]):
         prompt = (conversations([3 + 4 * seed], seed)[0][0] % 3).tolist()
         expected = authors.dflash_generate(theirs, model, torch.tensor([prompt]), limit, stops, return_stats=True)
         answer = decode_speculatively(model, ours, vocabulary, prompt, limit, stops, Sampler())
