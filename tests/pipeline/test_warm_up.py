@@ -57,6 +57,7 @@ def test_rows_of_any_contents_compile_nothing_more_and_give_the_eager_losses(col
         assert column(cold / job, "loss") == pytest.approx(eager, rel=1e-4)
 
 
+@pytest.mark.long
 def test_warmup_rebuilds_a_damaged_cache_without_weights_and_then_no_rank_misses(cold, varied, tiny_target, tmp_path):
     compiled = (*varied, "compile.enabled=true", f"compile.cache_dir={cold / 'cache'}")
     next((cold / "cache").rglob("*.so")).write_bytes(b"")
