@@ -23,11 +23,14 @@ MLP = ("gate_proj", "up_proj", "down_proj")
 def shard(model: Any, device: torch.device, group: dist.ProcessGroup) -> None:
     """Move this rank's share of each layer from host memory to `device`. Embedding and head stay whole."""
     mesh = DeviceMesh.from_group(group, device.type)
-    for layer in decoder_of(model).layers:
+    layers = decoder_of(model).layers
+    # A layer without keys of its own reads another's (Gemma 4), so then no layer may hold only a share of the heads.
+    own_keys = all(hasattr(block, "k_proj") for block in layers.modules() if hasattr(block, "q_proj"))
+    for layer in layers:
         for owner in list(layer.modules()):
             if isinstance(getattr(getattr(owner, "experts", None), "down_proj", None), nn.Parameter):
                 owner.experts = ExpertShare(owner.experts, group)
-        plan = _plan(layer, group.size())
+        plan = _plan(layer, group.size(), (ATTENTION, MLP) if own_keys else (MLP,))
         # Each rank read the same files, so it cuts its own share and nothing is sent.
         parallelize_module(layer, mesh, plan, src_data_rank=None)
         for linear in map(layer.get_submodule, plan):
@@ -35,7 +38,7 @@ def shard(model: Any, device: torch.device, group: dist.ProcessGroup) -> None:
     model.to(device)
 
 
-def _plan(layer: nn.Module, ranks: int) -> dict[str, ParallelStyle]:
+def _plan(layer: nn.Module, ranks: int, blocks: tuple[tuple[str, ...], ...]) -> dict[str, ParallelStyle]:
     linears = {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear)}
     # Right for any projection, fused ones included: split its outputs, and gather them at once.
     plan: dict[str, ParallelStyle] = {
@@ -45,7 +48,7 @@ def _plan(layer: nn.Module, ranks: int) -> dict[str, ParallelStyle]:
     }
     # Cheaper where it applies: the block works on its share throughout, and sums once at the end.
     for name, block in layer.named_modules():
-        for projections in (ATTENTION, MLP):
+        for projections in blocks:
             if all(f"{name}.{each}" in linears for each in projections) and _divides(block, projections, ranks):
                 plan |= {f"{name}.{each}": ColwiseParallel() for each in projections[:-1]}
                 plan[f"{name}.{projections[-1]}"] = RowwiseParallel()

@@ -36,7 +36,8 @@ def run_rank(rank, scratch, *folders):
 
 def test_two_ranks_hold_half_of_each_family_and_give_the_same_features_and_text(tmp_path):
     folders = [saved(family).name for family in FAMILIES]
-    env = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}", CUDA_VISIBLE_DEVICES="")
+    env = environment(CUDA_VISIBLE_DEVICES="")
+    env["PYTHONPATH"] += f":{ROOT / 'tests'}"
     ranks = [subprocess.Popen([sys.executable, __file__, rank, tmp_path, *folders], env=env) for rank in "01"]
     try:
         assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
