@@ -53,7 +53,7 @@ class Learner:
         # In the order in which the backward pass finishes them.
         start: list[nn.Module] = [drafter.fc, drafter.hidden_norm]
         ends = [child for child in drafter.children() if child not in (drafter.layers, *start)]
-        stages: list[list[nn.Module]] = [ends, *([layer] for layer in reversed(self.layers)), start]
+        stages: list[Any] = [ends, *([layer] for layer in reversed(self.layers)), start]
         self.gradients = [_flat_gradient(stage) for stage in stages]
         for module in drafter.modules():
             if isinstance(module, Projection):
