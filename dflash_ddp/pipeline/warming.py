@@ -94,7 +94,7 @@ def warm_up_fast_target(settings: Settings, device: torch.device) -> None:
     model, tokens = random_model(load_config(settings.target), 4, device), settings.data.row_tokens
     out = torch.empty(tokens, model.config.hidden_size, dtype=model.dtype, device=device)
     last = model.config.num_hidden_layers - 1
-    Target(model, [last], FastPath(tokens, settings.target.precision)).features(made_up_row(tokens), out)
+    Target(model, [last], FastPath(tokens, settings.target.precision)).features(made_up_row(1), out)
 
 
 def describe_warm_up(record: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from dflash_ddp.target.checking import (
     read_alone,
     tolerance,
 )
-from dflash_ddp.target.fast import FastLayers, FastPath
+from dflash_ddp.target.fast import USUAL_LENGTH, FastLayers, FastPath
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.packing import Packing, Unpackable
 from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped
@@ -103,11 +103,13 @@ def checked_target(
     assert samples, "the self-check needs a conversation"
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
-    in_fp8 = fast and fast.precision == "fp8"
+    first = fast
     # FP8's own error would hide a small fault, so the same layers are first held to the stock model without it.
-    target = Target(model, taps, FastPath(PACKED_SAMPLES * 256, compiled=False) if in_fp8 else fast)
+    if fast and fast.precision == "fp8":
+        first = FastPath(min(fast.row_tokens, 4 * USUAL_LENGTH), compiled=False)
+    target = Target(model, taps, first)
     target.hold_to(readings)
-    if in_fp8 and fast and target.fast:
+    if fast and target.fast and first is not fast:
         target.fast.follow(fast)
         target.hold_to(readings)
     if note := foreign_answers_note(readings):

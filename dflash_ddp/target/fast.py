@@ -21,6 +21,8 @@ from dflash_ddp.row import Row, to_device
 from dflash_ddp.target import kernels
 
 FAMILIES = ("llama", "qwen3", "qwen3_5_text")
+# fla tunes its kernels once, on the first row it sees. That one is mostly padding, which must look like real work.
+USUAL_LENGTH = 2048
 Matrix = Tensor | fp8.Scaled
 
 
@@ -147,9 +149,9 @@ class FastLayers:
         ]
 
     def features(self, row: Row, out: Tensor) -> None:
-        """A row shorter than the compiled shape is padded; padding is read as one more conversation."""
+        """A row shorter than the compiled shape is padded; padding is read as more conversations."""
         (to_attention, to_delta_rule, onward), eps, tokens = self.graphs, self.config.rms_norm_eps, self.path.row_tokens
-        lengths = [length for length in (*row.lengths, tokens - row.tokens) if length]
+        lengths = [*row.lengths, *(min(USUAL_LENGTH, tokens - at) for at in range(row.tokens, tokens, USUAL_LENGTH))]
         on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         token_ids = to_device(F.pad(row.token_ids[: row.tokens], (0, tokens - row.tokens)), out.device)
         position = to_device(torch.cat([torch.arange(length) for length in lengths]), out.device)
