@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 16  # The kernels need the inner and the output size to be multiples of this.
+_MANTISSA = 2**23 - 1  # a float32's
 
 
 class Scaled(NamedTuple):
@@ -22,7 +23,9 @@ class Scaled(NamedTuple):
 def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn) -> Scaled:
     """Scales are powers of two, so dividing by them rounds nothing, in any dtype."""
     largest = x.abs().amax(-1, keepdim=True) if by_row else x.abs().amax()
-    scale = (largest.float().clamp_min(1e-20) / torch.finfo(dtype).max).log2().ceil().exp2()
+    # Rounded up on the bits. Compiled kernels work a scale out again for every entry, where log2 and exp2 would show.
+    bits = (largest.float().clamp_min(1e-20) / torch.finfo(dtype).max).view(torch.int32)
+    scale = ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
     return Scaled((x * scale.reciprocal().to(x.dtype)).to(dtype), scale)
 
 
@@ -46,17 +49,24 @@ def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, fast: bool = True) -> Tenso
 
 
 class TrainedLinear(torch.autograd.Function):
-    """x @ weight.T with all three products in FP8. Gradients take the format with the wider range."""
+    """x @ weight.T for each weight, with all three products in FP8. Gradients take the format with the wider range."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        inputs, weights = cast(x), cast(weight)
-        ctx.save_for_backward(*inputs.transposed(), *weights.transposed())
-        return matmul(inputs, weights, x.dtype)
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        data, scale = cast(x)
+        # A copy is one thing that the compiler does not recompute: it would read the wide x again in the backward pass.
+        kept = Scaled(data.new_empty(data.T.shape).copy_(data.T), scale)
+        inputs, casts = kept.transposed(), [cast(weight) for weight in weights]
+        ctx.save_for_backward(*kept, *(part for each in casts for part in each.transposed()))
+        return tuple(matmul(inputs, each, x.dtype) for each in casts)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor]:
-        saved, slopes = ctx.saved_tensors, cast(slope.contiguous(), dtype=torch.float8_e5m2)
-        inputs, weights = Scaled(saved[0], saved[1]), Scaled(saved[2], saved[3])
-        of_x = matmul(slopes, weights, slope.dtype, fast=False) if ctx.needs_input_grad[0] else None
-        return of_x, matmul(slopes.transposed(), inputs, torch.float32, fast=False)
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *weights = map(Scaled, ctx.saved_tensors[::2], ctx.saved_tensors[1::2])
+        casts, of_x = [cast(slope.contiguous(), dtype=torch.float8_e5m2) for slope in slopes], None
+        if ctx.needs_input_grad[0]:
+            parts = [
+                matmul(each, weight, slopes[0].dtype, fast=False) for each, weight in zip(casts, weights, strict=True)
+            ]
+            of_x = sum(parts[1:], parts[0])
+        return of_x, *(matmul(each.transposed(), inputs, torch.float32, fast=False) for each in casts)

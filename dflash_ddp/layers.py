@@ -1,7 +1,20 @@
-"""Arithmetic that the drafter and the fast target have in common."""
+"""Arithmetic that the drafter and the fast target have in common, and how both compile it."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_INDUCTOR: dict[str, Any] = {
+    "use_fast_math": True,  # The GPU's own exp, good to about 1e-6. The library's makes the head's kernels slow.
+    "realize_reads_threshold": 6,  # Or the rotary's gradient is written out in float32.
+}
+
+
+def graph(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    """Compiled whole and for one shape, so that nothing falls back to eager code unseen."""
+    return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR) if compiled else function
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -14,5 +27,6 @@ def rotate(x: Tensor, table: Tensor) -> Tensor:
     (cos, sin), pairs = table, table.shape[-1]
     if 2 * pairs < x.shape[-1]:
         return torch.cat([rotate(x[..., : 2 * pairs], table), x[..., 2 * pairs :]], -1)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+    # With no concatenation, so that it compiles into one kernel with the norm before it.
+    halves, sign = x.unflatten(-1, (2, pairs)), torch.arange(-1, 2, 2, device=x.device)[:, None]
+    return (halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * sign)).flatten(-2).to(x.dtype)

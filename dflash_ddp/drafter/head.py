@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_ddp import fp8
+from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.losses import dpace_weights, objective
 from dflash_ddp.vocabulary import Vocabulary, soft_cap
 
 Slots = dict[str, Tensor]  # each [blocks, drafts, ...]
-GROUP = 512  # of tokens, in the search for the likeliest
 
 
 @dataclass(frozen=True)
@@ -36,19 +35,17 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots,
     """
     flat, frozen = {name: each.flatten(0, 1) for name, each in slots.items()}, head.student
     hidden, dtype = flat["hidden"], frozen.head.dtype
-    if head.in_fp8 is None:
-        raw = hidden @ frozen.head.T
-    else:
-        raw = fp8.matmul(fp8.cast(hidden, by_row=True), head.in_fp8[0], dtype)
+    raw = hidden @ frozen.head.T if head.in_fp8 is None else fp8.matmul(fp8.cast(hidden), head.in_fp8[0], dtype)
     logits = soft_cap(raw.float() * frozen.logit_scale, frozen.logit_cap)
     if markov is not None:
         logits = logits + flat["code"] @ markov.T
-    log_p = _log_softmax(head.teacher.logits(flat["teacher"])) if "teacher" in flat else None
-    loss, slope, overlap = objective(head.loss, _log_softmax(logits), log_p, flat["label"])
+    ours = Grouped.of(logits)
+    log_p = Grouped.of(head.teacher.logits(flat["teacher"])).log_softmax() if "teacher" in flat else None
+    loss, slope, overlap = objective(head.loss, ours.log_softmax(), log_p, flat["label"])
 
     valid = slots["valid"]
     weight = (dpace_weights(loss.view_as(valid), valid) if head.loss == "dpace" else valid * head.decay).view(-1, 1)
-    result = {"loss": loss[:, 0], "weight": weight[:, 0], "likeliest": likeliest(logits, head.candidates)}
+    result = {"loss": loss[:, 0], "weight": weight[:, 0], "likeliest": ours.likeliest(head.candidates)}
     if frozen.logit_cap is not None:
         slope = slope * (1 - (logits / frozen.logit_cap).square())
     if head.in_fp8 is not None:
@@ -64,20 +61,6 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots,
     if overlap is not None and head.with_overlap:
         result["overlap"] = overlap[:, 0]
     return {name: each.unflatten(0, valid.shape) for name, each in result.items()}, of_markov
-
-
-def _log_softmax(logits: Tensor) -> Tensor:
-    return logits - logits.logsumexp(-1, keepdim=True)
-
-
-def likeliest(logits: Tensor, count: int) -> Tensor:
-    """[slots, count]. They lie in the `count` groups with the best maxima, so only a small part is ever sorted."""
-    if count == 1:
-        return logits.argmax(1, keepdim=True)
-    grouped = F.pad(logits, (0, -logits.shape[1] % GROUP), value=-torch.inf).unflatten(1, (-1, GROUP))
-    groups = grouped.amax(-1).topk(min(count, grouped.shape[1])).indices
-    tokens = (groups[..., None] * GROUP + torch.arange(GROUP, device=logits.device)).flatten(1)
-    return tokens.gather(1, grouped.flatten(1).gather(1, tokens).topk(count).indices)
 
 
 def chunk_blocks(blocks: int, drafts: int, vocab_size: int, device: torch.device) -> int:

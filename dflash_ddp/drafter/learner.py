@@ -1,6 +1,7 @@
 """Forward and backward of one row. Training, validation, the warm-up and the benchmarks all run this."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -15,6 +16,7 @@ from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selecto
 from dflash_ddp.drafter.mask import Mask, layer_masks
 from dflash_ddp.drafter.model import Drafter, Layer, Projection, rotary_table
 from dflash_ddp.drafter.totals import row_totals, totals_size
+from dflash_ddp.layers import graph
 from dflash_ddp.row import Row, to_device
 from dflash_ddp.vocabulary import Vocabulary, soft_cap
 
@@ -59,10 +61,7 @@ class Learner:
             if isinstance(module, Projection):
                 module.in_fp8 = train.precision == "fp8"
         self.read_vocabulary()
-
-        def prepared(function: Any) -> Callable[..., Any]:
-            return torch.compile(function, dynamic=False, fullgraph=True) if compiled else function
-
+        prepared = partial(graph, compiled=compiled)
         self._context, self._layer, self._drafts = map(prepared, (Drafter.context, run_layer, Drafter.drafts))
         self._score_chunk, self._added_loss = prepared(score_chunk), prepared(added_loss)
         # flex_attention has no backward on a CPU, and is fast only when compiled.

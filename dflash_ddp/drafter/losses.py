@@ -14,8 +14,9 @@ def objective(name: str, log_q: Tensor, log_p: Tensor | None, label: Tensor) -> 
     `log_q` is the drafter's distribution and `log_p` the target's. Compiling drops whatever `name` does not use.
     """
     q = log_q.exp()
-    is_label = torch.arange(q.shape[1], device=label.device) == label[:, None]
-    ce, ce_slope = -log_q.gather(1, label[:, None]), q - is_label.float()
+    is_label = torch.arange(q.shape[1], device=label.device, dtype=torch.int32) == label[:, None].int()
+    # A sum rather than a look-up: the slope then joins its kernel, which reads each slot's own numbers only once.
+    ce, ce_slope = -torch.where(is_label, log_q, 0).sum(1, True), q - is_label.float()
     if log_p is None:
         return ce, ce_slope, None
     p = log_p.exp()

@@ -20,6 +20,7 @@ SMALL_TILES = {
 class Mask(NamedTuple):
     visible: BlockMask | Tensor
     tiles: Any = None  # options for flex_attention's kernels
+    gap: int = 0  # unseen keys between context and slots, so that the slots start a tile and no tile is ragged
 
 
 class Spans(NamedTuple):
@@ -40,11 +41,14 @@ def layer_masks(
     spec: DrafterSpec, anchor: Tensor, start: Tensor, context_tokens: int, block_size: int, sparse: bool
 ) -> list[Mask]:
     """One for each layer. `anchor` and `start` are [blocks]: where each block and its conversation begin."""
-    keys, masks = context_tokens + len(anchor) * block_size, {}
+    gap = -context_tokens % TILE if sparse else 0
+    keys, masks = context_tokens + gap + len(anchor) * block_size, {}
     for window in set(spec.windows):
         causal = window is not None if spec.causal is None else spec.causal
-        spans = visible_spans(anchor, start, context_tokens, block_size, window, causal)
-        masks[window] = Mask(block_mask(spans, keys), tiles(anchor.device)) if sparse else Mask(dense_mask(spans, keys))
+        spans = visible_spans(anchor, start, context_tokens + gap, block_size, window, causal)
+        masks[window] = (
+            Mask(block_mask(spans, keys), tiles(anchor.device), gap) if sparse else Mask(dense_mask(spans, keys))
+        )
     return [masks[window] for window in spec.windows]
 
 

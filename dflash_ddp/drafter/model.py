@@ -1,8 +1,11 @@
 """The drafter. Parameter names are those of the export. The three kinds are this one model, with parts left out.
 
 Weights are cast to their input's dtype where they are used, so float32 masters compute in bf16 with no second copy
-to keep in step. Projections of the same input are joined in that cast, and run as one matmul.
+to keep in step. Only the narrow key and value projections are joined: splitting a wide product again costs the
+backward pass more than the joint matmul saves.
 """
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,11 +26,12 @@ class Projection(nn.Linear):
         super().__init__(inputs, outputs, bias=False)
 
 
-def project(x: Tensor, *projections: Projection) -> Tensor:
-    in_fp8 = projections[0].in_fp8
-    weights = [each.weight if in_fp8 else each.weight.to(x.dtype) for each in projections]
-    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-    return fp8.TrainedLinear.apply(x, weight) if in_fp8 else F.linear(x, weight)
+def project(x: Tensor, *groups: list[Projection]) -> Sequence[Tensor]:
+    """One matmul for each group."""
+    in_fp8 = groups[0][0].in_fp8
+    casts = [[each.weight if in_fp8 else each.weight.to(x.dtype) for each in group] for group in groups]
+    weights = [torch.cat(group) if len(group) > 1 else group[0] for group in casts]
+    return fp8.TrainedLinear.apply(x, *weights) if in_fp8 else [F.linear(x, weight) for weight in weights]
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
@@ -49,7 +53,7 @@ class Norm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
-        self.head_size, self.heads = spec.head_size, [spec.heads, spec.kv_heads, spec.kv_heads]
+        self.head_size = spec.head_size
         self.q_proj = Projection(spec.hidden_size, spec.heads * spec.head_size)
         self.k_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
         self.v_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
@@ -59,20 +63,24 @@ class Attention(nn.Module):
 
     def keys_values(self, context: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """Each [tokens, kv_heads, head_size]. Context and slots go through the same weights."""
-        key, value = project(context, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_size)).chunk(2, 1)
-        return rotate(self.k_norm(key), table), value
+        return self._split(project(context, [self.k_proj, self.v_proj])[0], table)
 
     def forward(self, x: Tensor, table: Tensor, context: tuple[Tensor, Tensor], mask: Mask) -> Tensor:
-        joined = project(x, self.q_proj, self.k_proj, self.v_proj).unflatten(-1, (-1, self.head_size))
-        query, key, value = joined.split(self.heads, 1)
-        query, key = rotate(self.q_norm(query), table), rotate(self.k_norm(key), table)
-        key, value = torch.cat([context[0], key]), torch.cat([context[1], value])
+        query, joined = project(x, [self.q_proj], [self.k_proj, self.v_proj])
+        query = rotate(self.q_norm(query.unflatten(-1, (-1, self.head_size))), table)
+        key, value = self._split(joined, table)
+        gap = x.new_zeros(mask.gap, *context[0].shape[1:])
+        key, value = torch.cat([context[0], gap, key]), torch.cat([context[1], gap, value])
         query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
         if isinstance(mask.visible, BlockMask):
             mixed = flex_attention(query, key, value, None, mask.visible, enable_gqa=True, kernel_options=mask.tiles)
         else:
             mixed = F.scaled_dot_product_attention(query, key, value, mask.visible, enable_gqa=True)
-        return project(mixed[0].transpose(0, 1).flatten(1), self.o_proj)
+        return project(mixed[0].transpose(0, 1).flatten(1), [self.o_proj])[0]
+
+    def _split(self, joined: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = joined.unflatten(-1, (-1, self.head_size)).chunk(2, 1)
+        return rotate(self.k_norm(key), table), value
 
 
 class MLP(nn.Module):
@@ -83,8 +91,8 @@ class MLP(nn.Module):
         self.down_proj = Projection(spec.mlp_size, spec.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, -1)
-        return project(F.silu(gate) * up, self.down_proj)
+        gate, up = project(x, [self.gate_proj], [self.up_proj])
+        return project(F.silu(gate) * up, [self.down_proj])[0]
 
 
 class Layer(nn.Module):
@@ -135,7 +143,7 @@ class Drafter(nn.Module):
 
     def context(self, features: Tensor) -> Tensor:
         """[tokens, taps * hidden] to the [tokens, hidden] that every layer reads. Further columns are not for it."""
-        return self.hidden_norm(project(features[:, : self.spec.feature_size], self.fc))
+        return self.hidden_norm(project(features[:, : self.spec.feature_size], [self.fc])[0])
 
     def block_tokens(self, anchor_token: Tensor, slots: int) -> Tensor:
         """[blocks] to [blocks, slots]: each anchor, then mask tokens."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dflash_ddp import fp8
 from dflash_ddp.config import Settings
-from dflash_ddp.layers import rms_norm, rotate
+from dflash_ddp.layers import graph, rms_norm, rotate
 from dflash_ddp.row import Row, to_device
 from dflash_ddp.target import kernels
 
@@ -65,7 +65,8 @@ class Attention(NamedTuple):
 
 class DeltaNet(NamedTuple):
     norm: Tensor
-    qkvz: Matrix
+    qkv: Matrix
+    gate: Matrix
     ab: Tensor  # too small, and too sensitive, for FP8
     conv: Tensor  # [lag, channels]
     decay: Tensor
@@ -98,7 +99,7 @@ def before_attention(x: Tensor, table: Tensor, w: Attention, eps: float) -> tupl
 
 def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> tuple[Tensor, ...]:
     normed, channels = rms_norm(x, w.norm, eps), w.conv.shape[1]
-    projected, (a, b) = linear(normed, w.qkvz), (normed @ w.ab.T).chunk(2, 1)
+    projected, (a, b) = linear(normed, w.qkv), (normed @ w.ab.T).chunk(2, 1)
     key_size = w.keys[0] * w.keys[1]
 
     def convolved(start: int, end: int, heads: tuple[int, int]) -> Tensor:
@@ -113,7 +114,7 @@ def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> t
     query, key = ((each * torch.rsqrt(each.square().sum(-1, True) + 1e-6)).to(x.dtype) for each in (query, key))
     value = convolved(2 * key_size, channels, w.values).to(x.dtype)
     log_decay = w.decay * F.softplus(a.float() + w.decay_bias)
-    return query, key, value, log_decay, b.sigmoid(), projected[:, channels:].unflatten(1, w.values)
+    return query, key, value, log_decay, b.sigmoid(), linear(normed, w.gate).unflatten(1, w.values)
 
 
 def after_mixing(x: Tensor, mixed: Tensor, gate: Tensor | None, w: Rest, eps: float) -> Tensor:
@@ -125,7 +126,7 @@ def after_mixing(x: Tensor, mixed: Tensor, gate: Tensor | None, w: Rest, eps: fl
 
 
 def _in_fp8(weights: Any) -> Any:
-    matrices = {"qkv", "qkvz", "out", "gate_up", "down"} & set(weights._fields)
+    matrices = {"qkv", "gate", "out", "gate_up", "down"} & set(weights._fields)
     return weights._replace(**{name: fp8.cast(getattr(weights, name), by_row=True) for name in sorted(matrices)})
 
 
@@ -143,10 +144,7 @@ class FastLayers:
         self.path = path
         for index, layer in enumerate(self.layers if path.precision == "fp8" else []):
             self.layers[index] = tuple(map(_in_fp8, layer))
-        self.graphs: list[Any] = [
-            torch.compile(graph, dynamic=False, fullgraph=True) if path.compiled else graph
-            for graph in (before_attention, before_delta_rule, after_mixing)
-        ]
+        self.graphs = [graph(each, path.compiled) for each in (before_attention, before_delta_rule, after_mixing)]
 
     def features(self, row: Row, out: Tensor) -> None:
         """A row shorter than the compiled shape is padded; padding is read as more conversations."""
@@ -184,7 +182,8 @@ class FastLayers:
             out, mixed_norm = net.out_proj, net.norm.weight.detach().float()
             mixer = DeltaNet(
                 norm=gain(layer.input_layernorm),
-                qkvz=joined(net.in_proj_qkv, net.in_proj_z),
+                qkv=joined(net.in_proj_qkv),
+                gate=joined(net.in_proj_z),
                 ab=joined(net.in_proj_a, net.in_proj_b),
                 conv=net.conv1d.weight.detach()[:, 0].T.flip(0).float().contiguous(),
                 decay=-net.A_log.detach().float().exp(),

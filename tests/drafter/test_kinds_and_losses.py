@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from dflash_ddp.config.training import TrainSettings
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.exporting import serving_config, write_export
-from dflash_ddp.drafter.head import Head, in_chunks, likeliest, score_chunk
+from dflash_ddp.drafter.head import Head, in_chunks, score_chunk
+from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.drafter.totals import Totals, row_totals
@@ -53,7 +54,8 @@ def test_chunked_loss_and_its_gradient_equal_the_plain_form(loss, blocks, size, 
 def test_the_search_by_groups_finds_the_likeliest_tokens(vocabulary, count, seed):
     logits = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
     logits[0, :20] += 9  # All in one group.
-    assert likeliest(logits, count).equal(logits.topk(count).indices)
+    assert Grouped.of(logits).likeliest(count).equal(logits.topk(count).indices)
+    torch.testing.assert_close(Grouped.of(logits).log_softmax(), logits.log_softmax(-1))
 
 
 @pytest.mark.parametrize(("kind", "loss"), [("dflash", "ce"), ("dflash", "dpace"), ("dspark", "dspark")])

@@ -89,7 +89,8 @@ def test_eight_nccl_ranks_on_shared_cards_learn_as_one_process_does(varied, tmp_
     gpu = (*gpu, f"compile.cache_dir={tmp_path / 'cache'}")
     probe = {"record": str(tmp_path), "slow_rank": 1, "slow_s": 0.05}
     print(Launched(tmp_path / "split", *gpu, "checkpoint.every=5", "evaluate.prompts=4", ranks=8, probe=probe).finish())
-    Launched(tmp_path / "alone", *gpu, ranks=1).finish()
+    # Through the probe too: inductor's keys differ once the main script itself has imported torch.
+    Launched(tmp_path / "alone", *gpu, ranks=1, probe={}).finish()
     ranks, losses = startup(tmp_path / "split"), column(tmp_path / "split", "loss")
     print(ranks, losses, column(tmp_path / "alone", "loss"))
     assert {(rank["backend"], rank["device"]) for rank in ranks} == {("nccl", "cuda:0")}
