@@ -98,17 +98,17 @@ class Learner:
         `features` is [row_tokens, taps * hidden], then the target's last state where the loss needs it. Validation
         passes `backward=False`, and so runs the very graphs that training does.
         """
-        spec, real_blocks = self.spec, int(blocks.valid.any(1).sum())
-        blocks = Blocks(**{name: to_device(tensor, self.device) for name, tensor in vars(blocks).items()})
         # A row with a non-finite feature gets weight 0. The choice stays on the device, so nothing waits for it.
         finite = torch.stack(features.aminmax()).isfinite().all()
-        features.masked_fill_(~finite, 0)
+        features.view(torch.int32).masked_fill_(~finite, 0)  # Wider entries are filled faster.
+        context = self._context(self.drafter, features)  # First, so that the card works while the host makes the masks.
 
+        spec, real_blocks = self.spec, int(blocks.valid.any(1).sum())
+        blocks = Blocks(**{name: to_device(tensor, self.device) for name, tensor in vars(blocks).items()})
         positions = (blocks.anchor - blocks.start)[:, None] + torch.arange(spec.block_size, device=self.device)
         table = rotary_table(positions.flatten(), spec)
         context_table = rotary_table(to_device(row.position, self.device), spec)
         masks = layer_masks(spec, blocks.anchor, blocks.start, len(features), spec.block_size, self._sparse)
-        context = self._context(self.drafter, features)
         shared_context = _cut(context)
         slots = _cut(self.vocabulary.embed(self.drafter.block_tokens(blocks.previous[:, 0], spec.block_size)))
         passes = [(context, shared_context)]
