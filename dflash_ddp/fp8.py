@@ -22,9 +22,11 @@ class Scaled(NamedTuple):
 
 def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn) -> Scaled:
     """Scales are powers of two, so dividing by them rounds nothing, in any dtype."""
-    largest = x.abs().amax(-1, keepdim=True) if by_row else x.abs().amax()
+    # In float32: in bf16 one compiled kernel would see it rounded and another not, and their scales could differ.
+    size = x.abs().float()
+    largest = size.amax(-1, keepdim=True) if by_row else size.amax()
     # Rounded up on the bits. Compiled kernels work a scale out again for every entry, where log2 and exp2 would show.
-    bits = (largest.float().clamp_min(1e-20) / torch.finfo(dtype).max).view(torch.int32)
+    bits = (largest.clamp_min(1e-20) / torch.finfo(dtype).max).view(torch.int32)
     scale = ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
     return Scaled((x * scale.reciprocal().to(x.dtype)).to(dtype), scale)
 

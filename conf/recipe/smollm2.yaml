@@ -21,4 +21,5 @@ train:
 checkpoint:
   every: 50
 evaluate:
+  prompts: 10
   max_new_tokens: 48

@@ -6,6 +6,7 @@ from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 
 from dflash_ddp import fp8
 from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.layers import graph
 
 
 def error(ours, theirs):
@@ -21,6 +22,15 @@ def test_a_product_by_row_is_not_spoilt_by_one_huge_token():
     by_tensor = fp8.matmul(fp8.cast(x), fp8.cast(weight), torch.float32)
     assert not by_row[1].any()
     assert 0.01 < error(by_row[2:], x[2:] @ weight.T) < 0.05 < 0.5 < error(by_tensor[2:], x[2:] @ weight.T)
+
+
+@pytest.mark.gpu
+def test_compiled_kernels_agree_on_a_scale_that_rounding_would_halve():
+    x = torch.full((4096, 64), 448.0, dtype=torch.bfloat16, device="cuda")
+    weight = fp8.cast(torch.ones(32, 64, device="cuda"), by_row=True)
+    gain = torch.linspace(0.99, 1.01, 4096, device="cuda")[:, None]  # Some rows round down to the format's largest.
+    product = graph(lambda x: fp8.matmul(fp8.cast((x * gain).bfloat16(), by_row=True), weight, x.dtype), compiled=True)
+    torch.testing.assert_close(product(x).float(), (x * gain).sum(1, True).expand(-1, 32), rtol=0.08, atol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
