@@ -13,7 +13,7 @@ warmup: $(READY)
 	$(PYTHON) -m dflash_ddp.warmup $(ARGS)
 
 test: $(READY)
-	$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(READY)
 	$(PYTHON) -m pytest -m long $(ARGS)
