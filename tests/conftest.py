@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 from tiny import make_chats, make_target
@@ -39,6 +41,13 @@ def no_graphs_from_other_tests(request):
         import torch
 
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_collecting_of_older_objects():
+    """Every run ends with a collection, which would spend a second on the objects of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,7 +33,7 @@ def test_slow_preparation_and_one_nan_row_do_not_end_the_run(small, tmp_path):
     ("probe", "said"),
     [
         ({"hang_rank": 1}, r"Rank 1 \(target, computing row 2\) has been stuck"),
-        ({"hang_rank": 0}, r"Rank 0 \(drafter, training on row 2\) has been stuck"),
+        pytest.param({"hang_rank": 0}, r"Rank 0 \(drafter, training on row 2\) has been stuck", marks=pytest.mark.long),
         ({"broken_link": 1}, r"link from rank 1 to rank 0.*NCCL_P2P_DISABLE=1"),
         ({"oom_rank": 0}, r"Rank 0 \(drafter, .*out of memory.*train\.anchors_per_row"),
     ],
@@ -93,7 +93,7 @@ def test_eight_nccl_ranks_end_at_a_fault_and_resume(fault, small, tmp_path):
     assert column(tmp_path / "run", "tokens") == reference
 
 
-@pytest.mark.parametrize(("kills", "ranks", "steps"), [(3, 3, 16), pytest.param(20, 4, 150, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("kills", "ranks", "steps"), [(3, 2, 16), pytest.param(20, 4, 150, marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_random_kills_end_with_the_weights_of_an_unbroken_run(kills, ranks, steps, small, tmp_path):
     """One torchrun with --max-restarts, so the job comes back by itself each time."""

@@ -38,7 +38,8 @@ def assert_orderly(records, drafters):
 
 
 @pytest.mark.parametrize(
-    ("targets", "drafters"), [(1, 1), (1, 2), (5, 3), *(pytest.param(n, 3, marks=pytest.mark.long) for n in (1, 2))]
+    ("targets", "drafters"),
+    [(5, 3), *(pytest.param(*split, marks=pytest.mark.long) for split in [(1, 1), (1, 2), (1, 3), (2, 3)])],
 )
 def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_rows(targets, drafters, small, tmp_path):
     rows = {2: 3, 3: 2 if targets == 1 else 7}.get(drafters, 2)

@@ -33,6 +33,7 @@ def test_each_family_trains_over_two_ranks(family, tiny_chats, tmp_path):
     assert_trained_and_decoded(tmp_path, output)
 
 
+@pytest.mark.long
 def test_a_target_over_two_ranks_gives_the_same_losses_as_on_one(tiny_chats, tmp_path):
     hybrid = keys("qwen3_5_moe", tiny_chats)
     one, two = train_here(tmp_path / "one", *hybrid), tmp_path / "two"
