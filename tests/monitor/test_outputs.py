@@ -125,9 +125,9 @@ def test_wandb_and_mlflow_go_on_with_the_same_run(small, tmp_path, monkeypatch):
     folder = train_here(tmp_path / "run", *small, "train.steps=2", "monitor.trackers=[wandb,mlflow]")
     train_here(folder, "train.steps=4")
     assert "failed" not in (folder / "train.log").read_text()
-    assert [path.name.split("-")[-1] for path in folder.glob("wandb/offline-run-*")] == [
-        (folder / ".wandb_run").read_text()
-    ] * 2
+    # The file is named by the run alone; its folder gains a suffix when two starts fall in one second.
+    records = [path.name for path in folder.glob("wandb/offline-run-*/*.wandb")]
+    assert records == [f"run-{(folder / '.wandb_run').read_text()}.wandb"] * 2
     history = mlflow.MlflowClient().get_metric_history((folder / ".mlflow_run").read_text(), "loss")
     assert [metric.step for metric in history] == [1, 2, 3, 4]
 
