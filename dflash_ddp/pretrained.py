@@ -30,8 +30,12 @@ class TargetFacts:
     logit_cap: float | None = None
 
 
+def _name(target: TargetSettings) -> str:
+    return str(Path(target.name).expanduser()) if target.name.startswith("~/") else target.name
+
+
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
-    name = str(Path(target.name).expanduser()) if target.name.startswith("~/") else target.name
+    name = _name(target)
     try:
         return loader.from_pretrained(
             name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
@@ -41,7 +45,7 @@ def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
 
 
 def _remedy(error: Exception, path: Path) -> str:
-    reason = str(error).strip().partition("\n")[0]
+    reason = " ".join(str(error).strip().partition("\n\n")[0].split())
     if "trust_remote_code" in str(error):
         return "It needs Python code of its own. Read that code, then set target.trust_remote_code=true to run it."
     if isinstance(error, SafetensorError):
@@ -57,6 +61,9 @@ def load_tokenizer(target: TargetSettings) -> Any:
     from transformers import AutoTokenizer
 
     load_config(target)  # A wrong name gets a clearer message there.
+    folder = Path(_name(target))
+    if folder.is_dir() and not any(folder.glob("tokenizer*")):  # For some families transformers makes up an empty one.
+        raise UserError(f"target.name={target.name} has no tokenizer; save the model's tokenizer to that folder too.")
     return from_pretrained(AutoTokenizer, target)
 
 

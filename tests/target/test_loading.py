@@ -20,7 +20,7 @@ from tiny import make_tokenizer
 
 from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import load_facts
+from dflash_ddp.pretrained import from_pretrained, load_facts, load_tokenizer
 from dflash_ddp.target.engines import serving_notes
 from dflash_ddp.target.loading import load_model, stop_token_ids
 
@@ -75,6 +75,21 @@ def test_a_model_of_another_kind_is_refused_by_name(tmp_path):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no config\.json"):
         load_facts(TargetSettings(name=str(tmp_path)))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_a_folder_saved_without_its_tokenizer_is_refused(tmp_path, model_type):
+    with pytest.raises(UserError, match="has no tokenizer"):
+        load_tokenizer(described(tmp_path, model_type))
+
+
+def test_a_reason_of_several_lines_is_given_whole():
+    class Loader:
+        def from_pretrained(*_, **__):
+            raise ValueError("It needs one of: \n(1) this, \n(2) that.\n\nGeneral advice.")
+
+    with pytest.raises(UserError, match=r"It needs one of: \(1\) this, \(2\) that\.$"):
+        from_pretrained(Loader, TargetSettings(name="some/model"))
 
 
 def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
