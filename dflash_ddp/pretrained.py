@@ -9,6 +9,8 @@ from safetensors import SafetensorError
 from dflash_ddp.config.target import TargetSettings
 from dflash_ddp.errors import UserError
 
+_NO_TOKENIZER = "It has no tokenizer that transformers can read; save the model's tokenizer to that folder too."
+
 
 @dataclass(frozen=True)
 class TargetFacts:
@@ -30,12 +32,8 @@ class TargetFacts:
     logit_cap: float | None = None
 
 
-def _name(target: TargetSettings) -> str:
-    return str(Path(target.name).expanduser()) if target.name.startswith("~/") else target.name
-
-
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
-    name = _name(target)
+    name = str(Path(target.name).expanduser()) if target.name.startswith("~/") else target.name
     try:
         return loader.from_pretrained(
             name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
@@ -52,6 +50,8 @@ def _remedy(error: Exception, path: Path) -> str:
         return f"A weights file is damaged or cut short ({reason}); download or copy it again."
     if path.is_dir() and not (path / "config.json").is_file():
         return "The folder has no config.json; give the one that save_pretrained wrote."
+    if "instantiate the backend tokenizer" in reason:
+        return f"{_NO_TOKENIZER} {reason}"
     if isinstance(error, OSError) and not path.is_dir():
         return f"It is not a folder, and the hub did not supply it: {reason}"
     return reason
@@ -61,10 +61,10 @@ def load_tokenizer(target: TargetSettings) -> Any:
     from transformers import AutoTokenizer
 
     load_config(target)  # A wrong name gets a clearer message there.
-    folder = Path(_name(target))
-    if folder.is_dir() and not any(folder.glob("tokenizer*")):  # For some families transformers makes up an empty one.
-        raise UserError(f"target.name={target.name} has no tokenizer; save the model's tokenizer to that folder too.")
-    return from_pretrained(AutoTokenizer, target)
+    tokenizer = from_pretrained(AutoTokenizer, target)
+    if len(tokenizer) == len(tokenizer.added_tokens_decoder):  # For some families transformers makes up an empty one.
+        raise UserError(f"target.name={target.name} cannot be loaded. {_NO_TOKENIZER}")
+    return tokenizer
 
 
 def load_config(target: TargetSettings) -> Any:

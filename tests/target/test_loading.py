@@ -77,10 +77,19 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         load_facts(TargetSettings(name=str(tmp_path)))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
-def test_a_folder_saved_without_its_tokenizer_is_refused(tmp_path, model_type):
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text"])
+@pytest.mark.parametrize("with_settings", [False, True])
+def test_a_folder_saved_without_its_tokenizer_is_refused(tmp_path, model_type, with_settings):
+    if with_settings:
+        (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     with pytest.raises(UserError, match="has no tokenizer"):
         load_tokenizer(described(tmp_path, model_type))
+
+
+def test_a_tokenizer_saved_as_vocabulary_and_merges_is_read(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}')
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
+    assert load_tokenizer(described(tmp_path, "qwen3")).encode("aba") == [2, 0]
 
 
 def test_a_reason_of_several_lines_is_given_whole():
