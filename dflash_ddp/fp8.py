@@ -55,11 +55,10 @@ class TrainedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        data, scale = cast(x)
-        # A copy is one thing that the compiler does not recompute: it would read the wide x again in the backward pass.
-        kept = Scaled(data.new_empty(data.T.shape).copy_(data.T), scale)
-        inputs, casts = kept.transposed(), [cast(weight) for weight in weights]
-        ctx.save_for_backward(*kept, *(part for each in casts for part in each.transposed()))
+        # A copy is one thing that the compiler does not recompute: the backward pass would read the originals again.
+        kept = [Scaled(data.new_empty(data.T.shape).copy_(data.T), scale) for data, scale in map(cast, (x, *weights))]
+        ctx.save_for_backward(*(part for each in kept for part in each))
+        inputs, *casts = (each.transposed() for each in kept)
         return tuple(matmul(inputs, each, x.dtype) for each in casts)
 
     @staticmethod

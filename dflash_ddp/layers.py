@@ -12,9 +12,9 @@ _INDUCTOR: dict[str, Any] = {
 }
 
 
-def graph(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+def graph(function: Callable[..., Any], compiled: bool, **options: Any) -> Callable[..., Any]:
     """Compiled whole and for one shape, so that nothing falls back to eager code unseen."""
-    return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR) if compiled else function
+    return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR | options) if compiled else function
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

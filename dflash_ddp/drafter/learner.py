@@ -14,7 +14,8 @@ from dflash_ddp.drafter.blocks import Blocks, draw_anchors, place_blocks
 from dflash_ddp.drafter.head import Head, Slots, chunk_blocks, in_chunks, score_chunk
 from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selector_loss
 from dflash_ddp.drafter.mask import Mask, layer_masks
-from dflash_ddp.drafter.model import Drafter, Layer, Projection, rotary_table
+from dflash_ddp.drafter.model import Drafter, Layer, rotary_table
+from dflash_ddp.drafter.projection import Projection
 from dflash_ddp.drafter.totals import row_totals, totals_size
 from dflash_ddp.layers import graph
 from dflash_ddp.row import Row, to_device
@@ -62,7 +63,8 @@ class Learner:
                 module.in_fp8 = train.precision == "fp8"
         self.read_vocabulary()
         prepared = partial(graph, compiled=compiled)
-        self._context, self._layer, self._drafts = map(prepared, (Drafter.context, run_layer, Drafter.drafts))
+        self._context, self._drafts = prepared(Drafter.context), prepared(Drafter.drafts)
+        self._layer = prepared(run_layer, realize_opcount_threshold=100)  # Or the queries' gradient is kept in float32.
         self._score_chunk, self._added_loss = prepared(score_chunk), prepared(added_loss)
         # flex_attention has no backward on a CPU, and is fast only when compiled.
         self._sparse = compiled and self.device.type == "cuda"

@@ -86,26 +86,18 @@ def block_mask(spans: Spans, keys: int) -> BlockMask:
     queries, device = len(spans.block_to), spans.block_to.device
     # [query tiles, TILE]; a ragged last tile repeats its last query.
     tiled = torch.arange(queries + -queries % TILE, device=device).clamp(max=queries - 1).view(-1, TILE)
-    first_key = torch.arange(0, keys, TILE, device=device)
-
-    def touched(begin: Tensor, end: Tensor) -> Tensor:
-        return (begin[tiled].amin(1, True) < first_key + TILE) & (first_key < end[tiled].amax(1, True))
-
-    def covered(begin: Tensor, end: Tensor) -> Tensor:
-        return (begin[tiled].amax(1, True) <= first_key) & (first_key + TILE <= end[tiled].amin(1, True))
-
-    full = covered(spans.context_from, spans.context_to)
-    partial = (touched(spans.context_from, spans.context_to) | touched(spans.block_from, spans.block_to)) & ~full
-    return BlockMask.from_kv_blocks(
-        *_listed(partial),
-        *_listed(full),
-        BLOCK_SIZE=TILE,
-        mask_mod=lambda batch, head, query, key: spans.may_attend(query, key),
-        seq_lengths=(queries, keys),
-    )
+    least, most = (Spans(*each) for each in torch.stack(spans)[:, tiled].aminmax(dim=-1, keepdim=True))
+    first = torch.arange(0, keys, TILE, device=device)  # of each tile's keys
+    last = first + (TILE - 1)
+    full = (most.context_from <= first) & (last < least.context_to)
+    in_context = (least.context_from <= last) & (first < most.context_to)
+    partial = (in_context & ~full) | ((least.block_from <= last) & (first < most.block_to))
+    # Listed by key as well, for the backward pass. BlockMask.from_kv_blocks would keep the card waiting for that.
+    lists: Any = [each for grid in (partial, full, partial.T, full.T) for each in _listed(grid)]
+    return BlockMask((queries, keys), *lists, (TILE, TILE), lambda _, __, query, key: spans.may_attend(query, key))
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of a boolean grid, how many tiles are set, and their columns first."""
-    grid = tiles.int()[None, None]
-    return grid.sum(-1).int(), grid.argsort(dim=-1, descending=True, stable=True).int()
+    grid = tiles.contiguous()[None, None].view(torch.uint8)
+    return grid.sum(-1, dtype=torch.int32), grid.argsort(dim=-1, descending=True, stable=True).int()

@@ -1,37 +1,19 @@
 """The drafter. Parameter names are those of the export. The three kinds are this one model, with parts left out.
 
-Weights are cast to their input's dtype where they are used, so float32 masters compute in bf16 with no second copy
-to keep in step. Only the narrow key and value projections are joined: splitting a wide product again costs the
-backward pass more than the joint matmul saves.
+Only the narrow key and value projections are joined: splitting a wide product again costs the backward pass more than
+the joint matmul saves.
 """
-
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash_ddp import fp8
 from dflash_ddp.drafter.additions import ConfidenceHead, Convolution, MarkovHead, Selector
 from dflash_ddp.drafter.mask import Mask
+from dflash_ddp.drafter.projection import Projection, project
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.layers import rms_norm, rotate
-
-
-class Projection(nn.Linear):
-    in_fp8 = False  # The learner sets it.
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
-
-
-def project(x: Tensor, *groups: list[Projection]) -> Sequence[Tensor]:
-    """One matmul for each group."""
-    in_fp8 = groups[0][0].in_fp8
-    casts = [[each.weight if in_fp8 else each.weight.to(x.dtype) for each in group] for group in groups]
-    weights = [torch.cat(group) if len(group) > 1 else group[0] for group in casts]
-    return fp8.TrainedLinear.apply(x, *weights) if in_fp8 else [F.linear(x, weight) for weight in weights]
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:

@@ -84,8 +84,8 @@ def test_tiles_hold_every_visible_pair_and_full_tiles_hold_nothing_else(spans, p
     spans = visible_spans(blocks.anchor, blocks.start, len(owner), size, window, causal=count % 2)
     mask, dense = block_mask(spans, keys), dense_mask(spans, keys)
 
-    def pairs(counts, columns):
-        listed = torch.zeros(queries, keys, dtype=torch.bool)
+    def pairs(counts, columns, shape=(queries, keys)):
+        listed = torch.zeros(shape, dtype=torch.bool)
         for i, number in enumerate(counts[0, 0].tolist()):
             for j in columns[0, 0, i, :number].tolist():
                 listed[i * TILE : (i + 1) * TILE, j * TILE : (j + 1) * TILE] = True
@@ -94,3 +94,5 @@ def test_tiles_hold_every_visible_pair_and_full_tiles_hold_nothing_else(spans, p
     partial, full = pairs(mask.kv_num_blocks, mask.kv_indices), pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
     assert not (partial & full).any()
     assert (full | (partial & dense)).equal(dense)
+    assert pairs(mask.q_num_blocks, mask.q_indices, (keys, queries)).equal(partial.T)
+    assert pairs(mask.full_q_num_blocks, mask.full_q_indices, (keys, queries)).equal(full.T)
