@@ -18,7 +18,7 @@ SMALL_TILES = {
 
 
 class Mask(NamedTuple):
-    visible: BlockMask | Tensor
+    visible: BlockMask | Tensor  # In a BlockMask, a slot is one query for each of the heads that share their keys.
     tiles: Any = None  # options for flex_attention's kernels
     gap: int = 0  # unseen keys between context and slots, so that the slots start a tile and no tile is ragged
 
@@ -46,9 +46,11 @@ def layer_masks(
     for window in set(spec.windows):
         causal = window is not None if spec.causal is None else spec.causal
         spans = visible_spans(anchor, start, context_tokens + gap, block_size, window, causal)
-        masks[window] = (
-            Mask(block_mask(spans, keys), tiles(anchor.device), gap) if sparse else Mask(dense_mask(spans, keys))
-        )
+        if sparse:
+            for_each_head = Spans(*(each.repeat_interleave(spec.heads // spec.kv_heads) for each in spans))
+            masks[window] = Mask(block_mask(for_each_head, keys), tiles(anchor.device), gap)
+        else:
+            masks[window] = Mask(dense_mask(spans, keys))
     return [masks[window] for window in spec.windows]
 
 
@@ -93,8 +95,15 @@ def block_mask(spans: Spans, keys: int) -> BlockMask:
     in_context = (least.context_from <= last) & (first < most.context_to)
     partial = (in_context & ~full) | ((least.block_from <= last) & (first < most.block_to))
     # Listed by key as well, for the backward pass. BlockMask.from_kv_blocks would keep the card waiting for that.
-    lists: Any = [each for grid in (partial, full, partial.T, full.T) for each in _listed(grid)]
-    return BlockMask((queries, keys), *lists, (TILE, TILE), lambda _, __, query, key: spans.may_attend(query, key))
+    return BlockMask(
+        (queries, keys),
+        *_listed(partial),
+        *_listed(full),
+        *_listed(partial.T),
+        *_listed(full.T),
+        BLOCK_SIZE=(TILE, TILE),
+        mask_mod=lambda batch, head, query, key: spans.may_attend(query, key),
+    )
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,8 @@ Only the narrow key and value projections are joined: splitting a wide product a
 the joint matmul saves.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from dflash_ddp.drafter.additions import ConfidenceHead, Convolution, MarkovHead, Selector
 from dflash_ddp.drafter.mask import Mask
-from dflash_ddp.drafter.projection import Projection, project
+from dflash_ddp.drafter.projection import Projection, linear, project
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.layers import rms_norm, rotate
 
@@ -30,6 +32,10 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
+
+
+def _by_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query.transpose(0, 1)[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None]
 
 
 class Attention(nn.Module):
@@ -53,12 +59,25 @@ class Attention(nn.Module):
         key, value = self._split(joined, table)
         gap = x.new_zeros(mask.gap, *context[0].shape[1:])
         key, value = torch.cat([context[0], gap, key]), torch.cat([context[1], gap, value])
-        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
         if isinstance(mask.visible, BlockMask):
-            mixed = flex_attention(query, key, value, None, mask.visible, enable_gqa=True, kernel_options=mask.tiles)
-        else:
-            mixed = F.scaled_dot_product_attention(query, key, value, mask.visible, enable_gqa=True)
+            return self._sparse(query, key, value, mask.visible, mask.tiles)
+        mixed = F.scaled_dot_product_attention(*_by_head(query, key, value), mask.visible, enable_gqa=True)
         return project(mixed[0].transpose(0, 1).flatten(1), [self.o_proj])[0]
+
+    def _sparse(self, query: Tensor, key: Tensor, value: Tensor, visible: BlockMask, tiles: Any) -> Tensor:
+        """Heads that share their keys become neighbouring queries of one head.
+
+        A tile then spans fewer anchors, and the backward kernel runs one long loop, not a short one for each head.
+        """
+
+        def regrouped(heads: Tensor) -> Tensor:  # [rows, heads * head_size] to [rows, group, kv_heads, head_size]
+            return heads.unflatten(1, (key.shape[1], -1, self.head_size)).transpose(1, 2)
+
+        folded = regrouped(query.flatten(1)).flatten(0, 1)
+        mixed = flex_attention(*_by_head(folded, key, value), None, visible, kernel_options=tiles)
+        # The heads keep their new order, and the weight takes it too: that is the smaller copy.
+        weight = regrouped(self.o_proj.weight).flatten(1)
+        return linear(mixed[0].transpose(0, 1).reshape(len(query), -1), weight, self.o_proj.in_fp8)
 
     def _split(self, joined: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         key, value = joined.unflatten(-1, (-1, self.head_size)).chunk(2, 1)

@@ -30,6 +30,11 @@ def project(x: Tensor, *groups: list[Projection]) -> Sequence[Tensor]:
     return [_AddingLinear.apply(x, *group, *(each.grad for each in group)) for group in weights]
 
 
+def linear(x: Tensor, weight: Tensor, in_fp8: bool) -> Tensor:
+    """For a weight that is worked out from a parameter, and so has no gradient of its own to add to."""
+    return fp8.TrainedLinear.apply(x, weight)[0] if in_fp8 else F.linear(x, weight.to(x.dtype))
+
+
 def _joined(weights: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(weights)) if len(weights) > 1 else weights[0]
 

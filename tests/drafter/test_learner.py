@@ -13,6 +13,8 @@ from tiny import ROOT, environment
 from dflash_ddp.config.training import TrainSettings
 from dflash_ddp.drafter import mask
 from dflash_ddp.drafter.exporting import write_export
+from dflash_ddp.drafter.learner import run_layer
+from dflash_ddp.drafter.model import rotary_table
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.ranks.compile_cache import graphs_traced
 
@@ -62,6 +64,17 @@ def test_loss_and_gradients_of_a_packed_row_equal_the_authors_model_run_block_by
     assert learner.totals[:2].tolist() == pytest.approx([total.item(), weights], rel=1e-5)
     expected = {name: parameter.grad for name, parameter in theirs.named_parameters()}
     torch.testing.assert_close(gradients(learner), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_the_gradients_of_rows_add_up():
+    learner, rows, alone = make_learner(make_spec()), [make_row([(3, 20)], 32), make_row([(9, 6), (2, 9)], 32)], []
+    for row in rows:
+        learner.clear()
+        learn(learner, row)
+        alone.append(gradients(learner))
+    learn(learner, rows[0])
+    expected = {name: alone[0][name] + alone[1][name] for name in alone[0]}
+    torch.testing.assert_close(gradients(learner), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_nothing_from_the_anchor_on_reaches_its_block():
@@ -139,6 +152,21 @@ def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
     assert rates[4:] == sorted(rates[4:], reverse=True) and 0 < rates[-1] < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (4, 1)])
+@torch.no_grad()
+def test_heads_folded_for_flex_attention_give_what_separate_heads_do(heads, kv_heads, monkeypatch):
+    monkeypatch.setattr(mask, "tiles", lambda _: None)
+    spec = make_spec(heads=heads, kv_heads=kv_heads, windows=[6])
+    layer, anchor, start = make_learner(spec).layers[0], torch.tensor([2, 9, 17]), torch.tensor([0, 0, 12])
+    slots, context, table = torch.randn(3, 4, 32), torch.randn(20, 32), rotary_table(torch.arange(20), spec)
+    folded, separate = (
+        run_layer(layer, slots, table[:, :12], context, table, *mask.layer_masks(spec, anchor, start, 20, 4, sparse))
+        for sparse in (True, False)
+    )
+    torch.testing.assert_close(folded, separate)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "loss", "block_size", "anchors", "tokens"),
@@ -158,7 +186,8 @@ def assert_equals_dense_float32(spec, anchors, tokens, loss="ce"):
     for spans in ([(100, 1300)], [(30, 200), (400, 500), (1, 2), (90, 100)], [(5, 20)] * 3):
         for learner in (fast, exact):
             learner.clear()
-            learn(learner, make_row(spans, tokens))
+            for seed in range(2):  # The second row's gradient must be added to the first's.
+                learn(learner, make_row(spans, tokens, seed), seed)
         graphs.append(graphs_traced())
         torch.testing.assert_close(fast.totals[:2], exact.totals[:2], rtol=3e-3, atol=0)
         errors = {name: (gradients(fast)[name] - each).norm() / each.norm() for name, each in gradients(exact).items()}
