@@ -167,7 +167,8 @@ def test_the_slurm_script_passes_its_warning_on_and_requeues(tmp_path):
     stand_ins = {
         "scontrol": 'if [ "$1" = show ]; then echo first; echo second; else echo "$@" >>calls; fi',
         "scancel": 'echo "$@" >>calls; touch warned',
-        "srun": 'echo "$NODES $HEAD $*" >>calls; until [ -e warned ]; do sleep 0.05; done; echo saved >>calls; exit 1',
+        "srun": 'echo "$NODES $HEAD $*" >>calls; touch running\n'
+        "until [ -e warned ]; do sleep 0.05; done; echo saved >>calls; exit 1",
     }
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -175,7 +176,7 @@ def test_the_slurm_script_passes_its_warning_on_and_requeues(tmp_path):
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "both"}
     env = os.environ | slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     with subprocess.Popen([ROOT / "launch/slurm.sh", "seed=1"], cwd=tmp_path, env=env) as script:
-        until((tmp_path / "calls").exists, "srun")
+        until((tmp_path / "running").exists, "srun")
         script.send_signal(signal.SIGUSR1)
     started = "2 first:20007 --cpu-bind=none launch/nodes.sh seed=1"
     assert (tmp_path / "calls").read_text().splitlines() == [started, "--signal=USR1 7", "saved", "requeue 7"]
