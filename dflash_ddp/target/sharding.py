@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from dflash_ddp.errors import UserError
@@ -42,9 +41,7 @@ def _plan(layer: nn.Module, ranks: int, blocks: tuple[tuple[str, ...], ...]) -> 
     linears = {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear)}
     # Right for any projection, fused ones included: split its outputs, and gather them at once.
     plan: dict[str, ParallelStyle] = {
-        name: ColwiseParallel(output_layouts=Replicate())
-        for name, linear in linears.items()
-        if linear.out_features % ranks == 0
+        name: Gathered() for name, linear in linears.items() if linear.out_features % ranks == 0
     }
     # Cheaper where it applies: the block works on its share throughout, and sums once at the end.
     for name, block in layer.named_modules():
@@ -61,6 +58,25 @@ def _divides(block: Any, projections: tuple[str, ...], ranks: int) -> bool:
     others = (weight for name, weight in block.named_parameters() if not name.startswith(projections))
     even = all(getattr(block, each).out_features % (unit * ranks) == 0 for each in projections[:-1])
     return even and all(weight.shape == (unit,) for weight in others) and not hasattr(block, "sinks")
+
+
+class Gathered(ColwiseParallel):
+    """Each rank computes a share of the outputs, and gets them all.
+
+    DTensor could gather them itself, but over gloo its collective corrupts the heap now and then: the worker threads
+    store each finished collective's name with no lock, and that one's is too long for a string's inline buffer.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        group = device_mesh.get_group()
+
+        def gather(_module: nn.Module, _inputs: Any, share: Tensor) -> Tensor:
+            shares = [share.new_empty(share.shape) for _ in range(group.size())]
+            dist.all_gather(shares, share.contiguous(), group=group)
+            return torch.cat(shares, dim=-1)
+
+        super()._apply(module, device_mesh).register_forward_hook(gather)
+        return module
 
 
 class ExpertShare(nn.Module):

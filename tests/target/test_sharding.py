@@ -21,7 +21,12 @@ def stored_bytes(layers):
     return sum(share.untyped_storage().nbytes() for share in shares)
 
 
+def refuse_to_gather(*_):
+    raise AssertionError("Over gloo, DTensor's gather corrupts the heap now and then.")
+
+
 def run_rank(rank, scratch, *folders):
+    torch.library.impl("_c10d_functional::all_gather_into_tensor", "CPU", refuse_to_gather)
     dist.init_process_group("gloo", f"file://{scratch}/store", rank=int(rank), world_size=2)
     results = []
     for folder in folders:
