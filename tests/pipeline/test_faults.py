@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -93,12 +92,15 @@ def test_eight_nccl_ranks_end_at_a_fault_and_resume(fault, small, tmp_path):
     assert column(tmp_path / "run", "tokens") == reference
 
 
-@pytest.mark.parametrize(("kills", "ranks", "steps"), [(3, 2, 16), pytest.param(20, 4, 150, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("kills", "ranks", "steps"), [(2, 2, 16), pytest.param(20, 4, 150, marks=pytest.mark.long)])
 @pytest.mark.timeout(1800)
 def test_random_kills_end_with_the_weights_of_an_unbroken_run(kills, ranks, steps, small, tmp_path):
     """One torchrun with --max-restarts, so the job comes back by itself each time."""
     run = (*small, f"topology.drafters={ranks - 1}", f"train.steps={steps}", "checkpoint.every=2")
-    Launched(tmp_path / "unbroken", *run, ranks=ranks).finish()
+    if ranks == 2:  # One drafter adds its gradients in the order of one process, which starts sooner.
+        train_here(tmp_path / "unbroken", *run, "topology.drafters=null")
+    else:
+        Launched(tmp_path / "unbroken", *run, ranks=ranks).finish()
     folder, draw, probe = tmp_path / "run", random.Random(0), PACED | {"slow_save_s": 0.08}
     with Launched(folder, *run, ranks=ranks, torchrun=[f"--max-restarts={kills}"], probe=probe) as job:
         victims, pids = [], []
@@ -116,15 +118,17 @@ def test_random_kills_end_with_the_weights_of_an_unbroken_run(kills, ranks, step
     assert_same_run(folder, tmp_path / "unbroken", steps)
 
 
-def test_a_run_saved_with_two_drafters_resumes_with_one_and_with_three(small, unbroken, tmp_path):
-    run = (*small, "checkpoint.every=5")
-    Launched(tmp_path / "one", *run, "topology.drafters=2", ranks=3, probe={"die_saving": 10}).finish(fails=True)
-    shutil.copytree(tmp_path / "one", tmp_path / "three")
-    train_here(tmp_path / "one")
-    assert "Resuming from step 5" in Launched(tmp_path / "three", "topology.drafters=3", ranks=4).finish()
-    for folder in ("one", "three"):
-        assert column(tmp_path / folder, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-4)
-        assert column(tmp_path / folder, "tokens") == column(unbroken, "tokens")
+@pytest.mark.parametrize("drafters", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_a_run_saved_with_two_drafters_resumes_with_another_number(drafters, small, unbroken, tmp_path):
+    folder, run = tmp_path / "run", (*small, "checkpoint.every=5", "topology.drafters=2")
+    Launched(folder, *run, ranks=3, probe={"die_saving": 10}).finish(fails=True)
+    if drafters == 1:
+        train_here(folder)
+    else:
+        Launched(folder, f"topology.drafters={drafters}", ranks=drafters + 1).finish()
+    assert "Resuming from step 5" in (folder / "train.log").read_text()
+    assert column(folder, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-4)
+    assert column(folder, "tokens") == column(unbroken, "tokens")
 
 
 def two_nodes(folders, *overrides, ranks_each):

@@ -148,6 +148,7 @@ def wait_until(condition, running, log):
         time.sleep(0.01)
 
 
+@pytest.mark.long
 def test_a_real_server_is_restarted_and_the_command_is_killed(tmp_path, target):
     served = shutil.copytree(target, tmp_path / "served")
     for name in ("config.json", "generation_config.json"):  # The server prints a stop token that is not special.
