@@ -4,7 +4,7 @@ NPROC ?= $(if $(filter 0,$(GPUS)),8,$(GPUS))
 PYTHON ?= .venv/bin/python
 READY := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: train warmup test test-long test-gpu lint bench .venv
+.PHONY: train warmup test test-fast test-long test-gpu lint bench .venv
 
 train: $(READY)
 	PYTHON=$(PYTHON) NPROC=$(NPROC) launch/node.sh $(ARGS)
@@ -14,6 +14,9 @@ warmup: $(READY)
 
 test: $(READY)
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-fast: $(READY)
+	$(PYTHON) -m pytest -n 2 --dist worksteal --ignore tests/e2e $(ARGS)
 
 test-long: $(READY)
 	$(PYTHON) -m pytest -m long $(ARGS)

@@ -1,13 +1,5 @@
-# Every key, with its default and meaning, is declared in dflash_ddp/config/. A recipe changes some of them.
+# Hydra composes only what you give: arguments, and your own files. Each key's default and meaning are declared in
+# dflash_ddp/config/, and the recipe is laid under your values. See docs/settings.md.
 defaults:
-  - schema
-  - recipe: smollm2
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
+  - recipe: null
   - _self_
-
-# Under torchrun every rank would otherwise make a folder and a log of its own.
-hydra:
-  output_subdir: null
-  run:
-    dir: .

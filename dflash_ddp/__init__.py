@@ -1,1 +1,1 @@
-"""Train DFlash drafters. The public surface is the commands, their keys and their files: see docs/reference.md."""
+"""Train DFlash draft models. The public surface is the commands and dflash_ddp.api: see docs/reference.md."""

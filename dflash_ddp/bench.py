@@ -1,18 +1,19 @@
-"""Measure the documented figures, on random weights. All but `preparation` need a GPU, and most an 80 GB one.
+"""Run the documented benchmarks, on random weights. All but `preparation` need a GPU, and most an 80 GB one.
 
 python -m dflash_ddp.bench
 python -m dflash_ddp.bench 'bench.only=[drafter_27b,saving]'
 """
 
-from dflash_ddp import cli
+from dflash_ddp.cli.command import run
+from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.measure.benchmarks import run_benchmarks
+    from dflash_ddp.benchmarks.catalog import run_benchmarks
 
     run_benchmarks(settings)
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, ("bench", "compile"))
+    run(main, __doc__, ("bench", "compile"), Reads(unnamed_run=False))

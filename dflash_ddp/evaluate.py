@@ -7,23 +7,18 @@ python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B evaluate.url=http://local
 python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
 """
 
-from dflash_ddp import cli
+from dflash_ddp.cli.command import run
+from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("output_dir", "seed", "device", "drafter.path", "evaluate", "target", "data.thinking", "data.template_kwargs")
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.answers.evaluation import evaluate  # Late, so that --help need not wait for torch.
+    from dflash_ddp.evaluation.acceptance import evaluate  # Late, so that --help need not wait for torch.
 
-    evaluate(settings)
-
-
-def adopt(settings: Settings, given: list[str]) -> None:
-    from dflash_ddp.answers.evaluation import use_recorded_target
-
-    use_recorded_target(settings, given)
+    evaluate(settings, owns_process=True)
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, KEYS, adopt)
+    run(main, __doc__, KEYS, Reads(export=True))

@@ -4,19 +4,19 @@ python -m dflash_ddp.plan recipe=qwen3_8b plan.gpus=8 data.path=answers.jsonl
 python -m dflash_ddp.plan recipe=qwen3_6_27b plan.nodes=2 plan.tokens=1e9 target.precision=fp8 train.replay=2
 """
 
-from dflash_ddp import cli
+from dflash_ddp.cli.command import run
+from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
-from dflash_ddp.pipeline import adopt
 
 KEYS = ("plan", "recipe", "target.name", "target.precision", "target.gpus", "data.path")
 KEYS_OF_TRAINING = ("train.precision", "train.epochs", "train.replay", "train.rows_per_step")
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.measure.planning import plan
+    from dflash_ddp.benchmarks.planning import plan
 
     plan(settings)
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, KEYS + KEYS_OF_TRAINING, adopt)
+    run(main, __doc__, KEYS + KEYS_OF_TRAINING, Reads(init=True))

@@ -8,17 +8,18 @@ python -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=
 A server's key is read from OPENAI_API_KEY.
 """
 
-from dflash_ddp import cli
+from dflash_ddp.cli.command import run
+from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("regenerate", "data.path", "data.thinking", "data.template_kwargs", "target.name", "seed", "device")
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.answers.regeneration import regenerate  # Here, so that --help need not wait for torch.
+    from dflash_ddp.generation.regeneration import regenerate  # Here, so that --help need not wait for torch.
 
-    regenerate(settings)
+    regenerate(settings, owns_process=True)
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, KEYS)
+    run(main, __doc__, KEYS, Reads(unnamed_run=False))

@@ -6,16 +6,17 @@ python -m dflash_ddp.report output_dir=runs/mine 'report.compare=[runs/other,run
 
 from pathlib import Path
 
-from dflash_ddp import cli
+from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
-from dflash_ddp.console import log
-from dflash_ddp.monitor.report import write_report
+from dflash_ddp.core.console import log
+from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.reporting.html_report import write_report
 
 
 def main(settings: Settings) -> None:
-    others = [Path(folder).expanduser() for folder in settings.report.compare]
+    others = [RunDir(Path(folder).expanduser()) for folder in settings.report.compare]
     log.info(f"Wrote {write_report(settings.run_dir, others)}")
 
 
 if __name__ == "__main__":
-    cli.run(main, __doc__, ("output_dir", "report"))
+    run(main, __doc__, ("output_dir", "report"))

@@ -9,7 +9,7 @@ read -ra rendezvous <<<"${RENDEZVOUS:---standalone}"
 # Time to finish a step and write a checkpoint after a signal. torch 2.11 ignores this, and allows 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-240}
 
-exec "${PYTHON:-python3}" -m torch.distributed.run "${rendezvous[@]}" \
+exec "${PYTHON:-python3}" -m dflash_ddp.cli.launcher "${rendezvous[@]}" \
   --nproc_per_node "${NPROC:-gpu}" --max-restarts "${MAX_RESTARTS:-0}" \
   --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
   -m dflash_ddp.train "$@"

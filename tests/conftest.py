@@ -1,7 +1,9 @@
 import gc
 
 import pytest
+from greedy import expected, opinionated  # noqa: F401
 from hypothesis import settings
+from recipes import recipe  # noqa: F401
 from tiny import make_chats, make_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -54,7 +56,7 @@ def no_collecting_of_older_objects():
 def no_charts():
     """Drawing them would take longer than a tiny run does. The report's own tests, and real jobs, draw them."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dflash_ddp.pipeline.publishing.write_report", lambda folder, _: folder)
+        patch.setattr("dflash_ddp.training.publishing.write_report", lambda folder, _: folder)
         yield
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Eight 80 GB cards. Four sliding layers and a full one, as in the published drafter for this target.
+# Eight 80 GB GPUs. Four sliding layers and a full one, as in the published drafter for this target.
 recipe: qwen3_6_27b
 target:
   name: Qwen/Qwen3.6-27B

@@ -1,15 +1,22 @@
 """The typed settings. Hydra stops at the entry point; everything past it takes these records."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dflash_ddp.config.data import DataSettings, PrepareSettings
-from dflash_ddp.config.evaluate import EvaluateSettings
+from dflash_ddp.config.command_keys import (
+    BenchSettings,
+    EvaluateSettings,
+    ExportSettings,
+    PlanSettings,
+    PrepareSettings,
+    RegenerateSettings,
+    ReportSettings,
+)
+from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.config.keys import check_ranges, key
-from dflash_ddp.config.regenerate import RegenerateSettings
-from dflash_ddp.config.target import TargetSettings
-from dflash_ddp.config.tools import BenchSettings, ExportSettings, PlanSettings, ReportSettings
-from dflash_ddp.config.training import (
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.training_keys import (
     CheckpointSettings,
     CompileSettings,
     DistributedSettings,
@@ -19,6 +26,7 @@ from dflash_ddp.config.training import (
     TrainSettings,
     ValidationSettings,
 )
+from dflash_ddp.core.run_dir import RunDir
 
 
 @dataclass
@@ -46,8 +54,9 @@ class Settings:
     bench: BenchSettings = field(default_factory=BenchSettings)
 
     @property
-    def run_dir(self) -> Path:
-        return Path(self.output_dir or f"runs/{Path(self.target.name).name}").expanduser()
+    def run_dir(self) -> RunDir:
+        named_after = Path(os.path.abspath(os.path.expanduser(self.target.name))).name
+        return RunDir(Path(self.output_dir or f"runs/{named_after}").expanduser())
 
     def check(self) -> None:
         """Refuse impossible values: each key alone, then each section's own `check`, where it has one."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any
 
-from dflash_ddp.errors import UserError
+from dflash_ddp.core.errors import UserError
 
 
 def key(

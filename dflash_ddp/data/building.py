@@ -1,116 +1,28 @@
-"""Building a corpus, or finding the one that was built before."""
+"""Building a corpus: tokens go to disk as they come, and are packed into rows at the end."""
 
-import fcntl
 import heapq
 import json
-import shlex
-import shutil
 from array import array
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from dflash_ddp.config import Settings
-from dflash_ddp.console import Progress, log
+from dflash_ddp.core.console import Progress
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import checksum, digest
+from dflash_ddp.core.overrides import command_line
 from dflash_ddp.data.conversation import Tally
-from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST, Corpus, Damaged
+from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST
 from dflash_ddp.data.encoding import Batch, Prompt
 from dflash_ddp.data.packing import hold_out, pack
-from dflash_ddp.data.paths import data_files
-from dflash_ddp.data.report import log_report
-from dflash_ddp.data.sources import data_path, records_of
-from dflash_ddp.data.spans import NO_ANSWER
-from dflash_ddp.data.template import template_variables
+from dflash_ddp.data.readers.sources import data_path, records_of
+from dflash_ddp.data.templates.spans import NO_ANSWER
 from dflash_ddp.data.workers import encode_all, worker_count
-from dflash_ddp.errors import UserError
-from dflash_ddp.files import checksum, whole_folder, writing
-
-
-def prepare_corpus(settings: Settings, tokenizer: Any) -> Corpus:
-    data = settings.data
-    if not getattr(tokenizer, "backend_tokenizer", None):
-        raise UserError(f"target.name={settings.target.name} has no tokenizer.json, which loss masks are found with.")
-    if data.thinking is not None and "thinking" not in str(tokenizer.chat_template):
-        log.warning("data.thinking has no effect: the chat template has no such mode. See data.template_kwargs.")
-    files = data_files(data_path(settings), data)
-    key = _key(files, tokenizer, settings)
-    folder = (Path(data.cache_dir).expanduser() if data.cache_dir else settings.run_dir / "corpus") / key
-    if not (corpus := _reuse(folder)):
-        with _only_builder(folder):
-            if not (corpus := _reuse(folder, clear_damage=True)):
-                log.info(f"Preparing {data_path(settings)} in {folder}")
-                with whole_folder(folder) as scratch:
-                    _build(scratch, files, tokenizer, settings)
-                    if _key(files, tokenizer, settings) != key:
-                        raise UserError("The data changed while it was read; run again when nothing writes to it.")
-                corpus = Corpus(folder)
-    log_report(corpus)
-    return corpus
-
-
-def _digest(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, default=str).encode())
-
-
-def _key(files: list[Path], tokenizer: Any, settings: Settings) -> str:
-    """Everything that decides a corpus. Files count by content, since a size and a date can stay the same."""
-    contents, progress = [], Progress("Checked data files:", len(files) if len(files) > 20 else None)
-    for file in files:
-        try:
-            contents.append((file.suffixes, checksum(file)))
-        except OSError as error:
-            raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-        progress.advance()
-    backend, data = tokenizer.backend_tokenizer, settings.data
-    backend.no_truncation()  # Any call may have changed these two, which are saved with the rest.
-    backend.no_padding()
-    return _digest(
-        [
-            contents,
-            [settings.target.name, backend.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
-            [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)],
-            _CODE,
-        ]
-    )
-
-
-# A mended reader or mask must not be answered with a corpus from before the mend.
-_CODE = [checksum(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-
-
-def _reuse(folder: Path, clear_damage: bool = False) -> Corpus | None:
-    if not folder.exists():
-        return None
-    try:
-        corpus = Corpus(folder)
-        corpus.verify()
-    except Damaged as error:
-        if clear_damage:
-            log.warning(f"The corpus in {folder} is damaged ({error.__cause__}), and is built again.")
-            with writing(folder):
-                shutil.rmtree(folder)
-        return None
-    log.info(f"Reusing the corpus in {folder}")
-    return corpus
-
-
-@contextmanager
-def _only_builder(folder: Path) -> Iterator[None]:
-    """The system frees this lock when its holder dies."""
-    with writing(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info(f"Waiting for another process, which is preparing {folder}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
 
 
 @dataclass
@@ -149,10 +61,11 @@ def _write_tokens(folder: Path, batches: Iterable[Batch], holdout: int) -> _Inde
     return index
 
 
-def _build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings) -> None:
+def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, date: str | None) -> None:
+    """`date` is what the template is told when it asks for the time."""
     data = settings.data
     workers = worker_count(settings, sum(file.stat().st_size for file in files))
-    with closing(encode_all(records_of(files, data), tokenizer, settings, workers)) as batches:
+    with closing(encode_all(records_of(files, data), tokenizer, settings, date, workers)) as batches:
         index = _write_tokens(folder, batches, data.holdout)
     if not index.lengths:
         raise UserError(_nothing_usable(index.skipped, settings))
@@ -178,7 +91,8 @@ def _build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings) 
     checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
     manifest = {
         "format_version": FORMAT_VERSION,
-        "fingerprint": _digest([checksums, data.row_tokens]),
+        "fingerprint": digest([checksums, data.row_tokens]),
+        "date": date,
         "tokens": int(lengths[training].sum()),
         "row_tokens": data.row_tokens,
         "lengths": {name: len(arrays[name]) if name in arrays else int(lengths.sum()) for name in ARRAYS},
@@ -206,17 +120,5 @@ def _nothing_usable(skipped: Tally, settings: Settings) -> str:
     given = {f"data.{name}": getattr(data, name) for name in ("path", "subset", "split", "columns", "thinking")}
     given |= {f"+data.template_kwargs.{name}": value for name, value in data.template_kwargs.items()}
     given |= {"target.name": settings.target.name, "regenerate.out": "answers.jsonl"}
-    overrides = [f"{name}={_as_override(value)}" for name, value in given.items() if value is not None]
-    return (
-        f"{message}\nLet the target answer the prompts, then train with data.path=answers.jsonl:\n"
-        f"  python -m dflash_ddp.regenerate {shlex.join(overrides)}"
-    )
-
-
-def _as_override(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_as_override(inner)}" for name, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_as_override, value)) + "]"
-    plain = isinstance(value, str) and value.isascii() and shlex.quote(value) == value and not set(value) & set(",=")
-    return value if plain else json.dumps(value, ensure_ascii=False, default=str)
+    command = command_line("regenerate", {name: value for name, value in given.items() if value is not None})
+    return f"{message}\nLet the target answer the prompts, then train with data.path=answers.jsonl:\n  {command}"

@@ -1,20 +1,20 @@
-"""The record that every row shape is read into, and the count of rows that could not be."""
+"""What every shape of record is read into, and the count of records that could not be."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dflash_ddp.errors import UserError
+from dflash_ddp.core.errors import UserError
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """One row of data. It holds `messages`, or else `text`, or else `token_ids` with their `loss_mask`."""
+    """One record of data. It holds `messages`, or else `text`, or else `token_ids` with their `loss_mask`."""
 
     # OpenAI form. `content` is always a string and a call's `arguments` an object. An assistant turn may carry
     # `reasoning_content`, `weight: 0` (context only) and `finish_reason: "length"` (cut off).
     messages: list[dict]
     tools: list[dict] | None = None
-    origin: str = ""  # the file and row, for messages to the user
+    origin: str = ""  # the file and record, for messages to the user
     text: str | None = None  # plain text, or a chat that is already rendered
     token_ids: list[int] | None = None
     loss_mask: list[int] | None = None
@@ -22,7 +22,7 @@ class Conversation:
 
 
 class Unusable(UserError):
-    """One row cannot be used. It is counted under `reason`; `detail` is what is particular to this row."""
+    """One record cannot be used. It is counted under `reason`; `detail` is what is particular to this record."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
@@ -34,7 +34,7 @@ class Unusable(UserError):
 
 @dataclass
 class Tally:
-    """How many rows met each reason, and which was the first."""
+    """How many records met each reason, and which was the first."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
@@ -49,6 +49,6 @@ class Tally:
 
     def lines(self) -> list[str]:
         return [
-            f"{count:,} {'row' if count == 1 else 'rows'}: {reason} (first: {self.first[reason]})"
+            f"{count:,} {'record' if count == 1 else 'records'}: {reason} (first: {self.first[reason]})"
             for reason, count in self.counts.most_common()
         ]

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.files import checksum
+from dflash_ddp.core.row import Row
 from dflash_ddp.data.packing import pack
-from dflash_ddp.errors import UserError
-from dflash_ddp.files import checksum
-from dflash_ddp.row import Row
 
 FORMAT_VERSION = 1
 MANIFEST, HELD_OUT = "manifest.json", "held_out.json"
@@ -23,11 +24,6 @@ ARRAYS = {
     "row_starts": "<i8",  # where each row starts in `packed`, then its length
     "used_ids": "<u4",  # each id that occurs, once
 }
-
-
-class Damaged(UserError):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(f"{folder} does not hold a whole corpus; run prepare or train again, which rebuilds it.")
 
 
 class Corpus:
@@ -50,7 +46,7 @@ class Corpus:
                 for name, dtype in ARRAYS.items()
             }
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(self.folder) from error
+            raise self._damaged() from error
 
     def verify(self) -> None:
         """Read every file once. Opening alone finds only those that are missing or short."""
@@ -59,7 +55,7 @@ class Corpus:
                 if checksum(self.folder / name) != expected:
                     raise ValueError(f"{name} has changed")
         except (OSError, ValueError, KeyError) as error:
-            raise Damaged(self.folder) from error
+            raise self._damaged() from error
 
     def __len__(self) -> int:
         return len(self._arrays["row_starts"]) - 1
@@ -97,6 +93,31 @@ class Corpus:
     def held_out_prompts(self) -> list[list[int]]:
         """The serving prompt of each held-out conversation's first trained answer; those that open alike give one."""
         return json.loads((self.folder / HELD_OUT).read_bytes())
+
+    def log_report(self) -> None:
+        report = self.manifest["report"]
+        kept, held, lengths = report["kept"], report["held_out"], report["lengths"]
+        log.info(f"Kept {kept:,} of {report['read']:,} conversations: {kept - held:,} for training, {held:,} held out.")
+        if held < report["holdout"]:
+            log.info(
+                f"That is fewer than data.holdout={report['holdout']}: at most a fifth is held out, "
+                "and conversations that open with the same prompt stay together."
+            )
+        for line in report["skipped"]:
+            log.warning(f"Skipped {line}")
+        for line in report["noted"]:
+            log.info(f"Kept {line}")
+        log.info(
+            f"Lengths in tokens: shortest {lengths[0]:,}, median {lengths[1]:,}, 95th percentile {lengths[2]:,}, "
+            f"longest {lengths[3]:,}."
+        )
+        log.info(
+            f"Training: {self.tokens:,} tokens, {report['trained'] / self.tokens:.1%} of them with loss, in "
+            f"{len(self):,} rows of {self.row_tokens:,} that are {self.fullness:.1%} full."
+        )
+
+    def _damaged(self) -> Damaged:
+        return Damaged(f"{self.folder} does not hold an intact corpus; run prepare or train again, which rebuilds it.")
 
     def _conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         span = slice(*self._arrays["starts"][number : number + 2])

@@ -1,7 +1,8 @@
-"""From rows to token ids and loss masks. This is the part that worker processes run."""
+"""From records to token ids and loss masks. This is the part that worker processes run."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -10,19 +11,19 @@ import numpy as np
 import xxhash
 
 from dflash_ddp.config import Settings
-from dflash_ddp.data.containers import Record
+from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable
-from dflash_ddp.data.shapes import read_row
-from dflash_ddp.data.spans import Rendered, render_chat, render_text
-from dflash_ddp.data.template import Template, template_variables
-from dflash_ddp.pretrained import load_facts
+from dflash_ddp.data.readers.containers import Record
+from dflash_ddp.data.readers.shapes import read_conversation
+from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.data.templates.spans import Rendered, render_chat, render_text
 
-Prompt = str | list[int]  # Text is tokenised only if its conversation is held out.
+Prompt = str | list[int]  # Text is tokenized only if its conversation is held out.
 
 
 @dataclass
 class Batch:
-    """The conversations kept from some consecutive rows, end to end."""
+    """The conversations kept from some consecutive records, end to end."""
 
     token_ids: bytearray = field(default_factory=bytearray)  # little-endian uint32
     loss_mask: bytearray = field(default_factory=bytearray)
@@ -34,9 +35,10 @@ class Batch:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: Settings) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings, date: str | None = None) -> None:
         self.tokenizer, self.data, self.target = tokenizer, settings.data, settings.target
-        self.template = Template(tokenizer, template_variables(settings.data))
+        clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}  # It hides transformers' own.
+        self.template = Template(tokenizer, clock | template_variables(settings.data))
         self._backend = tokenizer.backend_tokenizer
         self._added = set(tokenizer.added_tokens_decoder)
         self._known_ids = len(tokenizer)
@@ -45,9 +47,9 @@ class Encoder:
         self._backend.no_truncation()  # A tokenizer's file, or its last call, may have turned these on.
         self._backend.no_padding()
         batch, longest = Batch(), self.data.max_length
-        for row, origin, _ in records:
+        for record, origin, _ in records:
             try:
-                conversation = read_row(row, origin, self.data)
+                conversation = read_conversation(record, origin, self.data)
                 ids, mask, prompt, notes = self._encode(conversation)
                 if 1 not in mask[:longest]:
                     if len(ids) > longest:
@@ -87,7 +89,7 @@ class Encoder:
         return ids, mask, rendered.prompt, tuple(dict.fromkeys(rendered.notes))
 
     def _masked(self, rendered: Rendered) -> tuple[list[int], bytes]:
-        """The text is tokenised whole, as a server would; a token has loss when it overlaps a span."""
+        """The text is tokenized whole, as a server would; a token has loss when it overlaps a span."""
         encoding = self._tokenize(rendered.text)
         ids, offsets = encoding.ids, encoding.offsets
         mask = bytearray(len(ids))

@@ -1,4 +1,4 @@
-"""Encoding a stream of rows in order, in worker processes when there are enough rows to pay for them."""
+"""Encoding a stream of records in order, in worker processes when there are enough to pay for them."""
 
 import multiprocessing
 import os
@@ -13,11 +13,11 @@ from typing import Any
 import psutil
 
 from dflash_ddp.config import Settings
-from dflash_ddp.data.containers import Record
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.encoding import Batch, Encoder
-from dflash_ddp.errors import UserError
+from dflash_ddp.data.readers.containers import Record
 
-_BATCH_ROWS, _BATCH_SIZE = 512, 2**20
+_BATCH_RECORDS, _BATCH_SIZE = 512, 2**20
 _SMALL_INPUT_BYTES = 8 * 2**20  # about what one process encodes while workers would still be importing
 _MOST_WORKERS = 8  # Each holds its own tokenizer.
 _encoder: Encoder  # of this worker
@@ -30,15 +30,15 @@ def worker_count(settings: Settings, input_bytes: int) -> int:
 
 
 def encode_all(
-    records: Iterable[Record], tokenizer: Any, settings: Settings, workers: int
+    records: Iterable[Record], tokenizer: Any, settings: Settings, date: str | None, workers: int
 ) -> Generator[Batch, None, None]:
     if workers == 1:
-        yield from map(Encoder(tokenizer, settings).encode, _batches(records))
+        yield from map(Encoder(tokenizer, settings, date).encode, _batches(records))
         return
     # This process may have threads and CUDA, so it cannot fork. A fresh one imports once and forks the workers.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, type(tokenizer).__module__])
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, settings))
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, settings, date))
     pending: deque[Future[Batch]] = deque()
     try:
         for batch in _batches(records):
@@ -60,19 +60,19 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     for record in records:
         batch.append(record)
         size += record.size
-        if len(batch) == _BATCH_ROWS or size >= _BATCH_SIZE:
+        if len(batch) == _BATCH_RECORDS or size >= _BATCH_SIZE:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
 
 
-def _start_worker(tokenizer: Any, settings: Settings) -> None:
+def _start_worker(tokenizer: Any, settings: Settings, date: str | None) -> None:
     global _encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _encoder = Encoder(tokenizer, settings)
+    _encoder = Encoder(tokenizer, settings, date)
 
 
 def _end_with_parent() -> None:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.row import Row
 
 
 @dataclass(frozen=True)

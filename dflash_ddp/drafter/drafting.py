@@ -2,28 +2,49 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from dflash_ddp.drafter.mask import layer_masks
-from dflash_ddp.drafter.model import Drafter, Layer, rotary_table
-from dflash_ddp.vocabulary import Vocabulary
+from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.drafter.mask import Mask
+from dflash_ddp.drafter.model import Drafter, DrafterInput, Layer
+
+
+class _KVCache:
+    """Stages that keep the context's keys and values between rounds. Those of a block are never kept."""
+
+    sparse = False
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._kept: dict[Layer, tuple[Tensor, Tensor]] = {}
+
+    def context(self, drafter: Drafter, features: Tensor) -> Tensor:
+        self.tokens += len(features)
+        return drafter.context(features)
+
+    def layer(
+        self, layer: Layer, slots: Tensor, table: Tensor, context: Tensor, context_table: Tensor, mask: Mask
+    ) -> Tensor:
+        keys, values = layer.self_attn.keys_values(context, context_table)
+        if kept := self._kept.get(layer):
+            keys, values = torch.cat([kept[0], keys]), torch.cat([kept[1], values])
+        self._kept[layer] = keys, values
+        return layer(slots, table, (keys, values), mask)
+
+    def drafts(self, drafter: Drafter, slots: Tensor) -> Tensor:
+        return drafter.drafts(slots)
 
 
 class Drafting:
-    """Keeps the context's keys and values between rounds. Those of a block are never kept."""
-
     def __init__(self, drafter: Drafter, vocabulary: Vocabulary) -> None:
         self.drafter, self.vocabulary = drafter, drafter.spec.as_drafted(vocabulary)
         self.left_out: Tensor | float = 0.0
         if drafter.own_head:
             head, self.left_out = (each.to(vocabulary.head) for each in drafter.own_head)
             self.vocabulary = replace(self.vocabulary, head=head)
-        self.layers = cast(list[Layer], list(drafter.layers))
-        nothing = vocabulary.head.new_empty(0, drafter.spec.kv_heads, drafter.spec.head_size)
-        self.context = [(nothing, nothing) for _ in self.layers]
+        self.cache = _KVCache()
 
     @torch.no_grad()
     def propose(
@@ -33,7 +54,13 @@ class Drafting:
 
         `new_features` are those of the tokens read since the last round.
         """
-        hidden = self._hidden(new_features, anchor, count + (not self.drafter.spec.from_anchor))
+        cached, slots = self.cache.tokens, count + (not self.drafter.spec.from_anchor)
+        position = torch.arange(
+            cached, cached + len(new_features) + 1, device=anchor.device
+        )  # The anchor's comes last.
+        at = position[-1:]
+        given = DrafterInput(new_features, position[:-1], anchor.view(1), at, torch.zeros_like(at), slots, cached)
+        hidden = self.drafter(given, self.vocabulary, self.cache)[0]
         logits = self.vocabulary.logits(hidden) + self.left_out
         selector, markov = self.drafter.candidate_selector, self.drafter.markov_head
         if not (selector or markov):
@@ -48,18 +75,3 @@ class Drafting:
                 logits[slot, candidates] = best + selector(hidden[slot], *selector.codes(tokens[-1], candidates))
             tokens.append(pick(logits[slot, None])[0])
         return torch.stack(tokens[1:]), logits
-
-    def _hidden(self, new_features: Tensor, anchor: Tensor, slots: int) -> Tensor:
-        spec, known = self.drafter.spec, len(self.context[0][0])
-        tokens = known + len(new_features)
-        positions = torch.arange(known, tokens + slots, device=new_features.device)
-        new_table, table = rotary_table(positions, spec).split([len(new_features), slots], 1)
-        at = positions[-slots, None]
-        masks = layer_masks(spec, at, torch.zeros_like(at), tokens, slots, sparse=False)
-        new_context = self.drafter.context(new_features)
-        hidden = self.vocabulary.embed(self.drafter.block_tokens(anchor.view(1), slots))
-        for i, (layer, mask) in enumerate(zip(self.layers, masks, strict=True)):
-            (keys, values), (key, value) = self.context[i], layer.self_attn.keys_values(new_context, new_table)
-            self.context[i] = torch.cat([keys, key]), torch.cat([values, value])
-            hidden = layer(hidden, table, self.context[i], mask)
-        return self.drafter.drafts(hidden)[0]

@@ -1,17 +1,19 @@
 """The exported drafter: the folder that vLLM, SGLang and the DFlash authors' package load."""
 
 import shutil
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.files import atomic_folder, checksum, read_json, write_json, writing
+from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.errors import UserError
-from dflash_ddp.files import read_json, whole_folder, write_json, writing
 
 FORMAT_VERSION = 1
 
@@ -44,6 +46,20 @@ DFLASH2 = {
     "rank": "selector_rank",
     "candidates": "selector_top_k",
 }
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What an export was trained for, and where it comes from."""
+
+    target: str
+    revision: str | None = None
+    thinking: bool | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    corpus: str = ""  # its fingerprint
+    run_step: int | None = None  # how far the run had come when this step was chosen
+    checksum: str | None = None  # of the weights
 
 
 def serving_config(spec: DrafterSpec) -> dict[str, Any]:
@@ -85,28 +101,51 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
     }
 
 
-def write_export(folder: Path, spec: DrafterSpec, weights: Mapping[str, Tensor], provenance: dict[str, Any]) -> None:
-    """Replace our files in `folder`, and leave any others. provenance.json comes last, and so marks a whole export."""
+def write_export(
+    export: ExportDir,
+    spec: DrafterSpec,
+    weights: Mapping[str, Tensor],
+    provenance: Provenance,
+    make_way: Callable[[ExportDir], None] = lambda _: None,
+) -> None:
+    """Replace our files in `export`, and leave any others. `make_way` is shown the new ones once they are on disk."""
     tensors = {name: weight.detach().to("cpu", torch.bfloat16).contiguous() for name, weight in weights.items()}
-    staged = folder.with_name(f"{folder.name}.new")
-    shutil.rmtree(staged, ignore_errors=True)
-    with whole_folder(staged) as scratch:
-        save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
-        write_json(scratch / "config.json", serving_config(spec))
-        write_json(scratch / "provenance.json", {"format_version": FORMAT_VERSION, **provenance})
+    staged = ExportDir(export.path.with_name(f"{export.path.name}.new"))
+    shutil.rmtree(staged.path, ignore_errors=True)
+    with atomic_folder(staged.path) as folder:
+        scratch = ExportDir(folder)
+        save_file(tensors, scratch.weights, metadata={"format": "pt"})
+        write_json(scratch.config, serving_config(spec))
+        write_provenance(scratch, replace(provenance, checksum=checksum(scratch.weights)))
         # safetensors writes for the owner alone, and a server often runs as someone else.
-        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")
-    with writing(folder):
-        folder.mkdir(exist_ok=True)
-        (folder / "provenance.json").unlink(missing_ok=True)
-        for name in ("model.safetensors", "config.json", "provenance.json"):
-            (staged / name).replace(folder / name)
-        staged.rmdir()
+        shutil.copymode(scratch.config, scratch.weights)
+    with writing(export.path):
+        make_way(staged)
+        export.path.mkdir(exist_ok=True)
+        export.provenance.unlink(missing_ok=True)  # It comes last, and so marks a complete export.
+        for file in (staged.weights, staged.config, staged.provenance):
+            file.replace(export.path / file.name)
+        staged.path.rmdir()
 
 
-def read_provenance(folder: Path) -> dict[str, Any]:
-    """What the export was trained for; empty when it does not say."""
-    provenance = read_json(folder / "provenance.json")
-    if provenance.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer dflash_ddp; upgrade to open it.")
-    return provenance
+def write_provenance(export: ExportDir, provenance: Provenance) -> None:
+    write_json(export.provenance, {"format_version": FORMAT_VERSION, **asdict(provenance)})
+
+
+def read_provenance(export: ExportDir) -> Provenance | None:
+    """None for another trainer's drafter, and for an export that was cut short."""
+    found = read_json(export.provenance)
+    if found.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{export} was written by a newer dflash_ddp; upgrade to open it.")
+    known = {each.name: found[each.name] for each in fields(Provenance) if each.name in found}
+    return Provenance(**known) if "target" in known else None
+
+
+def is_intact(export: ExportDir) -> bool:
+    """Its config.json need only parse, since people edit that for their engine."""
+    try:
+        made = read_provenance(export)
+        safe_open(export.weights, "pt")
+        return bool(made and read_json(export.config) and made.checksum in (None, checksum(export.weights)))
+    except (Damaged, FileNotFoundError, SafetensorError):
+        return False

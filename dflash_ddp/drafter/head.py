@@ -3,16 +3,39 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from dflash_ddp import fp8
+from dflash_ddp.core import fp8
+from dflash_ddp.core.vocabulary import Vocabulary, soft_cap
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.losses import dpace_weights, objective
-from dflash_ddp.vocabulary import Vocabulary, soft_cap
 
-Slots = dict[str, Tensor]  # each [blocks, drafts, ...]
+
+class Slots(NamedTuple):
+    """What the head is given. Each is [blocks, drafts, ...]."""
+
+    hidden: Tensor
+    label: Tensor
+    valid: Tensor
+    teacher: Tensor | None = None  # for distillation: the target's final state
+    code: Tensor | None = None  # for DSpark: the input of the Markov matrix
+
+
+class Scores(NamedTuple):
+    """What it makes of them. Each is [blocks, drafts, ...], and the gradients are those of the weighted loss."""
+
+    loss: Tensor
+    weight: Tensor
+    top_k: Tensor
+    hidden_gradient: Tensor
+    code_gradient: Tensor | None
+    overlap: Tensor | None  # the chance that a sampled draft is accepted
+
+
+Record = TypeVar("Record", Slots, Scores)
 
 
 @dataclass(frozen=True)
@@ -21,50 +44,46 @@ class Head:
     student: Vocabulary  # the same matrix, with the scale and cap that engines apply to this kind of drafter
     loss: str
     decay: Tensor  # [drafts], each slot's weight
-    candidates: int  # how many of the likeliest tokens to report
+    candidates: int  # how many of the top tokens to report
     with_overlap: bool = False  # whether to report each slot's chance of being accepted
     in_fp8: tuple[fp8.Scaled, fp8.Scaled] | None = None  # the matrix and its transpose
 
 
-def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Slots, Tensor | None]:
-    """Loss and gradient in one pass.
-
-    `slots` holds `hidden`, `label` and `valid`; for distillation the target's last state, `teacher`; and for DSpark
-    `code`, the input of the matrix `markov`. The result holds each slot's `loss`, `weight` and `likeliest` tokens,
-    and under `hidden` and `code` the gradients of the weighted sum. That of `markov` comes beside it.
-    """
-    flat, frozen = {name: each.flatten(0, 1) for name, each in slots.items()}, head.student
-    hidden, dtype = flat["hidden"], frozen.head.dtype
+def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Scores, Tensor | None]:
+    """Loss and gradient in one pass. The gradient of DSpark's matrix `markov` comes beside the scores."""
+    flat, frozen, valid = _each(slots, lambda each: each.flatten(0, 1)), head.student, slots.valid
+    hidden, dtype = flat.hidden, frozen.head.dtype
     raw = hidden @ frozen.head.T if head.in_fp8 is None else fp8.matmul(fp8.cast(hidden), head.in_fp8[0], dtype)
     logits = soft_cap(raw.float() * frozen.logit_scale, frozen.logit_cap)
-    if markov is not None:
-        logits = logits + flat["code"] @ markov.T
+    if markov is not None and flat.code is not None:
+        logits = logits + flat.code @ markov.T
     ours = Grouped.of(logits)
-    log_p = Grouped.of(head.teacher.logits(flat["teacher"])).log_softmax() if "teacher" in flat else None
-    loss, slope, overlap = objective(head.loss, ours.log_softmax(), log_p, flat["label"])
+    log_p = None if flat.teacher is None else Grouped.of(head.teacher.logits(flat.teacher)).log_softmax()
+    loss, gradient, overlap = objective(head.loss, ours.log_softmax(), log_p, flat.label)
 
-    valid = slots["valid"]
     weight = (dpace_weights(loss.view_as(valid), valid) if head.loss == "dpace" else valid * head.decay).view(-1, 1)
-    result = {"loss": loss[:, 0], "weight": weight[:, 0], "likeliest": ours.likeliest(head.candidates)}
+    top_k = ours.top_k(head.candidates)
     if frozen.logit_cap is not None:
-        slope = slope * (1 - (logits / frozen.logit_cap).square())
+        gradient = gradient * (1 - (logits / frozen.logit_cap).square())
     if head.in_fp8 is not None:
-        # A difference of two distributions needs no pass to find its scale; TV's slope can be tiny throughout.
-        scaled = fp8.cast_within_one(slope) if head.loss in ("ce", "dpace", "kl") else fp8.cast(slope, by_row=True)
-        pulled = fp8.matmul(scaled, head.in_fp8[1], dtype, fast=False)
+        # A difference of two distributions needs no pass to find its scale; TV's gradient can be tiny throughout.
+        bounded = head.loss in ("ce", "dpace", "kl")
+        scaled = fp8.cast_within_one(gradient) if bounded else fp8.cast(gradient, by_row=True)
+        through_head = fp8.matmul(scaled, head.in_fp8[1], dtype, fast=False)
     else:
-        pulled = slope.to(dtype) @ frozen.head
-    result["hidden"], of_markov = (pulled * weight * frozen.logit_scale).to(dtype), None
-    if markov is not None:
-        result["code"] = ((slope.to(dtype) @ markov) * weight).to(dtype)
-        of_markov = slope.to(dtype).T @ (flat["code"] * weight).to(dtype)
-    if overlap is not None and head.with_overlap:
-        result["overlap"] = overlap[:, 0]
-    return {name: each.unflatten(0, valid.shape) for name, each in result.items()}, of_markov
+        through_head = gradient.to(dtype) @ frozen.head
+    hidden_gradient = (through_head * weight * frozen.logit_scale).to(dtype)
+    code_gradient = markov_gradient = None
+    if markov is not None and flat.code is not None:
+        code_gradient = ((gradient.to(dtype) @ markov) * weight).to(dtype)
+        markov_gradient = gradient.to(dtype).T @ (flat.code * weight).to(dtype)
+    reported = overlap[:, 0] if overlap is not None and head.with_overlap else None
+    scores = Scores(loss[:, 0], weight[:, 0], top_k, hidden_gradient, code_gradient, reported)
+    return _each(scores, lambda each: each.unflatten(0, valid.shape)), markov_gradient
 
 
 def chunk_blocks(blocks: int, drafts: int, vocab_size: int, device: torch.device) -> int:
-    """Equal chunks, so that one shape compiles: large enough for a fast matmul, and small beside the card."""
+    """Equal chunks, so that one shape compiles: large enough for a fast matmul, and small beside the GPU."""
     slots = 256
     if device.type == "cuda":
         fitting = torch.cuda.get_device_properties(device).total_memory // (80 * vocab_size)
@@ -72,16 +91,28 @@ def chunk_blocks(blocks: int, drafts: int, vocab_size: int, device: torch.device
     return math.ceil(blocks / math.ceil(blocks / max(1, slots // drafts)))
 
 
-def in_chunks(score: Callable[[Slots], Slots], slots: Slots, size: int, real_blocks: int) -> Slots:
+def in_chunks(score: Callable[[Slots], Scores], slots: Slots, size: int, real_blocks: int) -> Scores:
     """`score` of all blocks. Chunks past the real ones carry no loss: they are skipped, and get zeros."""
-    blocks, results = len(slots["valid"]), {}
-    for start in range(0, max(1, real_blocks), size):
+    blocks = len(slots.valid)
+
+    def scores_from(start: int) -> Scores:
         # Gathered rather than sliced: a short last chunk keeps the shape, and compiled code sees no view.
-        index = torch.arange(start, start + size, device=slots["valid"].device)
-        chunk = {name: each[index.clamp(max=blocks - 1)] for name, each in slots.items()}
-        chunk["valid"] &= index[:, None] < blocks
-        for name, part in score(chunk).items():
-            if name not in results:
-                results[name] = part.new_zeros(blocks, *part.shape[1:])
-            results[name][start : start + size] = part[: blocks - start]
+        index = torch.arange(start, start + size, device=slots.valid.device)
+        inside = index.clamp(max=blocks - 1)
+        chunk = _each(slots, lambda each: each[inside])
+        chunk.valid.logical_and_(index[:, None] < blocks)
+        return score(chunk)
+
+    for start in range(0, max(1, real_blocks), size):
+        scores = scores_from(start)
+        if start == 0:
+            results = _each(scores, lambda each: each.new_zeros(blocks, *each.shape[1:]))
+        for whole, part in zip(results, scores, strict=True):
+            if whole is not None and part is not None:
+                whole[start : start + size] = part[: blocks - start]
     return results
+
+
+def _each(record: Record, change: Callable[[Tensor], Tensor]) -> Record:
+    changed: list[Any] = [None if each is None else change(each) for each in record]
+    return type(record)(*changed)

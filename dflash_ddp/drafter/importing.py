@@ -11,27 +11,29 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from dflash_ddp.config.training import DrafterSettings
+from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.exporting import ARCHITECTURES, DFLASH2, PLAIN, SCALES, read_provenance
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec, choose_taps
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts
 
 _KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}
 _BORROWED = ("embed_tokens.", "verifier_", "lm_head.", "t2d", "d2t")  # from the target, or no weights at all
 _BY_TOKEN = ("markov_head.", "confidence_head.", "candidate_selector.")
 
 
-def locate(name: str | Path, weights: bool = True) -> Path:
+def locate(name: str | Path, weights: bool = True) -> ExportDir:
     """A folder, or else the hub's copy of that name."""
     folder = Path(name).expanduser()
     if isinstance(name, Path) or folder.exists() or name.count("/") != 1 or folder.parent.is_dir():
-        return folder
+        return ExportDir(folder)
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"] if weights else "*.json"))
+        wanted = ["*.json", "*.safetensors"] if weights else ["*.json"]
+        return ExportDir(Path(snapshot_download(name, allow_patterns=wanted)))
     except Exception as error:  # The hub's client has a class for every way in which a network can fail.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -52,12 +54,12 @@ def _reading(name: str | Path) -> Iterator[None]:
 
 def read_spec(name: str | Path, facts: TargetFacts) -> DrafterSpec:
     """Refuses a drafter that does not fit the target."""
-    folder = locate(name, weights=False)
-    read_provenance(folder)
+    export = locate(name, weights=False)
+    read_provenance(export)
     with _reading(name):
-        if (folder / "training_state.pt").exists() and not any(folder.glob("*.safetensors")):
+        if (export.path / "training_state.pt").exists() and not any(export.path.glob("*.safetensors")):
             raise ValueError("it is SpecForge's pickled training state; export it with SpecForge first")
-        spec = _spec_of(_flat_config(json.loads((folder / "config.json").read_bytes()), facts))
+        spec = _spec_of(_flat_config(json.loads(export.config.read_bytes()), facts))
     sizes = {
         "hidden size": (spec.hidden_size, facts.hidden_size),
         "vocabulary": (spec.vocab_size, facts.vocab_size),
@@ -126,7 +128,7 @@ def _spec_of(config: dict[str, Any]) -> DrafterSpec:
 
 
 def load_drafter(name: str | Path, facts: TargetFacts, device: torch.device, dtype: torch.dtype) -> Drafter:
-    spec, files = read_spec(name, facts), sorted(locate(name).glob("*.safetensors"))
+    spec, files = read_spec(name, facts), sorted(locate(name).path.glob("*.safetensors"))
     with torch.device("meta"):
         drafter = Drafter(spec)
     with _reading(name):
@@ -137,11 +139,11 @@ def load_drafter(name: str | Path, facts: TargetFacts, device: torch.device, dty
         if len(stored.get("d2t", range(spec.vocab_size))) < spec.vocab_size:  # It drafts from part of the vocabulary.
             tokens = torch.arange(len(stored["d2t"])) + stored["d2t"]
 
-            def widened(rows: Tensor, rest: float = 0) -> Tensor:
+            def padded(rows: Tensor, rest: float = 0) -> Tensor:
                 return rows.new_full((spec.vocab_size, *rows.shape[1:]), rest).index_copy(0, tokens, rows)
 
-            drafter.own_head = widened(stored["lm_head.weight"]), widened(torch.zeros(len(tokens)), -torch.inf)
-            weights |= {key: widened(tensor) for key, tensor in weights.items() if "markov_w2" in key}
+            drafter.own_head = padded(stored["lm_head.weight"]), padded(torch.zeros(len(tokens)), -torch.inf)
+            weights |= {key: padded(tensor) for key, tensor in weights.items() if "markov_w2" in key}
         drafter.load_state_dict(weights, assign=True)
     return drafter.to(device, dtype).eval().requires_grad_(False)
 
@@ -150,8 +152,8 @@ def _our_name(name: str) -> str:
     return name.removeprefix("logit_head.").replace("_codebook.weight", "_codebook")
 
 
-def adopt_architecture(drafter: DrafterSettings, given: Collection[str], facts: TargetFacts) -> None:
-    """Make the keys describe drafter.init. The user may change its block size, and grow DFlash into DFlash2."""
+def architecture_of_init(drafter: DrafterSettings, given: Collection[str], facts: TargetFacts) -> dict[str, Any]:
+    """The keys that describe drafter.init. The user may change its block size, and grow DFlash into DFlash2."""
     assert drafter.init
     spec = read_spec(drafter.init, facts)
     if spec.from_anchor and spec.kind != "dspark":
@@ -169,12 +171,12 @@ def adopt_architecture(drafter: DrafterSettings, given: Collection[str], facts: 
     }
     for name, value in its.items():
         asked = getattr(drafter, name)
-        if f"drafter.{name}" not in given:
-            setattr(drafter, name, value)
-        elif asked != value and name != "block_size" and (value, asked) != ("dflash", "dflash2"):
+        may_differ = name == "block_size" or (value, asked) == ("dflash", "dflash2")
+        if f"drafter.{name}" in given and asked != value and not may_differ:
             raise UserError(
                 f"drafter.{name}={asked} does not fit drafter.init={drafter.init}, which has {value}; omit it."
             )
+    return {f"drafter.{name}": value for name, value in its.items()}
 
 
 def start_from(drafter: Drafter, name: str, facts: TargetFacts) -> None:

@@ -25,7 +25,7 @@ class Grouped(NamedTuple):
         sums = (self.groups - self.peaks[:, None]).exp().sum(-1)
         return self.logits - self._by_slot(self.peaks + sums.log()).logsumexp(-1, keepdim=True)
 
-    def likeliest(self, count: int) -> Tensor:
+    def top_k(self, count: int) -> Tensor:
         """[slots, count]. They lie in the `count` groups with the highest peaks, so only those are searched."""
 
         def best(scores: Tensor) -> Tensor:

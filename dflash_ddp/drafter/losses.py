@@ -1,4 +1,4 @@
-"""The objectives. Each gives a slot's loss together with its slope in the logits, so no logits are kept for later."""
+"""The objectives. Each gives a slot's loss together with its gradient in the logits, so no logits are kept."""
 
 import torch
 import torch.nn.functional as F
@@ -9,34 +9,36 @@ DPACE_ALPHA = 0.5
 
 
 def objective(name: str, log_q: Tensor, log_p: Tensor | None, label: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Loss [slots, 1], slope [slots, vocabulary], and the chance that a sampled draft is accepted, [slots, 1].
+    """Loss [slots, 1], gradient [slots, vocabulary], and the chance that a sampled draft is accepted, [slots, 1].
 
-    `log_q` is the drafter's distribution and `log_p` the target's. Compiling drops whatever `name` does not use.
+    `log_q` is the drafter's distribution and `log_p` the target's. KL is their Kullback-Leibler divergence, and TV
+    their total variation distance. Compiling drops whatever `name` does not use.
     """
     q = log_q.exp()
     is_label = torch.arange(q.shape[1], device=label.device, dtype=torch.int32) == label[:, None].int()
-    # A sum rather than a look-up: the slope then joins its kernel, which reads each slot's own numbers only once.
-    ce, ce_slope = -torch.where(is_label, log_q, 0).sum(1, True), q - is_label.float()
+    # A sum rather than a look-up: the gradient then joins its kernel, which reads each slot's own numbers only once.
+    ce, ce_gradient = -torch.where(is_label, log_q, 0).sum(1, True), q - is_label.float()
     if log_p is None:
-        return ce, ce_slope, None
+        return ce, ce_gradient, None
     p = log_p.exp()
     overlap, lesser_q = torch.minimum(p, q).sum(1, True), q * (q < p)
-    tv, tv_slope = 1 - overlap, q * lesser_q.sum(1, True) - lesser_q
+    tv, tv_gradient = 1 - overlap, q * lesser_q.sum(1, True) - lesser_q
     if name in ("ce", "dpace"):
-        return ce, ce_slope, overlap
+        return ce, ce_gradient, overlap
     if name == "tv":
-        return tv, tv_slope, overlap
+        return tv, tv_gradient, overlap
     if name == "dspark":  # 0.1 of cross-entropy and 0.9 of the L1 distance, which is twice TV.
-        return 0.1 * ce + 1.8 * tv, 0.1 * ce_slope + 1.8 * tv_slope, overlap
-    if name == "lk":
+        return 0.1 * ce + 1.8 * tv, 0.1 * ce_gradient + 1.8 * tv_gradient, overlap
+    if name == "lk":  # The LK losses (arXiv 2602.23881) train for the acceptance rate itself; this is its negative log.
         floored = overlap.clamp_min(LEAST_OVERLAP)
-        return -floored.log(), tv_slope * ((overlap > LEAST_OVERLAP) / floored), overlap
-    kl, kl_slope = (p * (log_p - log_q)).sum(1, True), q - p
+        return -floored.log(), tv_gradient * ((overlap > LEAST_OVERLAP) / floored), overlap
+    kl, kl_gradient = (p * (log_p - log_q)).sum(1, True), q - p
     if name == "kl":
-        return kl, kl_slope, overlap
+        return kl, kl_gradient, overlap
     assert name == "lk_hybrid", name
+    # KL while few drafts are accepted, where TV's gradient vanishes; TV, which is the rejection rate, once many are.
     share = torch.exp(-3 * overlap)
-    return share * kl + (1 - share) * tv, share * kl_slope + (1 - share) * tv_slope, overlap
+    return share * kl + (1 - share) * tv, share * kl_gradient + (1 - share) * tv_gradient, overlap
 
 
 def decaying_weights(drafts: int, block_size: int, gamma: float | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from dflash_ddp.drafter.spec import DrafterSpec
 
 TILE = 128
-# The kernels' own tiles on cards with 99 KB of shared memory (RTX 4090, RTX PRO 6000). Inductor's choice may need more.
+# The kernels' own tiles on GPUs with 99 KB of shared memory (RTX 4090, RTX PRO 6000). Inductor's choice may need more.
 SMALL_TILES = {
     **{"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "fwd_num_stages": 2, "fwd_num_warps": 8},
     **{"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 64, "bwd_BLOCK_M2": 64, "bwd_BLOCK_N2": 32},
@@ -55,8 +55,8 @@ def layer_masks(
 
 
 def tiles(device: torch.device) -> dict[str, int] | None:
-    card: Any = torch.cuda.get_device_properties(device)
-    return None if card.shared_memory_per_block_optin > 128 * 1024 else SMALL_TILES
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return None if gpu.shared_memory_per_block_optin > 128 * 1024 else SMALL_TILES
 
 
 def visible_spans(
@@ -94,7 +94,7 @@ def block_mask(spans: Spans, keys: int) -> BlockMask:
     full = (most.context_from <= first) & (last < least.context_to)
     in_context = (least.context_from <= last) & (first < most.context_to)
     partial = (in_context & ~full) | ((least.block_from <= last) & (first < most.block_to))
-    # Listed by key as well, for the backward pass. BlockMask.from_kv_blocks would keep the card waiting for that.
+    # Listed by key as well, for the backward pass. BlockMask.from_kv_blocks would keep the GPU waiting for that.
     return BlockMask(
         (queries, keys),
         *_listed(partial),

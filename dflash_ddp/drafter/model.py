@@ -4,18 +4,21 @@ Only the narrow key and value projections are joined: splitting a wide product a
 the joint matmul saves.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash_ddp.drafter.additions import ConfidenceHead, Convolution, MarkovHead, Selector
-from dflash_ddp.drafter.mask import Mask
+from dflash_ddp.core.ops import rms_norm, rotate
+from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.drafter.dflash2 import Convolution, Selector
+from dflash_ddp.drafter.dspark import ConfidenceHead, MarkovHead
+from dflash_ddp.drafter.mask import Mask, layer_masks
 from dflash_ddp.drafter.projection import Projection, linear, project
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.layers import rms_norm, rotate
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
@@ -61,8 +64,8 @@ class Attention(nn.Module):
         key, value = torch.cat([context[0], gap, key]), torch.cat([context[1], gap, value])
         if isinstance(mask.visible, BlockMask):
             return self._sparse(query, key, value, mask.visible, mask.tiles)
-        mixed = F.scaled_dot_product_attention(*_by_head(query, key, value), mask.visible, enable_gqa=True)
-        return project(mixed[0].transpose(0, 1).flatten(1), [self.o_proj])[0]
+        output = F.scaled_dot_product_attention(*_by_head(query, key, value), mask.visible, enable_gqa=True)
+        return project(output[0].transpose(0, 1).flatten(1), [self.o_proj])[0]
 
     def _sparse(self, query: Tensor, key: Tensor, value: Tensor, visible: BlockMask, tiles: Any) -> Tensor:
         """Heads that share their keys become neighbouring queries of one head.
@@ -74,10 +77,10 @@ class Attention(nn.Module):
             return heads.unflatten(1, (key.shape[1], -1, self.head_size)).transpose(1, 2)
 
         folded = regrouped(query.flatten(1)).flatten(0, 1)
-        mixed = flex_attention(*_by_head(folded, key, value), None, visible, kernel_options=tiles)
+        output = flex_attention(*_by_head(folded, key, value), None, visible, kernel_options=tiles)
         # The heads keep their new order, and the weight takes it too: that is the smaller copy.
         weight = regrouped(self.o_proj.weight).flatten(1)
-        return linear(mixed[0].transpose(0, 1).reshape(len(query), -1), weight, self.o_proj.in_fp8)
+        return linear(output[0].transpose(0, 1).reshape(len(query), -1), weight, self.o_proj.in_fp8)
 
     def _split(self, joined: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         key, value = joined.unflatten(-1, (-1, self.head_size)).chunk(2, 1)
@@ -112,20 +115,45 @@ class Layer(nn.Module):
         def attend(x: Tensor) -> Tensor:
             return self.self_attn(x.flatten(0, 1), table, context, mask).view_as(x)
 
-        def widen(x: Tensor) -> Tensor:
+        def feed_forward(x: Tensor) -> Tensor:
             return self.mlp(x.flatten(0, 1)).view_as(x)
 
         for norm, sublayer, convolution in (
             (self.input_layernorm, attend, self.attention_conv),
-            (self.post_attention_layernorm, widen, self.mlp_conv),
+            (self.post_attention_layernorm, feed_forward, self.mlp_conv),
         ):
             slots = slots + (sublayer(norm(slots)) if convolution is None else convolution(norm(slots), sublayer))
         return slots
 
 
-class Drafter(nn.Module):
-    """The weights and their stages. The learner runs them on a row, and `Drafting` on one request."""
+@dataclass(frozen=True)
+class DrafterInput:
+    """Blocks to draft, and the context before them: a packed row in training, one request when decoding."""
 
+    features: Tensor  # [tokens, width], of the context that no cache holds yet
+    position: Tensor  # [tokens] int64, in their conversations
+    anchor_token: Tensor  # [blocks] int64
+    anchor: Tensor  # [blocks] int64: each anchor's index in the whole context
+    start: Tensor  # [blocks] int64: where its conversation starts there
+    slots: int  # in each block
+    cached: int = 0  # context tokens before `features`
+
+
+class Stages(Protocol):
+    """How the parts of the forward pass run: compiled and cut apart in training, with a KV cache when decoding."""
+
+    sparse: bool  # whether attention is flex_attention with a block mask
+
+    def context(self, drafter: "Drafter", features: Tensor) -> Tensor: ...
+
+    def layer(
+        self, layer: Layer, slots: Tensor, table: Tensor, context: Tensor, context_table: Tensor, mask: Mask
+    ) -> Tensor: ...
+
+    def drafts(self, drafter: "Drafter", slots: Tensor) -> Tensor: ...
+
+
+class Drafter(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -142,14 +170,28 @@ class Drafter(nn.Module):
             if isinstance(module, Projection):
                 nn.init.normal_(module.weight, std=0.02)
 
+    def forward(self, given: DrafterInput, vocabulary: Vocabulary, stages: Stages) -> Tensor:
+        """The head's input, [blocks, drafts, hidden]."""
+        spec, anchor, start = self.spec, given.anchor, given.start
+        context = stages.context(self, given.features)  # First, so that the GPU works while the host makes the masks.
+        positions = (anchor - start)[:, None] + torch.arange(given.slots, device=anchor.device)
+        table, context_table = rotary_table(positions.flatten(), spec), rotary_table(given.position, spec)
+        masks = layer_masks(spec, anchor, start, given.cached + len(context), given.slots, stages.sparse)
+        tokens = F.pad(given.anchor_token[:, None], (0, given.slots - 1), value=spec.mask_token_id)
+        slots = vocabulary.embed(tokens)
+        for layer, mask in zip(self.layers, masks, strict=True):
+            slots = stages.layer(cast(Layer, layer), slots, table, context, context_table, mask)
+        return stages.drafts(self, slots)
+
     def context(self, features: Tensor) -> Tensor:
         """[tokens, taps * hidden] to the [tokens, hidden] that every layer reads. Further columns are not for it."""
         return self.hidden_norm(project(features[:, : self.spec.feature_size], [self.fc])[0])
 
-    def block_tokens(self, anchor_token: Tensor, slots: int) -> Tensor:
-        """[blocks] to [blocks, slots]: each anchor, then mask tokens."""
-        return F.pad(anchor_token[:, None], (0, slots - 1), value=self.spec.mask_token_id)
-
     def drafts(self, slots: Tensor) -> Tensor:
         """The last layer's output to the head's input, [blocks, drafts, hidden]."""
         return self.norm(slots if self.spec.from_anchor else slots[:, 1:])
+
+
+def parameter_count(spec: DrafterSpec) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in Drafter(spec).parameters())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dflash_ddp.config.training import TrainSettings
+from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.drafter.model import Drafter
 
 WSD_FLOOR = 0.1  # of the peak rate
@@ -28,7 +28,7 @@ def learning_rate(train: TrainSettings, step: int, steps: int, warmup: int) -> f
 
 
 class _InFloat32(TorchFunctionMode):
-    """torch's Muon orthogonalises in bf16, which most CPUs emulate at a fiftieth of float32's speed."""
+    """torch's Muon orthogonalizes in bf16, which most CPUs emulate at a fiftieth of float32's speed."""
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})

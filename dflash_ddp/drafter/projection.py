@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash_ddp import fp8
+from dflash_ddp.core import fp8
 
 
 class Projection(nn.Linear):
@@ -18,6 +18,15 @@ class Projection(nn.Linear):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)
+
+
+def small_linear(outputs: int, inputs: int, std: float = 0.02, bias: bool = False) -> nn.Linear:
+    """For the few matrices that never run in FP8."""
+    linear = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.normal_(linear.weight, std=std)
+    if bias:
+        nn.init.zeros_(linear.bias)
+    return linear
 
 
 def project(x: Tensor, *groups: list[Projection]) -> Sequence[Tensor]:
@@ -42,7 +51,7 @@ def _joined(weights: Sequence[Tensor]) -> Tensor:
 class _AddingLinear(torch.autograd.Function):
     """Takes x, weights, and then their gradients, to which the backward pass's own matmuls add.
 
-    Autograd would write each gradient out, widen it and add it: three more passes over memory.
+    Autograd would write each gradient out, cast it to float32 and add it: three more passes over memory.
     """
 
     @staticmethod
@@ -53,11 +62,13 @@ class _AddingLinear(torch.autograd.Function):
         return F.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for gradient, part in zip(ctx.gradients, slope.split([len(each) for each in ctx.gradients], 1), strict=True):
+        for gradient, part in zip(
+            ctx.gradients, grad_output.split([len(each) for each in ctx.gradients], 1), strict=True
+        ):
             _add_product(gradient, part.T, x)
-        return slope @ weight if ctx.needs_input_grad[0] else None, *[None] * (2 * len(ctx.gradients))
+        return grad_output @ weight if ctx.needs_input_grad[0] else None, *[None] * (2 * len(ctx.gradients))
 
 
 @torch.library.custom_op("dflash_ddp::add_product", mutates_args=["total"])

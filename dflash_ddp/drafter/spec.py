@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_ddp.config.training import DrafterSettings
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts
-from dflash_ddp.vocabulary import Vocabulary
+import torch
+
+from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.feature_layout import FeatureLayout
+from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.vocabulary import Vocabulary
 
 RANK = 256  # of the selector and of the Markov head, as published
 
@@ -38,7 +41,7 @@ class DrafterSpec:
     causal: bool | None = None  # inside a block; None makes only the sliding layers causal
     from_anchor: bool = False  # the anchor's slot drafts too, so slot k predicts the token at anchor + k + 1
     rank: int = 0  # of DFlash2's selector, or of DSpark's Markov head
-    candidates: int = 16  # DFlash2: the likeliest tokens, among which the selector chooses
+    candidates: int = 16  # DFlash2: the top-k tokens, among which the selector chooses
     conv_lags: int = 2  # DFlash2
     conv_group: int = 16  # DFlash2: channels that share a coefficient
     confidence_inputs: int = 0  # DSpark: the hidden size, with or without `rank`; 0 is no confidence head
@@ -51,10 +54,11 @@ class DrafterSpec:
     def feature_size(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
 
-    def taps_for(self, loss: str) -> list[int]:
-        """What the target must send. Distillation and the confidence head need its last state too."""
-        distils = loss not in ("ce", "dpace") or self.confidence_inputs > 0
-        return self.target_layer_ids + [self.target_layers - 1] * distils
+    def feature_layout(self, loss: str, dtype: torch.dtype) -> FeatureLayout:
+        """Distillation and the confidence head need the target's final state too."""
+        distills = loss not in ("ce", "dpace") or self.confidence_inputs > 0
+        final_layer = self.target_layers - 1 if distills else None
+        return FeatureLayout(tuple(self.target_layer_ids), final_layer, self.hidden_size, dtype)
 
     def as_drafted(self, vocabulary: Vocabulary) -> Vocabulary:
         """Engines give DSpark's logits neither the target's scale nor its cap, so it must not learn with them."""
@@ -109,9 +113,9 @@ class DrafterSpec:
 def choose_taps(drafter: DrafterSettings, target_layers: int) -> list[int]:
     taps, count = drafter.target_layer_ids, drafter.layers
     if taps is None:
-        spread = [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)] if count > 1 else []
-        # In a shallow target the even spread repeats layers, or leaves the range.
-        taps = sorted({max(0, min(tap, target_layers - 2)) for tap in spread or [target_layers // 2]})
+        spaced = [round(1 + i * (target_layers - 4) / (count - 1)) for i in range(count)] if count > 1 else []
+        # In a shallow target even spacing repeats layers, or leaves the range.
+        taps = sorted({max(0, min(tap, target_layers - 2)) for tap in spaced or [target_layers // 2]})
     if not taps or taps != sorted(set(taps)):
         raise UserError(f"drafter.target_layer_ids={taps} must rise strictly: engines join the taps in depth order.")
     if taps[0] < 0 or taps[-1] > target_layers - 2:

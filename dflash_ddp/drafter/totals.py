@@ -2,21 +2,50 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def totals_size(drafts: int) -> int:
-    return 5 + 2 * drafts
+class Sums(NamedTuple):
+    """The vector's parts, in its order."""
+
+    loss: Tensor
+    weight: Tensor
+    skipped_rows: Tensor
+    blocks: Tensor
+    accepted: Tensor  # drafts in each block's leading run of correct ones
+    correct: Tensor  # [drafts]
+    valid: Tensor  # [drafts]
+
+    @classmethod
+    def of_row(cls, loss: Tensor, weight: Tensor, correct: Tensor, valid: Tensor) -> "Sums":
+        """`correct` and `valid` are [blocks, drafts]."""
+        correct = correct & valid
+        return cls(
+            loss=loss,
+            weight=weight,
+            skipped_rows=torch.zeros_like(loss),
+            blocks=valid.any(1).sum(),
+            accepted=correct.cumprod(1).sum(),
+            correct=correct.sum(0),
+            valid=valid.sum(0),
+        )
+
+    @classmethod
+    def viewing(cls, vector: Tensor) -> "Sums":
+        return cls(*vector[:_SCALARS], *vector[_SCALARS:].chunk(2))
+
+    def vector(self) -> Tensor:
+        return torch.cat([each.double().flatten() for each in self])
 
 
-def row_totals(loss: Tensor, weight: Tensor, correct: Tensor, valid: Tensor, skipped: Tensor) -> Tensor:
-    """`correct` and `valid` are [blocks, drafts]."""
-    correct = correct & valid
-    accepted = correct.cumprod(1).sum()
-    counts = loss, weight, skipped, valid.any(1).sum(), accepted, correct.sum(0), valid.sum(0)
-    return torch.cat([each.double().flatten() for each in counts])
+_SCALARS = Sums._fields.index("correct")
+
+
+def zero_sums(drafts: int, device: torch.device) -> Tensor:
+    return torch.zeros(_SCALARS + 2 * drafts, dtype=torch.float64, device=device)
 
 
 @dataclass(frozen=True)
@@ -31,14 +60,13 @@ class Totals:
     accuracy_by_position: list[float]
 
     @classmethod
-    def read(cls, vector: list[float]) -> "Totals":
-        loss, weight, skipped, blocks, accepted, *by_position = vector
-        correct, valid = by_position[: len(by_position) // 2], by_position[len(by_position) // 2 :]
+    def read(cls, vector: Tensor) -> "Totals":
+        sums = Sums.viewing(vector.cpu())
         return cls(
-            loss=loss / (weight or math.nan),
-            weight=weight,
-            skipped_rows=int(skipped),
-            acceptance=1 + accepted / (blocks or math.nan),
-            accuracy=sum(correct) / (sum(valid) or math.nan),
-            accuracy_by_position=[right / (all_ or math.nan) for right, all_ in zip(correct, valid, strict=True)],
+            loss=float(sums.loss) / (float(sums.weight) or math.nan),
+            weight=float(sums.weight),
+            skipped_rows=int(sums.skipped_rows),
+            acceptance=float(1 + sums.accepted / sums.blocks),
+            accuracy=float(sums.correct.sum() / sums.valid.sum()),
+            accuracy_by_position=(sums.correct / sums.valid).tolist(),
         )

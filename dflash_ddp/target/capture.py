@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts
-from dflash_ddp.row import Row, to_device
+from dflash_ddp.core.devices import to_device
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.row import Row
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.target.checking import (
     PACKED_SAMPLES,
     Reading,
@@ -21,9 +23,8 @@ from dflash_ddp.target.checking import (
 )
 from dflash_ddp.target.fast import USUAL_LENGTH, FastLayers, FastPath
 from dflash_ddp.target.loading import vocabulary_of
-from dflash_ddp.target.packing import Packing, Unpackable
+from dflash_ddp.target.packed_forward import Packing, Unpackable
 from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped
-from dflash_ddp.vocabulary import Vocabulary
 
 
 class Target:
@@ -60,7 +61,7 @@ class Target:
                     self.decoder(ids[None], use_cache=False)
 
     def hold_to(self, readings: Sequence[Reading]) -> None:
-        """Stop packing if that gives other features than the stock model's; refuse the model if they still differ."""
+        """Stop packing if that gives other features than the reference's; refuse the model if they still differ."""
         family = self.decoder.config.model_type
         if (fault := self._fault(readings)) and self.packing:
             self.packing.undo()
@@ -92,7 +93,7 @@ class Target:
             return str(reason)
         for tap, error in zip(self.taps, self.errors, strict=True):
             if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8):
-                return f"its features after layer {tap} differ from the stock model's by {error:.2%}"
+                return f"its features after layer {tap} differ from the reference model's by {error:.2%}"
         return None
 
 
@@ -104,7 +105,7 @@ def checked_target(
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
     first = fast
-    # FP8's own error would hide a small fault, so the same layers are first held to the stock model without it.
+    # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
     if fast and fast.precision == "fp8":
         first = FastPath(min(fast.row_tokens, 4 * USUAL_LENGTH), compiled=False)
     target = Target(model, taps, first)

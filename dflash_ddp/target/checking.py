@@ -1,4 +1,4 @@
-"""The self-check: what the stock model does with a few real conversations, and whether we reproduce it."""
+"""The self-check: what the reference model does with a few real conversations, and whether we reproduce it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_ddp.errors import UserError
-from dflash_ddp.row import Row
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.row import Row
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.target.taps import any_length_attention, last_places
-from dflash_ddp.vocabulary import Vocabulary
 
 Sample = tuple[np.ndarray, np.ndarray]  # token ids and loss mask
 Capture = Callable[[Row, Tensor], None]
@@ -23,7 +23,7 @@ FOREIGN_SURPRISE = 0.1  # Nats a token, above what the target's own text would g
 
 @dataclass(frozen=True)
 class Reading:
-    """One conversation, as the stock model reads it alone."""
+    """One conversation, as the reference model reads it alone."""
 
     sample: Sample
     features: Tensor  # [tokens, taps, hidden]

@@ -1,6 +1,6 @@
 """The fast path: dense Llama and Qwen3, and hybrid Qwen3.5/3.6, as a few compiled graphs over rows of one shape.
 
-Every layer is two graphs, with the kernel that mixes tokens between them. The graphs take weights as arguments, so
+Every layer is two graphs, with the attention kernel between them. The graphs take weights as arguments, so
 all layers of a kind share them. The self-check holds the result to transformers' own.
 """
 
@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_ddp import fp8
 from dflash_ddp.config import Settings
-from dflash_ddp.layers import graph, rms_norm, rotate
-from dflash_ddp.row import Row, to_device
+from dflash_ddp.core import fp8
+from dflash_ddp.core.devices import to_device
+from dflash_ddp.core.ops import graph, rms_norm, rotate
+from dflash_ddp.core.row import Row
 from dflash_ddp.target import kernels
 
 FAMILIES = ("llama", "qwen3", "qwen3_5_text")
@@ -35,7 +36,7 @@ class FastPath:
 
 def why_not_fast(whole_config: Any, settings: Settings, device: torch.device) -> str | None:
     config = whole_config.get_text_config()
-    quantised = getattr(whole_config, "quantization_config", None) or {}
+    quantized = getattr(whole_config, "quantization_config", None) or {}
     reasons = {
         "target.fast=false": not settings.target.fast,
         "the fast path needs a GPU": device.type != "cuda",
@@ -46,7 +47,7 @@ def why_not_fast(whole_config: Any, settings: Settings, device: torch.device) ->
             any(getattr(config, name, None) for name in ("attention_bias", "mlp_bias", "sliding_window", "auto_map"))
             or getattr(config, "hidden_act", None) != "silu"
             or config.rope_parameters.get("rope_type") in ("longrope", "dynamic")
-            or quantised.get("quant_method", "fp8") != "fp8"
+            or quantized.get("quant_method", "fp8") != "fp8"
         ),
         "the fast path needs pip install fla-core": config.model_type == "qwen3_5_text" and not find_spec("fla"),
     }
@@ -76,7 +77,7 @@ class DeltaNet(NamedTuple):
 
 
 class Rest(NamedTuple):
-    mixed_norm: Tensor | None  # a DeltaNet's
+    output_norm: Tensor | None  # a DeltaNet's
     out: Matrix
     norm: Tensor
     gate_up: Matrix
@@ -117,10 +118,12 @@ def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> t
     return query, key, value, log_decay, b.sigmoid(), linear(normed, w.gate).unflatten(1, w.values)
 
 
-def after_mixing(x: Tensor, mixed: Tensor, gate: Tensor | None, w: Rest, eps: float) -> Tensor:
+def after_attention(x: Tensor, output: Tensor, gate: Tensor | None, w: Rest, eps: float) -> Tensor:
     if gate is not None:
-        mixed = mixed * gate.sigmoid() if w.mixed_norm is None else rms_norm(mixed, w.mixed_norm, eps) * F.silu(gate)
-    x = x + linear(mixed.flatten(1), w.out)
+        output = (
+            output * gate.sigmoid() if w.output_norm is None else rms_norm(output, w.output_norm, eps) * F.silu(gate)
+        )
+    x = x + linear(output.flatten(1), w.out)
     opening, up = linear(rms_norm(x, w.norm, eps), w.gate_up).chunk(2, 1)
     return x + linear(F.silu(opening) * up, w.down)
 
@@ -144,7 +147,7 @@ class FastLayers:
         self.path = path
         for index, layer in enumerate(self.layers if path.precision == "fp8" else []):
             self.layers[index] = tuple(map(_in_fp8, layer))
-        self.graphs = [graph(each, path.compiled) for each in (before_attention, before_delta_rule, after_mixing)]
+        self.graphs = [graph(each, path.compiled) for each in (before_attention, before_delta_rule, after_attention)]
 
     def features(self, row: Row, out: Tensor) -> None:
         """A row shorter than the compiled shape is padded; padding is read as more conversations."""
@@ -159,12 +162,12 @@ class FastLayers:
         angles = self.decoder.rotary_emb(x[:1].float(), position.expand(3, 1, -1) if self.hybrid else position[None])
         table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in angles])
         columns = dict(zip(self.taps, out[: row.tokens].chunk(len(self.taps), 1), strict=True))
-        for index, (mixer, rest) in enumerate(self.layers):
-            if isinstance(mixer, DeltaNet):
-                *inputs, gate = to_delta_rule(x, position, mixer, eps)
+        for index, (attention, rest) in enumerate(self.layers):
+            if isinstance(attention, DeltaNet):
+                *inputs, gate = to_delta_rule(x, position, attention, eps)
                 x = onward(x, kernels.delta_rule(inputs, bounds), gate, rest, eps)
             else:
-                *inputs, gate = to_attention(x, table, mixer, eps)
+                *inputs, gate = to_attention(x, table, attention, eps)
                 x = onward(x, kernels.attention(inputs, bounds), gate, rest, eps)
             if index in columns:
                 last = index == self.config.num_hidden_layers - 1
@@ -177,10 +180,10 @@ class FastLayers:
         def joined(*projections: Any) -> Tensor:
             return torch.cat([each.weight.detach() for each in projections])
 
-        mixer: Attention | DeltaNet
+        attention: Attention | DeltaNet
         if net := getattr(layer, "linear_attn", None):
-            out, mixed_norm = net.out_proj, net.norm.weight.detach().float()
-            mixer = DeltaNet(
+            out, output_norm = net.out_proj, net.norm.weight.detach().float()
+            attention = DeltaNet(
                 norm=gain(layer.input_layernorm),
                 qkv=joined(net.in_proj_qkv),
                 gate=joined(net.in_proj_z),
@@ -193,8 +196,8 @@ class FastLayers:
             )
         else:
             own = layer.self_attn
-            out, mixed_norm = own.o_proj, None
-            mixer = Attention(
+            out, output_norm = own.o_proj, None
+            attention = Attention(
                 norm=gain(layer.input_layernorm),
                 qkv=joined(own.q_proj, own.k_proj, own.v_proj),
                 q_norm=gain(getattr(own, "q_norm", None)),
@@ -204,4 +207,6 @@ class FastLayers:
                 gated=self.hybrid,
             )
         mlp, norm = layer.mlp, gain(layer.post_attention_layernorm)
-        return mixer, Rest(mixed_norm, joined(out), norm, joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj))
+        return attention, Rest(
+            output_norm, joined(out), norm, joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj)
+        )

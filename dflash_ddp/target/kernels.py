@@ -1,4 +1,4 @@
-"""The fast path's two GPU kernels that mix tokens. Each stays within a conversation."""
+"""The fast path's two attention kernels, softmax and linear. Each stays within a conversation."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

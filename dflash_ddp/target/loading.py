@@ -1,4 +1,4 @@
-"""The stock target: transformers' own model, frozen, on this rank's device."""
+"""The reference target: transformers' own model, frozen, on this rank's device."""
 
 import sys
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from dflash_ddp.config.target import TargetSettings
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts, from_pretrained, load_config
-from dflash_ddp.vocabulary import Vocabulary
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.devices import compute_dtype
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import TargetFacts, from_pretrained, load_config
+from dflash_ddp.core.vocabulary import Vocabulary
 
 
 def load_model(target: TargetSettings, device: torch.device, group: ProcessGroup | None = None) -> Any:
@@ -18,7 +19,7 @@ def load_model(target: TargetSettings, device: torch.device, group: ProcessGroup
         raise UserError(f"target.gpus={target.gpus} needs that many ranks under torchrun; or set target.gpus=1.")
     if device.type == "cpu":
         hide_gpu_kernels()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = compute_dtype(device)
     try:
         if group is None or group.size() == 1:
             model = _read(target, device, dtype)
@@ -29,7 +30,7 @@ def load_model(target: TargetSettings, device: torch.device, group: ProcessGroup
             shard(model, device, group)
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"target.name={target.name} does not fit in bf16 on target.gpus={target.gpus} of these cards. "
+            f"target.name={target.name} does not fit in bf16 on target.gpus={target.gpus} of these GPUs. "
             "Raise target.gpus, or free the memory that other programs hold."
         ) from error
     return model.eval().requires_grad_(False)
@@ -47,7 +48,7 @@ def _read(target: TargetSettings, device: torch.device, dtype: torch.dtype) -> A
     config = load_config(target)
     text = config.get_text_config()
     causal = text is config or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or target.trust_remote_code
-    options = _dequantising(config)
+    options = _dequantizing(config)
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The default, SDPA, leaves out the cap that serving engines apply.
     model, report = from_pretrained(
@@ -65,18 +66,18 @@ def _read(target: TargetSettings, device: torch.device, dtype: torch.dtype) -> A
     if unread:
         raise UserError(
             f"The weights of target.name={target.name} do not match its config.json: {len(unread)} tensors are "
-            f"missing, misshapen or quantised in an unknown way, such as {min(unread)}. Use the original checkpoint."
+            f"missing, misshapen or quantized in an unknown way, such as {min(unread)}. Use the original checkpoint."
         )
-    return model.float() if dtype == torch.float32 else model  # MXFP4 widens to bf16, whatever was asked for.
+    return model.float() if dtype == torch.float32 else model  # MXFP4 dequantizes to bf16, whatever was asked for.
 
 
-def _dequantising(config: Any) -> dict[str, Any]:
-    """Published FP8 and MXFP4 weights are widened as they load, which works on any card and needs no kernel."""
+def _dequantizing(config: Any) -> dict[str, Any]:
+    """Published FP8 and MXFP4 weights are dequantized as they load, which works on any GPU and needs no kernel."""
     from transformers import FineGrainedFP8Config, Mxfp4Config
 
     given = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
-    widening = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}.get((given or {}).get("quant_method", ""))
-    return {"quantization_config": widening(dequantize=True)} if widening else {}
+    method = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}.get((given or {}).get("quant_method", ""))
+    return {"quantization_config": method(dequantize=True)} if method else {}
 
 
 def vocabulary_of(model: Any, facts: TargetFacts) -> Vocabulary:

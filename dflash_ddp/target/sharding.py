@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from dflash_ddp.errors import UserError
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.target.taps import decoder_of
 
 # The projections that open a block, and the one that closes it.

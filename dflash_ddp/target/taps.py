@@ -1,4 +1,4 @@
-"""Reading the residual stream after chosen layers of a stock model."""
+"""Reading the residual stream after chosen layers of a reference model."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dflash_ddp.errors import UserError
+from dflash_ddp.core.errors import UserError
 
 # Not cuDNN's attention: it builds a plan for each new length, and here nearly every length is new.
 _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

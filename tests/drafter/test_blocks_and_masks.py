@@ -7,10 +7,10 @@ from drafters import make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.blocks import draw_anchors, place_blocks
 from dflash_ddp.drafter.losses import decaying_weights
 from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
-from dflash_ddp.row import Row
 
 
 def conversations(longest):

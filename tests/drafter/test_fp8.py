@@ -4,9 +4,9 @@ import pytest
 import torch
 from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 
-from dflash_ddp import fp8
+from dflash_ddp.core import fp8
+from dflash_ddp.core.ops import graph
 from dflash_ddp.drafter.totals import Totals
-from dflash_ddp.layers import graph
 
 
 def error(ours, theirs):
@@ -42,6 +42,6 @@ def test_loss_and_gradients_in_fp8_are_close_to_float32s(kind, loss, device):
     exact = make_learner(spec, 51, torch.float32, device, loss=loss)
     for learner in (ours, exact):
         learn(learner, row)
-    assert Totals.read(ours.totals.tolist()).loss == pytest.approx(Totals.read(exact.totals.tolist()).loss, rel=0.04)
+    assert Totals.read(ours.totals).loss == pytest.approx(Totals.read(exact.totals).loss, rel=0.04)
     for (name, gradient), expected in zip(gradients(ours).items(), gradients(exact).values(), strict=True):
         assert 0.01 < error(gradient, expected) < (0.7 if kind == "dflash2" else 0.35), name

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
-from drafters import FACTS, KINDS, make_learner, make_spec
+from drafters import FACTS, KINDS, export_to, make_learner, make_spec
 from peers import specforge_model, speculators
 from transformers import Qwen3Config
 
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.exporting import serving_config, write_export
+from dflash_ddp.drafter.exporting import serving_config
 from dflash_ddp.drafter.importing import load_drafter, read_spec, start_from
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.errors import UserError
 
 CPU, FROZEN = torch.device("cpu"), make_learner(make_spec()).vocabulary
 FEATURES, BLOCK = torch.randn(9, 64), torch.tensor([[7, 100, 100, 100]])
@@ -113,7 +113,7 @@ def test_speculators_drafter_gives_its_logits(kind, words, tmp_path):
 @pytest.fixture
 def export(tmp_path):
     learner = make_learner(make_spec())
-    write_export(tmp_path / "drafter", learner.spec, learner.drafter.state_dict(), {})
+    export_to(tmp_path / "drafter", learner.spec, learner.drafter.state_dict())
     return tmp_path / "drafter"
 
 

@@ -7,21 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dflash.model import DFlash2DraftModel
-from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
+from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 from peers import specforge, specforge_model, speculators
 from safetensors.torch import load_file
 
-from dflash_ddp.config.training import TrainSettings
+from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.exporting import serving_config, write_export
-from dflash_ddp.drafter.head import Head, in_chunks, score_chunk
+from dflash_ddp.drafter.exporting import serving_config
+from dflash_ddp.drafter.head import Head, Slots, in_chunks, score_chunk
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
-from dflash_ddp.drafter.totals import Totals, row_totals
-from dflash_ddp.vocabulary import Vocabulary
+from dflash_ddp.drafter.totals import Sums, Totals
 
 THEIR_LOSSES = {"kl": "kl_div_loss", "tv": "tv_loss", "lk": "neg_log_acceptance_loss", "lk_hybrid": "lk_hybrid_loss"}
 
@@ -43,18 +43,18 @@ def test_chunked_loss_and_its_gradient_equal_the_plain_form(loss, blocks, size, 
 
     frozen = Vocabulary(matrix, matrix, 1.0, scale, cap)
     head = Head(frozen, frozen, loss, decay, candidates=1)
-    slots = {"hidden": hidden.detach(), "label": label, "valid": valid} | ({} if loss == "ce" else {"teacher": teacher})
+    slots = Slots(hidden.detach(), label, valid, None if loss == "ce" else teacher)
     scored = in_chunks(lambda chunk: score_chunk(head, chunk, None)[0], slots, size, blocks)
-    torch.testing.assert_close(scored["loss"], expected)
-    torch.testing.assert_close(scored["hidden"], hidden.grad)
-    assert scored["likeliest"][..., 0].equal(logits.argmax(-1))
+    torch.testing.assert_close(scored.loss, expected)
+    torch.testing.assert_close(scored.hidden_gradient, hidden.grad)
+    assert scored.top_k[..., 0].equal(logits.argmax(-1))
 
 
 @given(st.integers(16, 3000), st.sampled_from([1, 2, 16]), st.integers(0, 99))
-def test_the_search_by_groups_finds_the_likeliest_tokens(vocabulary, count, seed):
+def test_the_search_by_groups_finds_the_top_k_tokens(vocabulary, count, seed):
     logits = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
     logits[0, :20] += 9  # All in one group.
-    assert Grouped.of(logits).likeliest(count).equal(logits.topk(count).indices)
+    assert Grouped.of(logits).top_k(count).equal(logits.topk(count).indices)
     torch.testing.assert_close(Grouped.of(logits).log_softmax(), logits.log_softmax(-1))
 
 
@@ -85,7 +85,7 @@ def test_loss_and_gradients_equal_specforges(kind, loss, monkeypatch):
     mean = online(*batch)[0] / (13 if loss == "dpace" else 1)  # It counts sequences for D-PACE, and we count blocks.
     mean.backward()
 
-    totals = Totals.read(learner.totals.tolist())
+    totals = Totals.read(learner.totals)
     assert totals.loss == pytest.approx(mean.item(), rel=1e-4)
     ours = {name: each / totals.weight for name, each in gradients(learner).items()}
     torch.testing.assert_close(
@@ -98,7 +98,7 @@ def test_dflash2_equals_the_authors_model_under_speculators_selector(changes, tm
     spec = make_spec(**KINDS["dflash2"] | changes)
     learner, row = make_learner(spec, anchors=14, gamma=3.0), make_row([(5, 9), (7, 6)], 30)
     blocks, features = learn(learner, row)
-    write_export(tmp_path / "drafter", spec, learner.drafter.state_dict(), {})
+    export_to(tmp_path / "drafter", spec, learner.drafter.state_dict())
     theirs = DFlash2DraftModel.from_pretrained(tmp_path / "drafter", dtype=torch.float32)
     selector = speculators("models.dflash2.model_definitions").CandidateSelector(
         vocab_size=101, hidden_size=32, rank=spec.rank, top_k=spec.candidates
@@ -153,7 +153,7 @@ def test_dspark_drafts_as_specforges_markov_walk_does():
 @pytest.mark.parametrize(("kind", "count"), [("dflash", 58), ("dflash2", 81), ("dspark", 62)])
 def test_exports_have_exactly_the_tensors_and_keys_that_engines_read(kind, count, tmp_path):
     spec = make_spec(**KINDS[kind] | {"windows": [None] * 5, "logit_cap": 3.0})
-    write_export(tmp_path / "drafter", spec, Drafter(spec).state_dict(), {})
+    export_to(tmp_path / "drafter", spec, Drafter(spec).state_dict())
     shapes = {name: list(each.shape) for name, each in load_file(tmp_path / "drafter/model.safetensors").items()}
     config, plain = json.loads((tmp_path / "drafter/config.json").read_text()), make_spec(windows=[None] * 5)
     added = {name: shape for name, shape in shapes.items() if name not in Drafter(plain).state_dict()}
@@ -209,6 +209,6 @@ def test_wsd_holds_its_peak_so_a_run_made_longer_has_had_the_same_rates():
 def test_the_estimate_of_acceptance_counts_leading_runs_of_valid_slots():
     correct = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]).bool()
     valid = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]).bool()
-    totals = Totals.read(row_totals(torch.tensor(6.0), torch.tensor(2.0), correct, valid, torch.tensor(False)).tolist())
+    totals = Totals.read(Sums.of_row(torch.tensor(6.0), torch.tensor(2.0), correct, valid).vector())
     assert (totals.loss, totals.acceptance, totals.accuracy) == (3, 2, 7 / 9)
     assert totals.accuracy_by_position == [2 / 3, 1, 0.5, 1]

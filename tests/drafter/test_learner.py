@@ -1,42 +1,21 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from dflash.model import DFlashDraftModel
-from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
-from tiny import ROOT, environment
+from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 
-from dflash_ddp.config.training import TrainSettings
+from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.drafter import mask
-from dflash_ddp.drafter.exporting import write_export
-from dflash_ddp.drafter.learner import run_layer
+from dflash_ddp.drafter.blocks import place_blocks
 from dflash_ddp.drafter.model import rotary_table
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
-from dflash_ddp.ranks.compile_cache import graphs_traced
+from dflash_ddp.drafter.stages import run_layer
+from dflash_ddp.training.compile_cache import graphs_traced
 
 SCALED = dict(embedding_scale=2.0, logit_scale=1.5, logit_cap=2.0)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_large_vocabulary_never_has_all_its_logits_in_memory(device):
-    script = f"""
-import resource, torch
-from drafters import *
-spec = make_spec(hidden_size=64, vocab_size=150_000, block_size=16, windows=[None], heads=1, kv_heads=1)
-on_gpu = "{device}" == "cuda"
-learner = make_learner(spec, 512, torch.bfloat16 if on_gpu else torch.float32, "{device}", compiled=on_gpu)
-peak = torch.cuda.max_memory_allocated if on_gpu else lambda: resource.getrusage(0).ru_maxrss * 1024
-before = peak()
-learn(learner, make_row([(8, 600)], 640))
-print(peak() - before)
-"""
-    env = environment(THP_MEM_ALLOC_ENABLE="1")  # Huge pages: page faults would take most of the time.
-    grown = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests", env=env, text=True)
-    assert 0 < int(grown) < 512 * 16 * 150_000 * 4 / 3
 
 
 @pytest.mark.parametrize("changes", [{}, {"windows": [2, 2, None]}, SCALED])
@@ -44,7 +23,7 @@ def test_loss_and_gradients_of_a_packed_row_equal_the_authors_model_run_block_by
     spec = make_spec(**changes)
     learner, row = make_learner(spec, anchors=14, gamma=3.0), make_row([(5, 9), (1, 2), (7, 6)], 36)
     blocks, features = learn(learner, row)
-    write_export(tmp_path / "drafter", spec, learner.drafter.state_dict(), {})
+    export_to(tmp_path / "drafter", spec, learner.drafter.state_dict())
     theirs = DFlashDraftModel.from_pretrained(tmp_path / "drafter", dtype=torch.float32)
 
     total = weights = 0
@@ -77,20 +56,25 @@ def test_the_gradients_of_rows_add_up():
     torch.testing.assert_close(gradients(learner), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_nothing_from_the_anchor_on_reaches_its_block():
-    row, results = make_row([(9, 12), (3, 6)], 32), []
-    for disturbed in (False, True):
-        learner = make_learner(make_spec(), anchors=1)
-        blocks, features = learn(learner, row, seed=1)
-        if disturbed:
-            learner.clear()
-            features[blocks.anchor[0] :] += 1
-            features[: blocks.start[0]] += 1
-            row.token_ids[blocks.anchor[0] + 1 :] = 7
-            learner.accumulate(row, blocks, features)
-        results.append(learner.totals.clone())
-    assert results[0][0] > 0
-    assert results[0].equal(results[1])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_sees_its_anchor_token_and_the_features_before_it_and_nothing_else(kind):
+    learner, outputs = make_learner(make_spec(**KINDS[kind])), []
+    learner.drafter.register_forward_hook(lambda _module, _inputs, hidden: outputs.append(hidden.detach()))
+    start, anchor = 9, 20
+
+    def drafts(tokens=slice(0), states=slice(0)):
+        row = make_row([(3, 6), (9, 12)], 32)
+        features = torch.randn(32, learner.layout.width, generator=torch.Generator().manual_seed(0))
+        row.token_ids[tokens] = (row.token_ids[tokens] + 1) % 100
+        features[states] += 1
+        learner.accumulate(row, place_blocks(row, torch.tensor([anchor]), 1, learner.spec), features)
+        return outputs[-1]
+
+    plain = drafts()
+    assert drafts(tokens=slice(anchor + 1, None), states=slice(anchor, None)).equal(plain)
+    assert drafts(tokens=slice(anchor), states=slice(start)).equal(plain)
+    for seen in ({"tokens": anchor}, {"states": anchor - 1}, {"states": start}):
+        assert not drafts(**seen).allclose(plain, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -111,8 +95,11 @@ def test_a_row_with_a_non_finite_feature_adds_nothing_and_is_counted(value):
     blocks, features = learn(learner, row)
     before, totals = gradients(learner), learner.totals.tolist()
     features[2, 3] = value
+    given, reduced = features.clone(), []
     for _ in range(2):  # As when it is replayed.
-        learner.accumulate(row, blocks, features)
+        learner.accumulate(row, blocks, features, reduced.append)
+    torch.testing.assert_close(features, given, rtol=0, atol=0, equal_nan=True)
+    assert list(map(id, reduced)) == list(map(id, learner.gradients)) * 2  # The other drafters wait for these.
     torch.testing.assert_close(gradients(learner), before, rtol=0, atol=0)
     assert learner.totals.tolist() == [*totals[:2], 2, *totals[3:]]
 
@@ -158,7 +145,7 @@ def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
 def test_heads_folded_for_flex_attention_give_what_separate_heads_do(heads, kv_heads, monkeypatch):
     monkeypatch.setattr(mask, "tiles", lambda _: None)
     spec = make_spec(heads=heads, kv_heads=kv_heads, windows=[6])
-    layer, anchor, start = make_learner(spec).layers[0], torch.tensor([2, 9, 17]), torch.tensor([0, 0, 12])
+    layer, anchor, start = make_learner(spec).drafter.layers[0], torch.tensor([2, 9, 17]), torch.tensor([0, 0, 12])
     slots, context, table = torch.randn(3, 4, 32), torch.randn(20, 32), rotary_table(torch.arange(20), spec)
     folded, separate = (
         run_layer(layer, slots, table[:, :12], context, table, *mask.layer_masks(spec, anchor, start, 20, 4, sparse))
@@ -196,7 +183,7 @@ def assert_equals_dense_float32(spec, anchors, tokens, loss="ce"):
 
 
 @pytest.mark.gpu
-def test_the_tiles_for_small_cards_are_right_and_fit_in_99_kb_of_shared_memory(tmp_path, monkeypatch):
+def test_the_tiles_for_small_gpus_are_right_and_fit_in_99_kb_of_shared_memory(tmp_path, monkeypatch):
     import triton
     from torch._inductor.utils import fresh_cache
     from triton.backends.compiler import GPUTarget
@@ -208,8 +195,8 @@ def test_the_tiles_for_small_cards_are_right_and_fit_in_99_kb_of_shared_memory(t
     for source in kernels:
         built = json.loads(source.with_suffix(".json").read_text())
         options = {name: built[name] for name in ("num_warps", "num_stages")}
-        for card in (89, 120):  # The same kernel, compiled for an RTX 4090 and an RTX PRO 6000.
-            kernel = triton.compile(str(source), target=GPUTarget("cuda", card, 32), options=options)
-            needed[card, built["num_warps"]] = kernel.metadata.shared
+        for capability in (89, 120):  # The same kernel, compiled for an RTX 4090 and an RTX PRO 6000.
+            kernel = triton.compile(str(source), target=GPUTarget("cuda", capability, 32), options=options)
+            needed[capability, built["num_warps"]] = kernel.metadata.shared
     print(needed)
     assert len(needed) == 4 and max(needed.values()) <= 99 * 1024

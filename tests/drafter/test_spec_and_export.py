@@ -4,18 +4,18 @@ from dataclasses import replace
 import pytest
 import torch
 from dflash.model import DFlashDraftModel, build_target_layer_ids
-from drafters import FACTS, make_learner, make_spec
+from drafters import FACTS, export_to, make_learner, make_spec
 from safetensors.torch import load_file
 from tiny import make_tokenizer
 
-from dflash_ddp.config.training import DrafterSettings
+from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.exporting import serving_config, write_export
+from dflash_ddp.drafter.exporting import serving_config
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, choose_taps
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import TargetFacts
 
 QWEN3_8B = TargetFacts(4096, 12288, 36, 151936, 32, 8, 128, 1e6, 40960, 151643, 151645)
 
@@ -77,7 +77,7 @@ def test_a_target_with_wide_heads_gets_servable_ones_and_sliding_layers_come_fir
 
 def test_the_authors_package_loads_an_export_whole_and_gives_our_logits(tmp_path):
     learner, folder = make_learner(make_spec(logit_scale=0.5, logit_cap=4.0)), tmp_path / "drafter"
-    write_export(folder, learner.drafter.spec, learner.drafter.state_dict(), {})
+    export_to(folder, learner.drafter.spec, learner.drafter.state_dict())
     theirs, trouble = DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(trouble.values())
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
@@ -102,7 +102,7 @@ def test_exporting_again_keeps_the_users_own_files_and_a_newer_format_is_refused
     learner, folder = make_learner(make_spec()), tmp_path / "drafter"
     folder.mkdir()
     (folder / "README.md").write_text("mine")
-    write_export(folder, learner.drafter.spec, learner.drafter.state_dict(), {})
+    export_to(folder, learner.drafter.spec, learner.drafter.state_dict())
     assert (folder / "README.md").read_text() == "mine"
     (folder / "provenance.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer"):

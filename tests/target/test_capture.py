@@ -13,20 +13,20 @@ from families import (
     features_alone,
     features_packed,
     load_target,
+    reference,
     saved,
-    stock,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dflash_ddp.target import packing
+from dflash_ddp.target import packed_forward as packing
 from dflash_ddp.target.capture import Target
 
 
 @functools.cache
 def ours_and_stock(family):
-    return *load_target(saved(family), TAPS, CPU, conversations([30, 17])), stock(saved(family))
+    return *load_target(saved(family), TAPS, CPU, conversations([30, 17])), reference(saved(family))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from families import CPU, TAPS, build, conversations, features_alone, features_packed
 
 from dflash_ddp.config import Settings
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import facts_of
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.target import fast, kernels
 from dflash_ddp.target.capture import checked_target
 from dflash_ddp.target.fast import FastPath, why_not_fast
@@ -83,7 +83,7 @@ def test_the_self_check_refuses_a_fast_path_that_leaks_or_is_wrong(monkeypatch):
     ("family", "changes", "reason"),
     [("qwen3", {}, None), ("gemma2", {}, "gemma2 has no"), ("llama", {"attention_bias": True}, "no biases")],
 )
-def test_start_up_can_say_why_a_target_keeps_the_stock_path(family, changes, reason):
+def test_start_up_can_say_why_a_target_keeps_the_reference_path(family, changes, reason):
     config = build(family, **changes).config
     said = why_not_fast(config, Settings(), torch.device("cuda"))
     assert said is None if reason is None else reason in said

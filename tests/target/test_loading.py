@@ -11,17 +11,17 @@ from families import (
     features_alone,
     features_packed,
     load_target,
-    quantise_to_fp8,
+    quantize_to_fp8,
     save,
     saved,
 )
 from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer
 
-from dflash_ddp.config.target import TargetSettings
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import from_pretrained, load_facts, load_tokenizer
-from dflash_ddp.target.engines import serving_notes
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import from_pretrained, load_facts, load_tokenizer
+from dflash_ddp.engines.support import serving_notes
 from dflash_ddp.target.loading import load_model, stop_token_ids
 
 
@@ -136,7 +136,7 @@ def test_damaged_weights_are_refused_and_not_made_up(tmp_path, damage):
 def test_a_published_fp8_checkpoint_gives_features_close_to_its_originals(tmp_path, family):
     model, chats = build(family, initializer_range=0.05), conversations([40, 21])
     settings = save(model, tmp_path)
-    quantise_to_fp8(tmp_path, block=16)
+    quantize_to_fp8(tmp_path, block=16)
     target, _ = load_target(settings, TAPS, CPU, chats)
     expected = features_alone(model, chats)
     assert target.packing

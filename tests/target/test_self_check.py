@@ -5,8 +5,8 @@ import pytest
 import torch
 from families import TAPS, build, conversations, features_alone, features_packed
 
-from dflash_ddp.errors import UserError
-from dflash_ddp.pretrained import facts_of
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.target.capture import checked_target
 
 CHATS = conversations([30, 17, 25])

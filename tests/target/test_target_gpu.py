@@ -1,4 +1,4 @@
-"""In bf16 on a card. All hybrids here have the heads of Qwen3.6-27B, so fla tunes its kernels only once."""
+"""In bf16 on a GPU. All hybrids here have the heads of Qwen3.6-27B, so fla tunes its kernels only once."""
 
 import numpy as np
 import pytest
@@ -10,16 +10,16 @@ from families import (
     features_alone,
     features_packed,
     load_target,
-    quantise_to_fp8,
+    quantize_to_fp8,
     save,
 )
 
-from dflash_ddp.decoding.verifier import Verifier
-from dflash_ddp.pretrained import facts_of
-from dflash_ddp.ranks.compile_cache import graphs_traced
+from dflash_ddp.core.pretrained import facts_of
+from dflash_ddp.evaluation.verifier import Verifier
 from dflash_ddp.target.capture import checked_target
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.taps import any_length_attention
+from dflash_ddp.training.compile_cache import graphs_traced
 
 pytestmark = pytest.mark.gpu
 
@@ -81,7 +81,7 @@ def test_at_full_depth_the_self_check_passes_honest_bf16_and_fails_a_faint_leak(
 def test_a_published_fp8_checkpoint_gives_features_close_to_its_bf16_originals(tmp_path):
     model, chats = on_card("qwen3"), conversations([250, 70])
     settings = save(model, tmp_path)
-    quantise_to_fp8(tmp_path, block=128)
+    quantize_to_fp8(tmp_path, block=128)
     target, _ = load_target(settings, TAPS, DEVICE, chats)
     assert target.packing, target.notes
     assert {weight.dtype for weight in target.decoder.parameters()} == {torch.bfloat16}

@@ -1,1 +1,0 @@
-"""Working through a set of prompts: regenerating answers, and evaluating a drafter."""

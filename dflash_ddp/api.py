@@ -1,0 +1,73 @@
+"""The commands as functions, for notebooks and for loops that retrain a drafter as its target changes.
+
+They read no sys.argv, install no signal handler and never exit the process: a mistake raises UserError.
+
+    from dflash_ddp import api
+
+    settings = api.load_settings("target.name=./my-model", "data.path=answers.jsonl", "output_dir=runs/mine")
+    print(api.train(settings).drafter)
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dflash_ddp.cli.compose import Composer
+from dflash_ddp.cli.stacking import Reads, load_runs
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import console, log, one_run
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.data import inspection
+from dflash_ddp.data.inspection import PrepareResult
+from dflash_ddp.evaluation import acceptance
+from dflash_ddp.evaluation.results import Evaluation
+from dflash_ddp.training import run
+from dflash_ddp.training.run import TrainResult
+
+__all__ = [
+    *("Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),
+    *("evaluate", "load_settings", "prepare", "train"),
+]
+
+
+def load_settings(*overrides: str) -> Settings:
+    """From what a command line would hold: key=value, and perhaps --config-dir and --config-name."""
+    with console():
+        loaded, *others = load_runs(Composer(overrides), Reads(init=True, export=True))
+        if others:
+            raise UserError("load_settings gives the settings of one run; call it once for each value of a sweep.")
+        for note in loaded.notes:
+            log.info(note)
+    return loaded.settings
+
+
+def prepare(settings: Settings) -> PrepareResult:
+    """Build the corpus, or find the one that was built before."""
+    with _calling(settings):
+        return inspection.prepare(settings)
+
+
+def train(settings: Settings) -> TrainResult:
+    """Prepare, train, export and evaluate, with both roles in this process. Called again, it does what is missing."""
+    with _calling(settings):
+        return run.train(settings)
+
+
+def evaluate(settings: Settings) -> Evaluation:
+    """Decode with the drafter in drafter.path, or with the run's export."""
+    with _calling(settings):
+        if (result := acceptance.evaluate(settings)) is None:
+            raise UserError("evaluate.prompts=0 leaves nothing to evaluate.")
+        return result
+
+
+@contextmanager
+def _calling(settings: Settings) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError(
+            "dflash_ddp.api works in one process, since only exiting frees a rank whose peer has failed. "
+            "For several GPUs, start torchrun -m dflash_ddp.train as a subprocess."
+        )
+    settings.check()
+    with console(), one_run():
+        yield

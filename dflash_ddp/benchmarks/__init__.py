@@ -1,0 +1,1 @@
+"""The documented benchmarks, and the planner."""

@@ -1,0 +1,54 @@
+"""The benchmarks by name."""
+
+import json
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib.metadata import version
+
+import torch
+
+from dflash_ddp.benchmarks.drafter_speed import measure_drafter, measure_saving
+from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
+from dflash_ddp.benchmarks.precision import measure_precision
+from dflash_ddp.benchmarks.preparation import measure_preparation
+from dflash_ddp.benchmarks.target_speed import measure_target
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.topology import Launch, claim_device
+
+ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
+    "drafter_27b": partial(measure_drafter, shape="27b"),
+    "drafter_27b_fp8": partial(measure_drafter, shape="27b", precision="fp8"),
+    "drafter_8b": partial(measure_drafter, shape="8b"),
+    "drafter_8b_fp8": partial(measure_drafter, shape="8b", precision="fp8"),
+    "dflash2_27b": partial(measure_drafter, shape="27b", kind="dflash2"),
+    "dspark_27b": partial(measure_drafter, shape="27b", kind="dspark"),
+    "target_27b": partial(measure_target, shape="27b"),
+    "target_8b": partial(measure_target, shape="8b"),
+    "one_card_8b": partial(measure_one_gpu, shape="8b"),
+    "one_card_4b": partial(measure_one_gpu, shape="4b"),
+    "saving": measure_saving,
+    "precision": measure_precision,
+}
+
+
+def run_benchmarks(settings: Settings) -> None:
+    device, names = claim_device(settings, Launch()), settings.bench.only or list(ON_GPU)
+    for name in names:
+        if name not in (*ON_GPU, "preparation"):
+            raise UserError(f"bench.only has {name}, which is none of {', '.join(ON_GPU)}, preparation.")
+        if name in ON_GPU and device.type != "cuda":
+            raise UserError(f"{name} needs a GPU; without one, only bench.only=[preparation] runs.")
+    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
+    log.info(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {versions}")
+    for name in names:
+        if name == "preparation":
+            results = measure_preparation(settings)
+        else:  # In a new process, so that its first step and its peak of memory are its own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                results = pool.submit(ON_GPU[name], settings, device).result()
+        rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+        log.info(f"{name}: {json.dumps(rounded)}")

@@ -1,0 +1,54 @@
+"""The real training loop, with both roles in one process, on a target of random weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from dflash_ddp.benchmarks.planning import measure_roles
+from dflash_ddp.benchmarks.timing import milliseconds, peak_gib, profile, start_afresh
+from dflash_ddp.benchmarks.workloads import WORKLOADS
+from dflash_ddp.config import Settings
+from dflash_ddp.core.pretrained import facts_of
+from dflash_ddp.distributed.job import join
+from dflash_ddp.distributed.topology import Launch, Split
+from dflash_ddp.drafter.optimizer import Optimizer
+from dflash_ddp.features.feature_source import OwnTarget
+from dflash_ddp.features.ring import FeatureRing
+from dflash_ddp.features.routing import Routing
+from dflash_ddp.target.capture import Target
+from dflash_ddp.target.fast import FastPath
+from dflash_ddp.target.loading import vocabulary_of
+from dflash_ddp.training.compile_warmup import new_learner, random_model
+from dflash_ddp.training.drafter_loop import DrafterLoop
+from dflash_ddp.training.gradient_sync import GradientSync
+from dflash_ddp.training.schedule import Schedule
+
+
+def measure_one_gpu(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
+    """`planned` is what the planner predicts for it. Its measurements also do the compiling."""
+    workload = WORKLOADS[shape]
+    (settings, spec), config, row = workload.fitted(settings), workload.config(), workload.row()
+    costs, rows = measure_roles(settings, config, spec, row, device).costs, settings.train.rows_per_step
+    start_afresh()
+    model = random_model(config, config.num_hidden_layers, device)
+    vocabulary, target = (
+        vocabulary_of(model, facts_of(config)),
+        Target(model, spec.target_layer_ids, FastPath(row.tokens)),
+    )
+    del model
+    learner, train, split = new_learner(settings, spec, vocabulary), settings.train, Split(1, 1)
+    with join(settings, Launch(), "both", "This benchmark needs a larger GPU", owns_process=False) as job:
+        source = OwnTarget(target, lambda _: row, job.watchdog)
+        ring = FeatureRing(source, partial(learner.layout.buffer, row.tokens, device), train, split)
+        schedule, optimizer = Schedule(rows, train, settings.seed, range(1, 1001)), Optimizer(learner.drafter, train)
+        loop = DrafterLoop(job, schedule, Routing(split), source.row_of, ring, learner, optimizer, GradientSync(None))
+        steps = loop.steps(lambda _: 1e-6)
+        step_ms = milliseconds(lambda: next(steps), settings.bench.repeats)
+        return {
+            "step_ms": step_ms,
+            "tokens_per_second": 1e3 * rows * row.tokens / step_ms["median"],
+            "planned": rows * row.tokens / costs.cycle_s(split, rows, replay=1),
+            "peak_gib": peak_gib(),
+            "profile": profile(lambda: next(steps)),
+        }

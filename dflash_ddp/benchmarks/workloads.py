@@ -1,0 +1,83 @@
+"""The shapes that the benchmarks are run on. Weights and tokens are random."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.core.pretrained import facts_of
+from dflash_ddp.core.row import Row
+from dflash_ddp.drafter.spec import DrafterSpec
+
+
+def random_row(lengths: list[int], vocab_size: int) -> Row:
+    draw = np.random.default_rng(0)
+    return Row.pack([(draw.integers(vocab_size, size=each), np.ones(each, bool)) for each in lengths], sum(lengths))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One row of a recipe."""
+
+    target: dict[str, Any]  # as in its config.json
+    conversations: int
+    length: int
+    anchors: int
+    window: int | None = None
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(**self.target)
+
+    def row(self) -> Row:
+        return random_row([self.length] * self.conversations, self.target["vocab_size"])
+
+    def fitted(self, settings: Settings, kind: str = "dflash", precision: str = "bf16") -> tuple[Settings, DrafterSpec]:
+        """Each kind has its published block size and loss; DFlash2 also has the recipe's distillation and Muon."""
+        block_size, loss = {"dflash": (16, "ce"), "dflash2": (8, "kl"), "dspark": (7, "dspark")}[kind]
+        drafter = DrafterSettings(kind=kind, block_size=block_size, sliding_window=self.window)
+        optimizer = "muon" if kind == "dflash2" else "adamw"
+        train = replace(
+            Settings().train, anchors_per_row=self.anchors, precision=precision, loss=loss, optimizer=optimizer
+        )
+        data = replace(settings.data, row_tokens=self.conversations * self.length)
+        target = replace(settings.target, precision=precision)
+        settings = replace(settings, drafter=drafter, train=train, data=data, target=target)
+        return settings, DrafterSpec.for_target(drafter, facts_of(self.config()), mask_token_id=0)
+
+    def drafter_flops(self, spec: DrafterSpec) -> float:
+        """Useful work of DFlash's forward and backward: nothing recomputed, and no gradient for what is frozen."""
+        tokens, hidden, slots = self.conversations * self.length, spec.hidden_size, self.anchors * spec.block_size
+        query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
+        matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size) + tokens * key_value)
+        attention = 12 * query * slots * (self.length / 2 + spec.block_size)
+        ends = 4 * hidden * (tokens * spec.feature_size + self.anchors * spec.drafts * spec.vocab_size)
+        return len(spec.windows) * (matmuls + attention) + ends
+
+
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "num_key_value_heads": 8}
+_QWEN3_6_27B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,  # three of linear attention, then one of full attention, and so on
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+WORKLOADS = {
+    "27b": Workload(_QWEN3_6_27B, 16, 2500, 2048, window=2048),
+    "8b": Workload(_QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288}, 4, 3072, 2048),
+    "4b": Workload(
+        _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}, 2, 4096, 512
+    ),
+}

@@ -1,0 +1,169 @@
+"""Which layers a command's settings have: the recipe or the saved run, a drafter's own values, and what was given."""
+
+import math
+import os
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dflash_ddp.cli.compose import Composer, Given
+from dflash_ddp.cli.layers import DEFAULTS, Layer, merge
+from dflash_ddp.config import Settings
+from dflash_ddp.config.keys import walk
+from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.files import digest
+from dflash_ddp.core.overrides import escaped, overrides, without_credentials
+from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.core.run_dir import RunDir
+
+# Layers times width squared of each recipe's own target.
+RECIPE_SIZES = {"smollm2": 30 * 576**2, "qwen3_4b": 36 * 2560**2, "qwen3_8b": 36 * 4096**2, "qwen3_6_27b": 64 * 5120**2}
+NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.url")  # They say what one command is to work on.
+
+
+@dataclass(frozen=True)
+class Reads:
+    """Where a command takes values from, besides the recipe and the user."""
+
+    init: bool = False  # the architecture of drafter.init
+    export: bool = False  # the target and the template's variables that the drafter to evaluate was trained for
+    unnamed_run: bool = True  # the run in runs/, when no output_dir is given
+
+
+@dataclass(frozen=True)
+class Loaded:
+    settings: Settings
+    notes: list[str]  # for start-up to say
+
+
+def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
+    """Runs of a sweep that would share a folder get one each inside it."""
+    runs = composer.runs()
+    folders = [_first_look(composer, given, reads)[0].run_dir for given in runs if given.swept]
+    if len(set(folders)) == len(folders):
+        return [_load(composer, given, reads) for given in runs]
+    loaded = []
+    for given, shared in zip(runs, folders, strict=True):
+        own = str(shared.path / _folder_name(given.swept))
+        if reads.export:  # All evaluate the one drafter in the shared folder.
+            found = _load(composer, given, reads)
+            drafter = replace(found.settings.drafter, path=found.settings.drafter.path or str(shared.export))
+            loaded.append(Loaded(replace(found.settings, output_dir=own, drafter=drafter), found.notes))
+        else:
+            layer = replace(given.layer, values={**given.layer.values, "output_dir": escaped(own)})
+            loaded.append(_load(composer, replace(given, layer=layer), reads))
+    return loaded
+
+
+def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
+    first, exported = _first_look(composer, given, reads)
+    run, checkpointed = first.run_dir, bool(first.run_dir.saved_checkpoints())
+    top = [*exported, given.layer, Layer("the run", {"output_dir": escaped(str(run))})]
+    saved = _saved_layer(run) if first.output_dir or reads.unnamed_run else None
+    with given.resolving():
+        if saved and (checkpointed or run.export.path.is_dir()):
+            # The saved run takes the recipe's place whole, so a later release's recipe cannot change it.
+            recipe = saved.values.get("recipe", DEFAULTS["recipe"])
+            below = [saved] if given.recipe in (None, recipe) else [saved, composer.recipe(str(given.recipe))]
+            settings = merge(*below, *top)
+            fresh = merge(*top)
+            with suppress(UserError):  # The recipe's file may be gone, and is needed only to shorten this list.
+                fresh = merge(composer.recipe(recipe), *below[1:], *top)
+            inherited = _differences(settings, fresh) | ({} if given.recipe else {"recipe": recipe})
+            notes = [f"Inherited from {run.config}: {_listed(inherited)}"] if inherited else []
+        else:
+            below = [composer.recipe(_nearest_recipe(first) if given.recipe is None else given.recipe)]
+            settings = merge(*below, *top)
+            if reads.init and settings.drafter.init:
+                settings = merge(*below, _init_layer(settings, given.layer), *top)
+            notes = _unused_trial(saved, settings) if saved and reads.init else []
+    if exported and (
+        taken := {name: value for name, value in exported[0].values.items() if name not in given.layer.values}
+    ):
+        notes.append(f"Taken from {exported[0].origin}: {_listed(taken)}")
+    settings.check()
+    return Loaded(settings, notes)
+
+
+def _first_look(composer: Composer, given: Given, reads: Reads) -> tuple[Settings, list[Layer]]:
+    """Enough to know the target and the folder; and the export's layer, where the command has one."""
+    recipe = composer.recipe(DEFAULTS["recipe"] if given.recipe is None else given.recipe)
+    with given.resolving():
+        exported = _export_layers(merge(recipe, given.layer)) if reads.export else []
+        return merge(recipe, *exported, given.layer), exported
+
+
+def _saved_layer(run: RunDir) -> Layer | None:
+    if not (sections := read_config(run)):
+        return None
+    values = Layer.of_sections(str(run.config), sections).values
+    dropped = set(NEVER_INHERITED)
+    if isinstance(drafters := values.get("topology.drafters"), int) and drafters >= int(
+        os.environ.get("WORLD_SIZE", 1)
+    ):
+        dropped.add("topology.drafters")  # That split belonged to a larger launch.
+    return Layer(str(run.config), {name: value for name, value in values.items() if name not in dropped})
+
+
+def _export_layers(settings: Settings) -> list[Layer]:
+    if not (settings.drafter.path or settings.run_dir.export.provenance.is_file()):
+        return []
+    from dflash_ddp.drafter.exporting import read_provenance  # Late, since these import torch.
+    from dflash_ddp.drafter.importing import locate
+
+    export = locate(settings.drafter.path or settings.run_dir.export.path, weights=False)
+    try:
+        made = read_provenance(export)
+    except Damaged:  # train writes it again, and evaluate refuses it.
+        return []
+    if not made:
+        return []
+    values = {"target.name": made.target, "target.revision": made.revision}
+    values_of_data = {"data.thinking": made.thinking, "data.template_kwargs": made.template_kwargs}
+    known = {name: value for name, value in (values | values_of_data).items() if value not in (None, {})}
+    return [Layer(str(export.provenance), escaped(known))]
+
+
+def _init_layer(settings: Settings, given: Layer) -> Layer:
+    from dflash_ddp.drafter.importing import architecture_of_init
+
+    return Layer("drafter.init", architecture_of_init(settings.drafter, given.values, load_facts(settings.target)))
+
+
+def _nearest_recipe(settings: Settings) -> str:
+    if settings.target.name == DEFAULT_TARGET:
+        return DEFAULTS["recipe"]
+    facts = load_facts(settings.target)
+    size = facts.layers * facts.hidden_size**2
+    return min(RECIPE_SIZES, key=lambda recipe: abs(math.log(RECIPE_SIZES[recipe] / size)))
+
+
+def _unused_trial(saved: Layer, settings: Settings) -> list[str]:
+    unused = _differences(merge(saved), settings)
+    for name in (*NEVER_INHERITED, "target.revision"):
+        unused.pop(name, None)
+    note = f"{saved.origin} is from a start that saved no checkpoint, so these values are not used: {_listed(unused)}"
+    return [note] if unused else []
+
+
+def _differences(settings: Settings, other: Settings) -> dict[str, Any]:
+    pairs = zip(walk(settings), walk(other), strict=True)
+    return {name: value for (name, value, _), (_, theirs, _) in pairs if value != theirs}
+
+
+def _listed(values: dict[str, Any]) -> str:
+    shown = {name: without_credentials(value) if name.endswith(".url") else value for name, value in values.items()}
+    return shlex.join(overrides(shown))
+
+
+def _folder_name(swept: tuple[str, ...]) -> str:
+    """It follows from the swept values alone, so the same command resumes each run."""
+    name = "_".join(each.lstrip("+") for each in swept)
+    if re.fullmatch(r"[\w.=+-]{1,120}", name) and ".url=" not in name:
+        return name
+    plain = re.sub(r"[^\w.=+-]+", "-", re.sub(r"(\.url)=.*", r"\1", name))
+    return f"{plain[:100]}-{digest(name)[:8]}"

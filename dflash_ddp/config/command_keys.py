@@ -1,0 +1,64 @@
+"""The keys that belong to one command each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dflash_ddp.config.keys import key
+
+
+@dataclass
+class PrepareSettings:
+    show: int = key(0, "Print this many conversations with the trained span marked.", least=0)
+    out: str | None = key(None, "Write input_ids and loss_mask of each kept conversation to this JSON Lines file.")
+
+
+@dataclass
+class RegenerateSettings:
+    out: str | None = key(None, "The JSON Lines file to write, or to go on with.")
+    max_new_tokens: int = key(2048, "Longest answer in tokens.", least=1)
+    temperature: float = key(0.0, "0 is greedy.", least=0)
+    top_p: float = key(1.0, "Nucleus sampling: keep the top tokens with this much probability.", above=0, most=1)
+    top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
+    batch_size: int = key(32, "Answers that each process generates at once, without a server.", least=1)
+    url: Any = key(None, "An OpenAI-compatible server, or a list of them. Unset: load the target here.")
+    model: str | None = key(None, "The name under which the servers know the target. Unset: target.name.")
+    concurrency: int = key(64, "Requests in flight, over all servers.", least=1)
+    timeout_s: float = key(900.0, "How long to wait for one answer from a server.", above=0)
+    retries: int = key(12, "Further tries of a failed request, after pauses that double up to 30 s.", least=0)
+
+
+@dataclass
+class EvaluateSettings:
+    path: Any = key(None, "Prompts, in any form that data.path takes. Unset: the held-out conversations.")
+    prompts: int = key(16, "How many prompts to decode; 0 skips evaluation.", least=0)
+    max_new_tokens: int = key(128, "Longest answer in tokens.", least=2)
+    temperature: float = key(0.0, "0 is greedy.", least=0)
+    top_p: float = key(1.0, "Nucleus sampling: keep the top tokens with this much probability.", above=0, most=1)
+    top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
+    url: str | None = key(None, "A running vLLM or SGLang server, whose acceptance is set beside ours.")
+
+
+@dataclass
+class ExportSettings:
+    checkpoint: str | None = key(None, "A checkpoint's folder, name or step, or best. Unset: the newest intact one.")
+
+
+@dataclass
+class PlanSettings:
+    gpus: int = key(8, "GPUs in the job, over all nodes.", least=1)
+    nodes: int | None = key(None, "Nodes in the job; when set, it overrides gpus.", least=1)
+    gpus_per_node: int = key(8, "GPUs in one node.", least=1)
+    tokens: float | None = key(None, "Tokens in the data set. Unset: those of data.path.", above=0)
+    link_gb_s: float = key(50.0, "Assumed speed between two GPUs of a node, in GB/s.", above=0)
+    network_gb_s: float = key(20.0, "Assumed speed between GPUs of two nodes, in GB/s.", above=0)
+
+
+@dataclass
+class BenchSettings:
+    only: list[str] | None = key(None, "The benchmarks to run. Unset: all that use the GPU.")
+    repeats: int = key(5, "Timed runs of each measurement.", least=1)
+
+
+@dataclass
+class ReportSettings:
+    compare: list[str] = key([], "The output_dir of other runs, to draw beside this one.")

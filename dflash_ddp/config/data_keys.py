@@ -1,0 +1,39 @@
+"""The `data` keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dflash_ddp.config.keys import key
+from dflash_ddp.core.errors import UserError
+
+COLUMNS = ("messages", "prompt", "input", "answer", "system", "tools", "text")
+_NOT_VARIABLES = ("messages", "conversation", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
+
+
+@dataclass
+class DataSettings:
+    path: Any = key(None, "File, folder, glob, hub name, or a list of them. Unset: the embedded conversations.")
+    subset: str | None = key(None, "The subset of a data set on the hub.")
+    split: str | None = key(None, "The split of a hub data set or a folder. Unset: train.")
+    columns: Any = key(None, "Your columns' names, such as {prompt:q,answer:a}. Unset: the usual.")
+    max_length: int = key(3072, "Longest conversation in tokens; longer ones are cut.", least=2, fixed=True)
+    row_tokens: int = key(12288, "Tokens in a packed row.", least=2, fixed=True)
+    holdout: int = key(128, "Conversations kept out of training, for evaluation.", least=0, fixed=True)
+    thinking: bool | None = key(None, "The chat template's thinking mode. Unset: the template's own.", fixed=True)
+    template_kwargs: dict[str, Any] = key({}, "Further variables for the chat template.", fixed=True)
+    cache_dir: str | None = key(None, "Where the prepared corpus is kept. Unset: output_dir/corpus.")
+    workers: int | None = key(None, "Processes that prepare it. Unset: the cores, up to 8; 1 for small data.", least=1)
+
+    def check(self) -> None:
+        columns = self.columns or {}
+        if not isinstance(columns, dict) or not all(isinstance(name, str) for name in columns.values()):
+            raise UserError(f"data.columns={columns} is not possible; write 'data.columns={{prompt:q,answer:a}}'.")
+        if unknown := [name for name in columns if name not in COLUMNS]:
+            raise UserError(f"data.columns cannot name {unknown[0]}; it takes {', '.join(COLUMNS)}.")
+        if taken := set(self.template_kwargs) & set(_NOT_VARIABLES):
+            raise UserError(f"data.template_kwargs cannot set {min(taken)}, which comes from the data; remove it.")
+        if self.max_length > self.row_tokens:
+            raise UserError(
+                f"data.max_length={self.max_length} does not fit in data.row_tokens={self.row_tokens}; "
+                "raise the second or lower the first."
+            )

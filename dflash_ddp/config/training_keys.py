@@ -1,0 +1,89 @@
+"""The keys of the drafter, and of the job that trains it."""
+
+from dataclasses import dataclass
+
+from dflash_ddp.config.keys import key
+from dflash_ddp.core.errors import UserError
+
+LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
+
+@dataclass
+class DrafterSettings:
+    kind: str = key("dflash", "The architecture.", among=("dflash", "dflash2", "dspark"), fixed=True)
+    layers: int = key(5, "Transformer layers in the drafter.", least=1, fixed=True)
+    block_size: int = key(16, "Slots in a block: the anchor and the drafts after it.", least=2, fixed=True)
+    target_layer_ids: list[int] | None = key(None, "Target layers to tap, from 0. Unset: evenly spaced.", fixed=True)
+    mask_token_id: int | None = key(None, "The token in undrafted slots. Unset: an unused one.", least=0, fixed=True)
+    sliding_window: int | None = key(None, "Context that sliding layers see. Unset: none slides.", least=1, fixed=True)
+    full_layers: int = key(1, "With a window, this many last layers still see all context.", least=0, fixed=True)
+    causal: bool | None = key(None, "Whether slots see only earlier ones. Unset: in sliding layers.", fixed=True)
+    init: str | None = key(None, "A drafter to start from: a folder or a hub name. A checkpoint overrides it.")
+    path: str | None = key(None, "The drafter to evaluate: a folder or a hub name. Unset: output_dir/drafter.")
+
+    def check(self) -> None:
+        if self.sliding_window is not None and self.full_layers >= self.layers:
+            raise UserError(
+                f"drafter.full_layers={self.full_layers} leaves none of drafter.layers={self.layers} to slide; "
+                "lower it, or set drafter.sliding_window=null."
+            )
+
+
+@dataclass
+class TrainSettings:
+    epochs: int = key(6, "Passes over the corpus.", least=1)
+    steps: int | None = key(None, "Optimizer steps; when set, it overrides epochs.", least=1)
+    rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
+    anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
+    lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
+    schedule: str = key("cosine", "wsd holds the peak until the decay.", among=("cosine", "wsd"), fixed=True)
+    decay_share: float = key(0.2, "With wsd, the share of the steps in which the rate falls.", above=0, most=1)
+    warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
+    weight_decay: float = key(0.0, "Weight decay on matrices.", least=0, fixed=True)
+    max_grad_norm: float = key(1.0, "The gradient is clipped to this norm.", above=0, fixed=True)
+    gamma: float | None = key(None, "Slot k weighs exp(-(k-1)/gamma). Unset: by block size.", above=0, fixed=True)
+    precision: str = key("bf16", "Its matmuls on a GPU; a CPU uses float32.", among=("bf16", "fp8"), fixed=True)
+    optimizer: str = key("adamw", "With muon, AdamW keeps norms and tables.", among=("adamw", "muon"), fixed=True)
+    loss: str = key("ce", "The objective. drafter.kind=dspark brings its own.", among=LOSSES, fixed=True)
+    replay: int = key(1, "Times that each row's features are used, with fresh anchors.", least=1, fixed=True)
+    replay_lag: int = key(1, "New batches between two uses of a row; each is held in memory.", least=1, fixed=True)
+    max_skipped_steps: int = key(10, "The run stops after this many non-finite steps in a row.", least=1)
+
+
+@dataclass
+class ValidationSettings:
+    every: int = key(1000, "Validate on the held-out data after this many steps, and at the end; 0 never.", least=0)
+
+
+@dataclass
+class MonitorSettings:
+    trackers: list[str] = key([], f"Where else the metrics go: any of {', '.join(TRACKERS)}.")
+
+    def check(self) -> None:
+        if unknown := set(self.trackers) - set(TRACKERS):
+            raise UserError(f"monitor.trackers cannot hold {min(unknown)}; it takes {', '.join(TRACKERS)}.")
+
+
+@dataclass
+class TopologySettings:
+    drafters: int | None = key(None, "Ranks that train the drafter. Unset: three in eight.", least=1)
+
+
+@dataclass
+class CompileSettings:
+    enabled: bool = key(True, "Compile the drafter's step. Without it attention is dense: for debugging only.")
+    cache_dir: str | None = key(None, "The persistent compile cache. Unset: ~/.cache/dflash_ddp.")
+
+
+@dataclass
+class CheckpointSettings:
+    every: int = key(1000, "Save after this many steps; 0 never does.", least=0)
+    every_s: float = key(1800.0, "Save after this many seconds; 0 never does.", least=0)
+    keep: int = key(2, "How many checkpoints stay.", least=1)
+
+
+@dataclass
+class DistributedSettings:
+    timeout_s: float = key(300.0, "How long a rank may be silent or stuck before the job ends.", least=2)
+    share_gpu: bool = key(False, "Let several ranks use one GPU: for trying the pipeline, not for speed.")

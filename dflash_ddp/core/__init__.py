@@ -1,0 +1,1 @@
+"""What all parts share: records, the run's folder, atomic files, logging, errors and FP8."""

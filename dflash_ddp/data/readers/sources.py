@@ -1,0 +1,59 @@
+"""From `data.path` to conversations."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Conversation, Tally, Unusable
+from dflash_ddp.data.readers.containers import Record, read_records
+from dflash_ddp.data.readers.paths import data_files
+from dflash_ddp.data.readers.shapes import read_conversation, used_columns
+
+EMBEDDED = Path(__file__).parents[1] / "embedded" / "conversations.jsonl"
+
+
+def data_path(settings: Settings) -> Any:
+    if settings.data.path is not None:
+        return settings.data.path
+    if settings.target.name != DEFAULT_TARGET:
+        raise UserError(f"Set data.path: the embedded conversations hold the answers of {DEFAULT_TARGET} alone.")
+    return str(EMBEDDED)
+
+
+def records_of(files: list[Path], data: DataSettings) -> Iterator[Record]:
+    for file in files:
+        empty = True
+        for record in read_records(file, used_columns(data)):
+            empty = False
+            yield record
+        if empty:
+            log.warning(f"{file} holds no records.")
+
+
+def read_conversations(path: Any, data: DataSettings) -> Iterator[Conversation]:
+    """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
+    skipped, usable = Tally(), False
+    for record, origin, _ in records_of(data_files(path, data), data):
+        try:
+            conversation = read_conversation(record, origin, data)
+            if conversation.token_ids is not None:
+                raise Unusable("it holds tokens, and a prompt has to be text")
+        except Unusable as error:
+            skipped.add(error.reason, origin, error.detail)
+            if skipped.counts[error.reason] == 1:  # At once, since the caller may never read to the end.
+                log.warning(f"Skipping {origin}, and any record like it: {error}")
+            continue
+        if conversation.text is not None:
+            conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
+        usable = True
+        yield conversation
+    if not usable:
+        raise UserError("\n  ".join([f"{path} holds no usable record.", *skipped.lines()]))
+    for line in skipped.lines():
+        log.warning(f"Skipped {line}")

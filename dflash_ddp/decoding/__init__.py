@@ -1,1 +1,0 @@
-"""Speculative and plain generation."""

@@ -1,0 +1,1 @@
+"""Ranks: their one start-up, their devices and links, and the watchdog."""

@@ -1,0 +1,53 @@
+"""torchrun's key-value store, through which ranks meet and pass small messages without a collective."""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.topology import Launch
+
+# Waits that the watchdog guards need no deadline of their own; this is only a backstop.
+BACKSTOP = timedelta(days=2)
+
+
+def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
+    if launch.world == 1:
+        store: dist.Store = dist.HashStore()
+    else:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    return store
+
+
+def first_to_say(launch: Launch, message: str) -> bool:
+    """True on exactly one of the ranks that have this message."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return connect(launch, timedelta(seconds=30)).add(f"said/{attempt}/{message[:1000]}", 1) == 1
+
+
+def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str:
+    """A name for this attempt, the same on all ranks, to put before every key.
+
+    The store outlives a restart, and torchrun's restart count differs between nodes. So each rank calls with a
+    fresh name, and rank 0 answers callers until all have confirmed; a dead attempt's callers never confirm.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout_s
+    store.set(f"caller/{launch.rank}", name)
+    missing = list(range(1, launch.world)) if launch.rank == 0 else [0]
+    while missing:
+        if time.monotonic() > deadline:
+            raise UserError(f"Rank {missing[0]} did not start within {timeout_s:.0f} s of the others; see its log.")
+        if launch.rank == 0:
+            for rank in missing:
+                if store.check([f"caller/{rank}"]):
+                    store.set(f"answer/{store.get(f'caller/{rank}').decode()}", name)
+            missing = [rank for rank in missing if not store.check([f"{name}/confirmed/{rank}"])]
+        elif store.check([f"answer/{name}"]):
+            name, missing = store.get(f"answer/{name}").decode(), []
+            store.set(f"{name}/confirmed/{launch.rank}", "")
+        time.sleep(0.05)
+    return name

@@ -1,0 +1,109 @@
+"""Which rank does what, and on which device."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place among those that torchrun started. Plain `python` is a launch of one."""
+
+    rank: int = 0
+    world: int = 1
+    node: int = 0
+    local_rank: int = 0
+    local_world: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        names = {
+            "rank": "RANK",
+            "world": "WORLD_SIZE",
+            "node": "GROUP_RANK",
+            "local_rank": "LOCAL_RANK",
+            "local_world": "LOCAL_WORLD_SIZE",
+        }
+        return cls(**{field: int(os.environ[name]) for field, name in names.items() if name in os.environ})
+
+
+@dataclass(frozen=True)
+class Split:
+    """Drafters, if any, are the first ranks. The rest form copies of the target, each of `target_gpus` ranks."""
+
+    world: int
+    drafters: int
+    target_gpus: int = 1
+
+    @classmethod
+    def choose(cls, settings: Settings, world: int) -> "Split":
+        asked, gpus = settings.topology.drafters, settings.target.gpus
+        drafters = asked or max(1, 3 * world // 8)
+        if drafters >= max(world, 2):
+            raise UserError(
+                f"topology.drafters={drafters} leaves no rank for the target among {world}; "
+                "lower it, or start more processes with torchrun --nproc_per_node."
+            )
+        if asked is None:
+            drafters += (world - drafters) % gpus  # Ranks too few for one more target become drafters.
+        if (world > 1 or gpus > 1) and (drafters >= world or (world - drafters) % gpus):
+            raise UserError(
+                f"target.gpus={gpus} does not fit: of {world} ranks, at least one is a drafter and the rest must be "
+                f"a multiple of {gpus}. Change topology.drafters, target.gpus or the number of processes."
+            )
+        return cls(world, drafters, gpus)
+
+    @property
+    def senders(self) -> range:
+        """The first rank of each copy of the target."""
+        return range(self.drafters, self.world, self.target_gpus) if self.world > 1 else range(1)
+
+    def replica_of(self, rank: int) -> range:
+        """The ranks that hold one copy of the target together with this one."""
+        first = max(sender for sender in self.senders if sender <= rank)
+        return range(first, first + self.target_gpus)
+
+    def role(self, rank: int) -> str:
+        return "both" if self.world == 1 else "drafter" if rank < self.drafters else "target"
+
+
+def claim_device(settings: Settings, launch: Launch) -> torch.device:
+    """Make this rank's GPU `cuda:0`, since the index is part of inductor's cache key. Call it before CUDA starts."""
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()  # Asks the driver's management library, which leaves CUDA unstarted.
+    if gpus == 0:
+        hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if settings.device == "cuda" or (_machine_has_gpu() and not hidden_on_purpose):
+            raise UserError(
+                f"torch {torch.__version__} cannot use a GPU on this machine. Install a build of torch that "
+                "matches the driver, or set device=cpu to run on the processor."
+            )
+        return torch.device("cpu")
+    if launch.local_world > gpus and not settings.distributed.share_gpu:
+        raise UserError(
+            f"{launch.local_world} ranks were started on a node with {gpus} GPUs; lower --nproc_per_node, "
+            "or set distributed.share_gpu=true to try the pipeline on shared GPUs."
+        )
+    if launch.world == 1:
+        return torch.device("cuda", 0)
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = listed.split(",")[:gpus] if listed else [str(gpu) for gpu in range(gpus)]
+    mine = launch.local_rank % gpus
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[mine:] + visible[:mine])  # NCCL needs the peers visible.
+    os.environ["LOCAL_RANK"] = "0"  # accelerate, transformers and DeviceMesh move to this GPU.
+    # A send that waits for its receive slows the sender's matmuls, and more so with more channels.
+    os.environ.setdefault("NCCL_MAX_P2P_NCHANNELS", "4")
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    if launch.local_world > gpus:  # NCCL accepts two ranks on a GPU only if it takes them for two hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{launch.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return torch.device("cuda", 0)
+
+
+def _machine_has_gpu() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*"))

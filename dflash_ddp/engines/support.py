@@ -1,0 +1,29 @@
+"""Which serving engines can use a drafter for a target, as read from vLLM 0.33.0 and SGLang 0.5.23."""
+
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.pretrained import load_config
+
+_BOTH = ("vLLM", "SGLang")
+# By model_type: the engines whose own implementation of that family hands tapped layers to a drafter.
+_ENGINES = {
+    **dict.fromkeys(["llama", "mistral", "phi3", "gpt_oss", "gemma4", "deepseek_v2", "deepseek_v3"], _BOTH),
+    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "nemotron_h"], _BOTH),
+    **dict.fromkeys(["qwen2", "qwen2_5_vl", "granite", "minimax_m2"], ("vLLM",)),
+    "lfm2": ("SGLang",),
+    **dict.fromkeys(["gemma2", "gemma3", "mixtral", "glm4_moe"], ()),
+}
+
+
+def serving_notes(target: TargetSettings, kind: str) -> list[str]:
+    """What the user should know before days of training: it needs no weights."""
+    family = load_config(target).get_text_config().model_type.removesuffix("_text")
+    if family not in _ENGINES:
+        return [f"Check that your engine serves DFlash drafters for {family} targets: neither is known to."]
+    notes = [
+        f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
+        for engine in _BOTH
+        if engine not in _ENGINES[family]
+    ]
+    if family == "gemma4" and kind != "dflash2":
+        notes.append("vLLM leaves out Gemma's embedding scale unless drafter.kind=dflash2: that costs acceptance.")
+    return notes

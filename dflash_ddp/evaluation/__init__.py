@@ -1,0 +1,1 @@
+"""Speculative decoding, and the acceptance length that it reaches."""

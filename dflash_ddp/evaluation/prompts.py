@@ -1,0 +1,55 @@
+"""The prompts to evaluate on: a file's, or the held-out ones."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.core.run_dir import ExportDir, RunDir
+from dflash_ddp.data.cache import prepare_corpus, stored_corpora
+from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.readers.sources import read_conversations
+from dflash_ddp.data.templates.chat_template import prompt_ids
+from dflash_ddp.drafter.exporting import read_provenance
+
+
+def corpus_trained_on(export: ExportDir, settings: Settings) -> Corpus | None:
+    """Unless other data is asked for. Built again by a later release, it might hold out what the drafter has seen."""
+    run, made = RunDir(export.path.parent), read_provenance(export)
+    if not made or export != run.export:
+        return None
+    then, now = read_config(run).get("data", {}), asdict(settings.data)
+    if not then or any(now.get(name) != value for name, value in then.items() if name not in ("cache_dir", "workers")):
+        return None
+    return next(stored_corpora(settings, run, made.corpus), None)
+
+
+def evaluation_prompts(settings: Settings, corpus: Corpus | None = None) -> list[list[int]]:
+    count, path = settings.evaluate.prompts, settings.evaluate.path
+    if count == 0:
+        return []
+    if path is None:
+        if corpus is None and (settings.data.path is not None or settings.target.name == DEFAULT_TARGET):
+            corpus = prepare_corpus(settings, load_tokenizer(settings.target))
+        return [] if corpus is None else corpus.held_out_prompts()[:count]
+    tokenizer = load_tokenizer(settings.target)
+    try:
+        found = (_prompt_of(chat, tokenizer, settings) for chat in read_conversations(path, settings.data))
+        prompts = list(islice(filter(None, found), count))
+    except UserError as error:
+        raise UserError(f"evaluate.path: {error}") from error
+    if not prompts:
+        raise UserError(f"evaluate.path={path} holds no prompt: it needs conversations with a user's message.")
+    return prompts
+
+
+def _prompt_of(chat: Conversation, tokenizer: Any, settings: Settings) -> list[int]:
+    """The conversation through its last question. Of several questions in a row, only the first can be asked."""
+    roles = [message["role"] for message in chat.messages]
+    ends = [index + 1 for index, role in enumerate(roles) if role == "user" and roles[index - 1 : index] != ["user"]]
+    return prompt_ids(tokenizer, chat.messages[: ends[-1]], chat.tools, settings.data) if ends else []

@@ -1,0 +1,1 @@
+"""Where a drafter's hidden states come from."""

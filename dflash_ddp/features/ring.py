@@ -1,0 +1,53 @@
+"""A drafter's feature buffers: prefetching and replay, around any source."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
+
+from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.distributed.topology import Split
+from dflash_ddp.features.feature_source import FeatureSource
+from dflash_ddp.features.micro_batch import MicroBatch
+
+RING = 2  # One buffer is filled or read while the other travels.
+
+
+def drafter_buffers(train: TrainSettings, split: Split) -> int:
+    """With replay: the rows that are held between their uses, and one for held-out rows to pass through."""
+    if train.replay == 1:
+        return min(RING, split.world)
+    batches = (train.replay - 1) * train.replay_lag + 1
+    return math.ceil(batches * train.rows_per_step / split.drafters) + 1
+
+
+class FeatureRing:
+    def __init__(
+        self, source: FeatureSource, new_buffer: Callable[[], Tensor], train: TrainSettings, split: Split
+    ) -> None:
+        self.buffers = [new_buffer() for _ in range(drafter_buffers(train, split))]
+        self.waited_s = 0.0  # in all
+        self._source, self._drafters, self._replays = source, split.drafters, train.replay > 1
+        self._under_way = False
+
+    def features(self, batches: Sequence[MicroBatch]) -> Iterator[Tensor]:
+        """The next row's features come while this one's are used, and none are under way after the last."""
+        for index, batch in enumerate(batches):
+            self.prefetch(batch)
+            if not batch.buffered:
+                self.waited_s += self._source.finish(batch, self._buffer(batch))
+                self._under_way = False
+            if index + 1 < len(batches) and self._buffer(batches[index + 1]) is not self._buffer(batch):
+                self.prefetch(batches[index + 1])
+            yield self._buffer(batch)
+
+    def prefetch(self, batch: MicroBatch) -> None:
+        """It must be the next one, and no all-reduce may come before it."""
+        if not (batch.buffered or self._under_way):
+            self._source.start(batch, self._buffer(batch))
+            self._under_way = True
+
+    def _buffer(self, batch: MicroBatch) -> Tensor:
+        if self._replays and batch.held_out:
+            return self.buffers[-1]
+        return self.buffers[batch.place // self._drafters % (len(self.buffers) - self._replays)]

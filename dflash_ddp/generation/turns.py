@@ -1,0 +1,108 @@
+"""Walking through a conversation, with the target's answers in place of the recorded ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dflash_ddp.data.conversation import Conversation, Unusable
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[dict]
+    tools: list[dict] | None
+
+
+def assistant_message(content: str, reasoning: str | None, calls: list[dict], cut: bool) -> dict:
+    """An answer as it is written. Each of `calls` holds a `name` and its `arguments`."""
+    optional = {
+        "reasoning_content": reasoning,
+        "tool_calls": [{"type": "function", "function": call} for call in calls],
+        "finish_reason": "length" if cut else None,
+    }
+    return {"role": "assistant", "content": content} | {name: value for name, value in optional.items() if value}
+
+
+class Dialogue:
+    """One conversation being answered anew: `hear` a reply to `question` until that is None."""
+
+    def __init__(self, source: Conversation) -> None:
+        self.source = source
+        self.messages: list[dict] = []
+        self.failure: Unusable | None = None
+        self._calls = 0
+        self._questions = self._walk()
+        self.question = next(self._questions, None)
+        if self.question is None:
+            self.failure = Unusable("it has no turn to answer")
+
+    def hear(self, reply: dict | Unusable) -> None:
+        if isinstance(reply, Unusable):
+            self.failure, self.question = reply, None
+            return
+        for call in reply.get("tool_calls", []):
+            call["id"] = f"call{self._calls:05d}"  # Mistral's templates want nine letters and digits.
+            self._calls += 1
+        self.messages.append(reply)
+        self.question = next(self._questions, None)
+
+    def record(self) -> dict | None:
+        """The conversation up to the target's last answer; None if there is no answer."""
+        answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
+        if not answers:
+            return None
+        tools = {"tools": self.source.tools} if self.source.tools else {}
+        return {"messages": self.messages[: answers[-1] + 1], **tools}
+
+    def _walk(self) -> Iterator[Question]:
+        recorded, place = list(self.source.messages), 0
+        while place < len(recorded):
+            if _is_answer(recorded[place]) and all(message["role"] != "user" for message in self.messages):
+                recorded[place] = recorded[place] | {"weight": 0}  # An opening greeting answers nothing.
+            if not _is_answer(recorded[place]):
+                self.messages.append(recorded[place])
+                place += 1
+                if not _awaits_answer(recorded, place):
+                    continue
+            yield Question(list(self.messages), self.source.tools)
+
+            old_calls: list[dict] = []
+            while place < len(recorded) and _is_answer(recorded[place]):
+                old_calls += recorded[place].get("tool_calls") or []
+                place += 1
+            first_result = place
+            while place < len(recorded) and recorded[place]["role"] == "tool":
+                place += 1
+            answer = self.messages[-1]
+            if "tool_calls" not in answer:
+                while first_result < place < len(recorded) and recorded[place]["role"] in ("assistant", "tool"):
+                    place += 1  # The target needed no tool, so the rest of the recorded round trip is dropped.
+                continue
+            results = _results_for(answer["tool_calls"], old_calls, recorded[first_result:place])
+            if results is None:
+                if place < len(recorded):
+                    self.failure = Unusable("the target called tools whose results the data does not hold")
+                return
+            recorded, place = [*results, *recorded[place:]], 0
+
+
+def _is_answer(message: dict) -> bool:
+    """An assistant turn of weight 0 is context, such as a worked example, and stays as it is."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _awaits_answer(recorded: list[dict], place: int) -> bool:
+    """Whether the target speaks before `recorded[place]`, though the data holds no answer there."""
+    following = recorded[place]["role"] if place < len(recorded) else "user"
+    return recorded[place - 1]["role"] in ("user", "tool") and following == "user"
+
+
+def _results_for(calls: list[dict], old_calls: list[dict], results: list[dict]) -> list[dict] | None:
+    """No tool is run. Recorded results serve when the target calls the same tools in the same order."""
+    names, old_names = ([call["function"]["name"] for call in each] for each in (calls, old_calls))
+    if names != old_names or len(results) != len(calls):
+        return None
+    by_id = {result.get("tool_call_id"): result for result in results}
+    old_ids = [call.get("id") for call in old_calls]
+    if len(by_id) == len(results) and set(by_id) == set(old_ids):
+        results = [by_id[old_id] for old_id in old_ids]
+    return [result | {"tool_call_id": call["id"]} for call, result in zip(calls, results, strict=True)]

@@ -1,1 +1,0 @@
-"""The benchmarks behind the documented figures."""

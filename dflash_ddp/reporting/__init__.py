@@ -1,0 +1,1 @@
+"""Metrics, trackers, the report and the model card."""

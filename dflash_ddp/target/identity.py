@@ -1,0 +1,103 @@
+"""A target by its content: all that decides its hidden states, and nothing of its name or place."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.console import Progress
+from dflash_ddp.core.files import checksum, digest
+from dflash_ddp.core.pretrained import load_config
+from dflash_ddp.target.weights import fetch, map_tensors, weight_files
+
+# Keys of config.json that no hidden state depends on.
+_INCIDENTAL = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
+_INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
+
+
+@dataclass(frozen=True)
+class TargetIdentity:
+    commit: str | None  # on the hub; None for a folder
+    config: dict[str, Any]  # its config.json
+    code: dict[str, str]  # a checksum of each Python file that it runs
+    weights: str  # a checksum of every tensor, however they are divided into files
+    stamp: str  # of the files' places, sizes and times: while that stays, they need not be read again
+
+
+def pinned(target: TargetSettings) -> TargetSettings:
+    """With the commit that its revision means now. A folder has none."""
+    load_config(target)  # A wrong name gets a clearer message there.
+    folder = _config_file(target).parent
+    return target if Path(target.name).expanduser().is_dir() else replace(target, revision=folder.name)
+
+
+def identify(target: TargetSettings, known: TargetIdentity | None = None) -> TargetIdentity:
+    """`target` is pinned. Its weights are read whole, unless they are the very files that `known` was made from."""
+    commit = None if Path(target.name).expanduser().is_dir() else target.revision
+    if known and commit and commit == known.commit:
+        return known
+    files, config_file = weight_files(target), _config_file(target)
+    stats = [(file.resolve(), file.stat()) for file in files]
+    stamp = digest([(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
+    weights = known.weights if known and known.stamp == stamp else _weights_checksum(target, files)
+    config = json.loads(config_file.read_bytes())
+    modules = config_file.parent.glob("*.py") if target.trust_remote_code and "auto_map" in config else ()
+    return TargetIdentity(commit, config, {module.name: checksum(module) for module in modules}, weights, stamp)
+
+
+def difference(then: TargetIdentity, now: TargetIdentity, target: TargetSettings) -> str | None:
+    """In words. None where both give the same hidden states."""
+    if now.weights != then.weights:
+        return f"its weights have changed (checksum {then.weights}, now {now.weights})"
+    if changed := [name for name in then.code.keys() & now.code.keys() if then.code[name] != now.code[name]]:
+        return f"its {min(changed)} has changed"
+    if now.config == then.config:
+        return None
+    # Both through today's transformers, which may spell a setting otherwise than the one that wrote the file.
+    kind = type(load_config(target))
+    old, new = (_flat(kind.from_dict(json.loads(json.dumps(each.config))).to_dict()) for each in (then, now))
+    for name in sorted(old.keys() | new.keys()):
+        if old.get(name) != new.get(name):
+            return f"{name} in its config.json has changed from {old.get(name)} to {new.get(name)}"
+    return None
+
+
+def _config_file(target: TargetSettings) -> Path:
+    file = fetch(target, "config.json")
+    assert file, "load_config has read it"
+    return file
+
+
+def _weights_checksum(target: TargetSettings, files: list[Path]) -> str:
+    def of_tensors(file: Path) -> list[tuple[str, str, tuple[int, ...], str]]:
+        return [
+            (
+                name,
+                str(each.dtype),
+                tuple(each.shape),
+                xxhash.xxh3_64_hexdigest(each.flatten().view(torch.uint8).numpy().data),
+            )
+            for name, each in map_tensors(target, file).items()
+        ]
+
+    tensors, progress = [], Progress("Checked the target's files:", len(files) if len(files) > 20 else None)
+    with ThreadPoolExecutor(8) as pool:
+        for found in pool.map(of_tensors, files):
+            tensors += found
+            progress.advance()
+    return digest(sorted(tensors))
+
+
+def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{name}.")
+        elif name not in _INCIDENTAL:
+            flat[f"{prefix}{name}"] = value
+    return flat

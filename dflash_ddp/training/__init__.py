@@ -1,0 +1,1 @@
+"""A training run: preflight, resume, the schedule, both roles' loops and checkpoints."""

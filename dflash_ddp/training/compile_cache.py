@@ -1,0 +1,137 @@
+"""The persistent compile cache. A missing, stale or damaged one costs time, never the run.
+
+Inductor raises on a truncated source file, and a truncated library can kill the process that loads it. So whoever
+fills the cache lists its files with their checksums, and the next one to come checks that list first.
+"""
+
+import fcntl
+import json
+import os
+import platform
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import torch
+
+from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.files import checksum, write_json, writing
+
+_LIST, _FILLING = "checksums.json", "filling"
+_REMEDY = "Set compile.cache_dir to a folder that you can write to"
+_TUNING = ".best_config"  # Ranks that only load a graph may still rewrite these, so they are parsed and not listed.
+
+
+class CompileCache:
+    def __init__(self, settings: CompileSettings) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dflash_ddp"
+        # A folder for each environment, so that another installation never changes this one's files.
+        name = f"torch-{torch.__version__}-python-{platform.python_version()}-{platform.machine()}"
+        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / name
+
+    @contextmanager
+    def use(self, fill: bool) -> Iterator[None]:
+        """Compile inside this. One process at a time may fill the cache, over all jobs; many may read it."""
+        import torch._functorch.config
+        import torch._inductor.config
+        from torch._inductor.async_compile import shutdown_compile_workers
+
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
+        os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
+        torch._inductor.config.cpp.dynamic_threads = True  # Or the thread count, which torchrun sets, is in the key.
+        torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # Or FP8 is traced at each start.
+        with self.open_lock() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX if fill else fcntl.LOCK_SH)
+            if fill:
+                self._repair()
+            yield
+            shutdown_compile_workers()
+            if fill:
+                write_json(self.folder / _LIST, {name: checksum(self.folder / name) for name in self._files()})
+                (self.folder / _FILLING).unlink()
+
+    def open_lock(self) -> TextIO:
+        """Raises where the cache cannot be written, as under a read-only home."""
+        with writing(self.folder.parent, _REMEDY):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            return Path(f"{self.folder}.lock").open("a+")
+
+    def _files(self) -> list[str]:
+        files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix not in (".lock", _TUNING))
+        return [str(path.relative_to(self.folder)) for path in files if path.name not in (_LIST, _FILLING)]
+
+    def _repair(self) -> None:
+        present, listed = set(self._files()), {}
+        with suppress(FileNotFoundError, ValueError):
+            listed = json.loads((self.folder / _LIST).read_bytes())
+        with writing(self.folder, _REMEDY):
+            changed = (name for name in listed if name not in present or checksum(self.folder / name) != listed[name])
+            if damaged := next(changed, None):
+                aside = Path(f"{self.folder}.damaged")
+                log.warning(f"The compile cache is damaged ({damaged}). It is set aside as {aside}, and rebuilt.")
+                shutil.rmtree(aside, ignore_errors=True)
+                self.folder.rename(aside)
+            elif not listed or (self.folder / _FILLING).exists():  # A compile was cut short, perhaps in mid-write.
+                for name in present - set(listed):
+                    (self.folder / name).unlink()
+            for path in self.folder.rglob(f"*{_TUNING}"):
+                try:
+                    json.loads(path.read_bytes())
+                except ValueError:
+                    path.unlink()
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / _FILLING).touch()
+
+
+def compiling(settings: CompileSettings) -> AbstractContextManager[None]:
+    """For a process that has no peers to take turns with."""
+    return CompileCache(settings).use(fill=True) if settings.enabled else nullcontext()
+
+
+@contextmanager
+def forgetting_graphs(settings: CompileSettings) -> Iterator[None]:
+    """torch allows a function only so many compiled forms in a process, and a sweep or a notebook makes many runs."""
+    try:
+        yield
+    finally:
+        if settings.enabled:
+            from torch._dynamo.utils import counters
+
+            torch.compiler.reset()
+            counters.clear()
+
+
+@dataclass(frozen=True)
+class CompileRecord:
+    """For startup.json: graphs that this process loaded from the cache, and graphs that it had to compile."""
+
+    cache_hits: int
+    cache_misses: int
+    compile_started: float
+    compile_finished: float
+
+    @classmethod
+    def since(cls, started: float) -> "CompileRecord":
+        from torch._dynamo.utils import counters
+
+        counts = counters["inductor"]
+        misses = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+        return cls(counts["fxgraph_cache_hit"], misses, started, time.time())
+
+    @property
+    def seconds(self) -> float:
+        return self.compile_finished - self.compile_started
+
+    def __str__(self) -> str:
+        return f"Warm-up took {self.seconds:.0f} s: {self.cache_hits} cache hits, {self.cache_misses} misses."
+
+
+def graphs_traced() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]

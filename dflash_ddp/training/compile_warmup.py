@@ -1,0 +1,113 @@
+"""Building each role from shapes alone, and running its real work once, so that all compiling is over early."""
+
+import copy
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.fp8 import ALIGNMENT
+from dflash_ddp.core.pretrained import load_config, load_facts
+from dflash_ddp.core.row import Row
+from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.distributed.topology import Launch, claim_device
+from dflash_ddp.drafter.importing import read_spec
+from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.target.capture import Target
+from dflash_ddp.target.fast import FastPath, why_not_fast
+from dflash_ddp.target.loading import hide_gpu_kernels
+from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, forgetting_graphs
+
+
+def planned_spec(settings: Settings) -> DrafterSpec:
+    """The mask token may still be unknown. It is data to the compiled graphs, so any will do for them."""
+    facts, drafter = load_facts(settings.target), settings.drafter
+    spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
+    return spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec
+
+
+def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device) -> None:
+    for name in ("target", "train") if device.type == "cuda" else ():
+        if getattr(settings, name).precision != "fp8":
+            continue
+        reason = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
+        if torch.cuda.get_device_capability(device) < (8, 9):
+            reason = f"the {torch.cuda.get_device_name(device)} has no FP8 arithmetic"
+        elif any(size % ALIGNMENT for size in (spec.hidden_size, spec.mlp_size, spec.vocab_size)):
+            reason = f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
+        if reason:
+            raise UserError(f"{name}.precision=fp8 is not possible: {reason}. Set {name}.precision=bf16.")
+
+
+def blank_vocabulary(spec: DrafterSpec, device: torch.device) -> Vocabulary:
+    """Zeros of the right shape: enough to compile with, and to copy the target's into."""
+    shape, dtype = (spec.vocab_size, spec.hidden_size), compute_dtype(device)
+    embedding, head = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
+    return Vocabulary(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
+
+
+def new_learner(settings: Settings, spec: DrafterSpec, vocabulary: Vocabulary) -> Learner:
+    torch.manual_seed(settings.seed)
+    with vocabulary.head.device:
+        drafter = Drafter(spec)
+    train = settings.train if vocabulary.head.is_cuda else replace(settings.train, precision="bf16")
+    return Learner(drafter, vocabulary, train, settings.compile.enabled)
+
+
+def random_model(config: Any, layers: int, device: torch.device) -> Any:
+    """The text model that `config` describes, cut to its first layers, with random weights."""
+    from transformers import AutoModelForCausalLM
+
+    if device.type == "cpu":
+        hide_gpu_kernels()
+    config = copy.deepcopy(config.get_text_config())
+    config.num_hidden_layers = layers = min(layers, config.num_hidden_layers)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device)).eval().requires_grad_(False)
+
+
+def made_up_row(tokens: int) -> Row:
+    return Row.pack([(np.zeros(tokens, int), np.ones(tokens, bool))], tokens)
+
+
+def warm_up(learner: Learner, features: Tensor) -> CompileRecord:
+    """Forward and backward on a made-up row."""
+    row, started = made_up_row(len(features)), time.time()
+    learner.accumulate(row, learner.draw_blocks(row, np.random.default_rng(0)), features)
+    learner.clear()
+    synchronize(learner.device)
+    return CompileRecord.since(started)
+
+
+def _warm_up_fast_target(settings: Settings, device: torch.device) -> None:
+    """Four layers hold every kind that the fast path has."""
+    model, tokens = random_model(load_config(settings.target), 4, device), settings.data.row_tokens
+    out = torch.empty(tokens, model.config.hidden_size, dtype=model.dtype, device=device)
+    last = model.config.num_hidden_layers - 1
+    Target(model, [last], FastPath(tokens, settings.target.precision)).features(made_up_row(1), out)
+
+
+def fill_cache(settings: Settings) -> None:
+    """The `warmup` command."""
+    if not settings.compile.enabled:
+        raise UserError("compile.enabled=false leaves nothing to warm up.")
+    device, cache = claim_device(settings, Launch.from_environment()), CompileCache(settings.compile)
+    spec = planned_spec(settings)
+    check_precision(settings, spec, device)
+    log.info(f"Warming up {cache.folder} for recipe {settings.recipe} on {device.type}.")
+    with forgetting_graphs(settings.compile), cache.use(fill=True):
+        if not why_not_fast(load_config(settings.target), settings, device):
+            _warm_up_fast_target(settings, device)
+        learner = new_learner(settings, spec, blank_vocabulary(spec, device))
+        log.info(str(warm_up(learner, learner.layout.buffer(settings.data.row_tokens, device))))

@@ -1,0 +1,102 @@
+"""A drafter rank's loop."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dflash_ddp.core.devices import synchronize
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.optimizer import Optimizer
+from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.features.micro_batch import MicroBatch, RowOf
+from dflash_ddp.features.ring import FeatureRing
+from dflash_ddp.features.routing import Routing
+from dflash_ddp.training.compile_cache import graphs_traced
+from dflash_ddp.training.gradient_sync import GradientSync
+from dflash_ddp.training.schedule import Schedule
+
+
+class Counts(NamedTuple):
+    """What the host counts beside the learner's totals."""
+
+    tokens: float  # that the target read
+    waited_s: float  # for features
+    recompiles: float  # since the loop began
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step's results, over all drafters."""
+
+    totals: Totals
+    counts: Counts
+    validation: Totals | None
+    lr: float
+    grad_norm: float
+
+
+@dataclass
+class DrafterLoop:
+    job: Job
+    schedule: Schedule
+    routing: Routing
+    row_of: RowOf
+    ring: FeatureRing
+    learner: Learner
+    optimizer: Optimizer
+    sync: GradientSync
+
+    def steps(self, learning_rate: Callable[[int], float]) -> Iterator[Step]:
+        schedule, graphs = self.schedule, graphs_traced()
+        for step in schedule.steps:
+            totals, counts = self._accumulate(schedule.step(step), graphs, backward=True)
+            held_out = schedule.validation(step)
+            following = held_out or (schedule.step(step + 1) if step < schedule.steps[-1] else [])
+            if mine := self._mine(following):
+                self.ring.prefetch(mine[0])  # It travels while the optimizer works.
+
+            self.job.watchdog.enter(f"applying step {step}", "busy")
+            lr, norm = learning_rate(step), self.optimizer.gradient_norm().item() / (totals.weight or math.nan)
+            if math.isfinite(norm):  # All drafters hold the same sums, so all skip the same steps.
+                self.optimizer.step(lr, totals.weight, norm)
+            self.learner.clear()
+
+            validation = None
+            if held_out:
+                validation, later = self._accumulate(held_out, graphs, backward=False)
+                counts = counts._replace(recompiles=later.recompiles)
+                self.learner.clear()
+            yield Step(totals, counts, validation, lr, norm)
+
+    def _accumulate(self, batches: Sequence[MicroBatch], graphs: int, backward: bool) -> tuple[Totals, Counts]:
+        """Run this rank's share. Every drafter then issues the same all-reduces in one order, with or without rows."""
+        watchdog, learner, mine = self.job.watchdog, self.learner, self._mine(batches)
+        tokens, waited_before_s = 0, self.ring.waited_s
+        for batch, features in zip(mine, self.ring.features(mine), strict=True):
+            watchdog.enter(f"{'training' if backward else 'validating'} on row {batch.place}", "busy", batch.place)
+            row = self.row_of(batch)
+            blocks = learner.draw_blocks(row, self.schedule.anchor_random(batch))
+            # In the last row, each layer's gradient is reduced while the layer below it is still computed.
+            learner.accumulate(
+                row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward
+            )
+            tokens += 0 if batch.replayed_in else row.tokens
+        if backward and not mine:
+            for gradient in learner.gradients:
+                self.sync.start(gradient)
+        synchronize(self.job.device)
+
+        watchdog.enter(f"reducing rows {batches[0].place} to {batches[-1].place}", "waiting", batches[-1].place + 1)
+        own = Counts(tokens, self.ring.waited_s - waited_before_s, graphs_traced() - graphs)
+        sums = torch.cat([learner.totals, learner.totals.new_tensor(own)])  # One small all-reduce for both.
+        self.sync.start(sums)
+        self.sync.wait()
+        totals, counts = sums.cpu().split([len(learner.totals), len(own)])
+        return Totals.read(totals), Counts(*counts.tolist())
+
+    def _mine(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        return [batch for batch in batches if self.routing.receiver(batch) == self.job.rank]

@@ -1,0 +1,102 @@
+"""All that is checked and decided before the expensive part. It may build a corpus, and writes nothing else."""
+
+import shutil
+from dataclasses import replace
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import canonical_name, load_config, load_tokenizer
+from dflash_ddp.core.run_dir import CheckpointDir
+from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.inputs import survey
+from dflash_ddp.drafter.model import parameter_count
+from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
+from dflash_ddp.engines.support import serving_notes
+from dflash_ddp.evaluation.prompts import evaluation_prompts
+from dflash_ddp.reporting.trackers import check_installed
+from dflash_ddp.target.fast import why_not_fast
+from dflash_ddp.target.identity import identify, pinned
+from dflash_ddp.training import resume
+from dflash_ddp.training.checkpoints import half_written
+from dflash_ddp.training.compile_cache import CompileCache
+from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.run_plan import RunPlan
+from dflash_ddp.training.run_state import RunState
+from dflash_ddp.training.schedule import total_steps
+
+
+def preflight(settings: Settings, device: torch.device) -> RunPlan:
+    check_installed(settings)
+    found = resume.resume_point(settings.run_dir)
+    return _resumed_run(settings, device, *found) if found else _new_run(settings, device)
+
+
+def _new_run(asked: Settings, device: torch.device) -> RunPlan:
+    """The quick checks come first, and reading the target's weights last."""
+    settings = replace(asked, target=pinned(asked.target))
+    spec = planned_spec(settings)
+    _check_can_train(settings, spec, device)
+    tokenizer = load_tokenizer(settings.target)
+    inputs = survey(settings, tokenizer)
+    corpus = prepare_corpus(settings, tokenizer, inputs)
+    if max(corpus.used_token_ids) >= spec.vocab_size:
+        raise UserError(f"The corpus in {corpus.folder} has token ids past the target's {spec.vocab_size} embeddings.")
+    if settings.drafter.mask_token_id is None:
+        spec = replace(spec, mask_token_id=choose_mask_token(tokenizer, spec.vocab_size, corpus.used_token_ids))
+    elif spec.mask_token_id in corpus.used_token_ids:
+        log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
+    chosen = {"drafter.mask_token_id": spec.mask_token_id, "drafter.target_layer_ids": spec.target_layer_ids}
+    steps, prompts = total_steps(settings.train, len(corpus)), evaluation_prompts(settings, corpus)
+    log.info(f"Fingerprinting the weights of {settings.target.name}.")
+    state = RunState(
+        spec=spec,
+        settings=resume.fixed_settings(asked) | chosen,
+        corpus=corpus.fingerprint,
+        target=identify(settings.target),
+        data=replace(inputs, date=corpus.manifest.get("date")),
+        init=settings.drafter.init,
+        warmup_steps=round(settings.train.warmup_share * steps),
+        steps=steps,
+    )
+    return RunPlan(state, None, corpus, prompts, why_not_fast(load_config(settings.target), settings, device))
+
+
+def _resumed_run(asked: Settings, device: torch.device, checkpoint: CheckpointDir, saved: RunState) -> RunPlan:
+    """The drafter and the corpus are the checkpoint's, whatever this release would make of the same settings."""
+    resume.check_same_settings(saved, asked)
+    target, identity = resume.same_target(saved, asked.target)
+    settings = replace(asked, target=target)
+    corpus, inputs = resume.same_corpus(saved, settings, load_tokenizer(target))
+    steps = total_steps(settings.train, len(corpus))
+    resume.check_new_length(checkpoint, saved, steps, settings)
+    if steps > saved.step:
+        _check_can_train(settings, saved.spec, device)
+    fixed = saved.settings | {"target.name": canonical_name(target.name)}
+    state = replace(saved, settings=fixed, target=identity, data=inputs, sampled=None, steps=steps)
+    prompts = evaluation_prompts(settings, corpus)
+    return RunPlan(state, checkpoint, corpus, prompts, why_not_fast(load_config(target), settings, device))
+
+
+def _check_can_train(settings: Settings, spec: DrafterSpec, device: torch.device) -> None:
+    check_precision(settings, spec, device)
+    _check_disk(settings, spec)
+    if settings.compile.enabled:
+        CompileCache(settings.compile).open_lock().close()
+    for note in serving_notes(settings.target, spec.kind):
+        log.warning(note)
+
+
+def _check_disk(settings: Settings, spec: DrafterSpec) -> None:
+    """Room for the kept checkpoints, the best one, the one being written, and the export."""
+    run, keep = settings.run_dir, settings.checkpoint.keep
+    further = max(1, keep + 1 + bool(settings.validation.every) - len(run.saved_checkpoints()))
+    needed = parameter_count(spec) * (12 * further + 2)
+    freed = sum(file.stat().st_size for folder in half_written(run) for file in folder.iterdir())
+    if (free := shutil.disk_usage(run.path).free + freed) < needed:
+        raise UserError(
+            f"output_dir={run} has {free / 2**30:.3g} GiB free, but checkpoints and the export need "
+            f"{needed / 2**30:.3g} GiB. Free some space, lower checkpoint.keep={keep}, or choose another disk."
+        )

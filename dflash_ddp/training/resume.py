@@ -1,0 +1,144 @@
+"""What must be the same for a resumed run to be the same run. Each refusal gives the cause and a remedy."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.keys import walk
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.overrides import command_line
+from dflash_ddp.core.pretrained import canonical_name
+from dflash_ddp.core.run_dir import CheckpointDir, RunDir
+from dflash_ddp.data.cache import AnotherCorpus, prepare_corpus, stored_corpora
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, survey
+from dflash_ddp.drafter.optimizer import learning_rate
+from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
+from dflash_ddp.training import migration
+from dflash_ddp.training.checkpoints import newest_intact, verify
+from dflash_ddp.training.run_state import RunState
+
+START_ANEW = "or choose another output_dir to start a new run"
+TARGET_KEYS = ("target.name", "target.revision")  # The target is compared by its content.
+
+
+def resume_point(run: RunDir) -> tuple[CheckpointDir, RunState] | None:
+    """None for a new run. A folder with results that cannot be continued is refused, and left as it is."""
+    if found := newest_intact(run, to_resume=True):
+        return found
+    if run.saved_checkpoints():
+        raise UserError(
+            f"No checkpoint in {run.checkpoints} can be resumed, and starting again would replace this run's results. "
+            f"Restore one, {START_ANEW}. Where its weights are intact, this exports them for drafter.init:\n"
+            f"  {command_line('export', {'output_dir': str(run)})}"
+        )
+    if run.export.path.exists():
+        raise UserError(f"{run} holds a drafter but no checkpoint to resume. Move it, {START_ANEW}.")
+    return None
+
+
+def fixed_settings(settings: Settings) -> dict[str, Any]:
+    fixed = {name: value for name, value, declared in walk(settings) if declared.metadata["fixed"]}
+    return json.loads(json.dumps(fixed | {"target.name": canonical_name(settings.target.name)}))
+
+
+def check_same_settings(saved: RunState, settings: Settings) -> None:
+    fixed = fixed_settings(settings)
+    for name in ("drafter.mask_token_id", "drafter.target_layer_ids"):
+        if fixed[name] is None:  # What was chosen for the user then stays chosen.
+            fixed[name] = saved.settings[name]
+    for name, then in saved.settings.items():
+        if name not in TARGET_KEYS and fixed[name] != then:
+            now, then = (value if isinstance(value, str) else json.dumps(value) for value in (fixed[name], then))
+            raise UserError(
+                f"{name}={now} would change the run in {settings.run_dir}, which has {name}={then}. "
+                f"Set it back to resume, {START_ANEW}."
+            )
+
+
+def same_target(saved: RunState, asked: TargetSettings) -> tuple[TargetSettings, TargetIdentity]:
+    """Pinned. The name and revision that began the run mean the commit that they meant then."""
+    name, revision = (saved.settings[each] for each in TARGET_KEYS)
+    commit = saved.target.commit if saved.target and asked.name == name and asked.revision in (None, revision) else None
+    target = pinned(replace(asked, revision=commit or asked.revision))
+    identity = identify(target, saved.target)
+    if saved.target:
+        change = difference(saved.target, identity, target)
+    else:
+        change = migration.target_difference(saved, asked, target)
+    if change:
+        raise UserError(
+            f"target.name={asked.name} is not the target that the run began with, target.name={name}: {change}. "
+            f"Restore it to resume, {START_ANEW}."
+        )
+    return target, identity
+
+
+def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Corpus, DataInputs]:
+    """The run's own, while the user has changed nothing. Failing that, one that is built again and comes out alike."""
+    stored, inputs, change = list(stored_corpora(settings, settings.run_dir, saved.corpus)), saved.data, None
+    if inputs:
+        change = change_since(inputs, settings.data, tokenizer)
+        usable = [] if change else stored
+    else:
+        inputs = survey(settings, tokenizer)
+        usable = [each for each in stored if migration.was_built_from(each, inputs, saved, settings, tokenizer)]
+    if usable:
+        log.info(f"Opening the run's corpus in {usable[0].folder}")
+        return usable[0], inputs
+    inputs = survey(settings, tokenizer, saved.data) if saved.data else inputs
+    try:
+        return prepare_corpus(settings, tokenizer, inputs, expected=saved.corpus), inputs
+    except AnotherCorpus as other:
+        raise UserError(
+            f"data.path={settings.data.path} gives corpus {other}, but the run in {settings.run_dir} was trained on "
+            f"corpus {saved.corpus}: {change or _why_another(saved.data, bool(stored), tokenizer)}. "
+            f"Restore that to resume, {START_ANEW}."
+        ) from None
+
+
+def _why_another(then: DataInputs | None, stored: bool, tokenizer: Any) -> str:
+    if stored:
+        return "the data, the tokenizer or the chat template has changed"
+    if then is None and "strftime_now" in str(tokenizer.chat_template):
+        cause = "the chat template prints the date, which the release that began the run did not record"
+    elif then is None:
+        cause = "the data, the tokenizer or the way that dflash_ddp reads them has changed"
+    elif then.reader != READER_VERSION:
+        cause = "this release of dflash_ddp reads the same data differently"
+    else:
+        cause = "the installed dflash_ddp, transformers or tokenizers reads the same data differently"
+    return f"its folder is gone or damaged, and {cause}"
+
+
+def check_new_length(checkpoint: CheckpointDir, saved: RunState, steps: int, settings: Settings) -> None:
+    """Say what another number of steps means for the learning rate."""
+    train, run = settings.train, settings.run_dir
+    if steps < saved.step:
+        raise UserError(
+            f"train.steps and train.epochs ask for {steps} steps, but the run in {run} has made {saved.step}. "
+            f"Raise them, {START_ANEW}."
+        )
+    if steps > saved.step == saved.steps:
+        try:
+            verify(checkpoint, checkpoint.optimizer)
+        except Damaged as damage:
+            raise UserError(
+                f"{damage} The finished run cannot be made longer without it. To train its drafter further, give "
+                f"drafter.init={run.export} and another output_dir."
+            ) from damage
+    if steps == saved.step != saved.steps:
+        log.warning(f"The run now ends here, at step {steps:,} of the {saved.steps:,} that its schedule was made for.")
+    elif steps != saved.steps:
+        last = learning_rate(train, saved.step, saved.steps, saved.warmup_steps)
+        afresh = round(train.warmup_share * steps)
+        following = learning_rate(train, saved.step + 1, steps, saved.warmup_steps)
+        log.warning(
+            f"The run now has {steps:,} steps, not {saved.steps:,}. Its learning rate goes from {last:.3g} at step "
+            f"{saved.step:,} to {following:.3g} at the next, and then follows the new schedule. The warm-up stays at "
+            f"{saved.warmup_steps:,} steps, where a new run of this length would have {afresh:,}. "
+            "To start afresh with the whole schedule, choose another output_dir."
+        )

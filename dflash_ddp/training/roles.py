@@ -1,0 +1,180 @@
+"""Each role's start-up: loading, the compile warm-up and the barrier; then its loop."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from torch import Tensor
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.feature_layout import FeatureLayout
+from dflash_ddp.core.files import write_json
+from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.distributed.groups import Groups
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.drafter.importing import start_from
+from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
+from dflash_ddp.features.ring import FeatureRing
+from dflash_ddp.features.routing import Routing
+from dflash_ddp.features.streaming import Sender, TargetRanks
+from dflash_ddp.target.capture import Target, checked_target
+from dflash_ddp.target.checking import SAMPLES
+from dflash_ddp.target.fast import FastPath
+from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.training.checkpoints import Tensors, load_into
+from dflash_ddp.training.compile_cache import CompileCache, CompileRecord
+from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
+from dflash_ddp.training.drafter_loop import DrafterLoop
+from dflash_ddp.training.gradient_sync import GradientSync
+from dflash_ddp.training.run_plan import RunPlan
+from dflash_ddp.training.schedule import Schedule
+from dflash_ddp.training.step_logger import StepLogger
+from dflash_ddp.training.target_loop import stream_features
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a role starts from. The loops are handed only the parts that they use."""
+
+    job: Job
+    groups: Groups
+    routing: Routing
+    settings: Settings
+    plan: RunPlan
+    schedule: Schedule
+
+    @property
+    def layout(self) -> FeatureLayout:
+        return self.plan.state.spec.feature_layout(self.settings.train.loss, compute_dtype(self.job.device))
+
+    def new_buffer(self) -> Tensor:
+        return self.layout.buffer(self.settings.data.row_tokens, self.job.device)
+
+
+def be_target(run: Run) -> None:
+    target, vocabulary, record = _load_target(run)
+    sender, borrowed = Sender(run.job, run.groups.links, run.routing, run.new_buffer), vocabulary.checksum()
+    del vocabulary
+    _barrier(run, record, borrowed, target.notes)
+    stream_features(run.job, run.schedule, run.routing, run.plan.row, target, sender)
+
+
+def be_drafter(run: Run) -> None:
+    """Rank 0 reads the embedding and the head from the target's files, for all drafters."""
+    job, target = run.job, run.settings.target
+    job.watchdog.enter("reading the target's embedding and head", "slow")
+    vocabulary = blank_vocabulary(run.plan.state.spec, job.device)
+    if job.rank == 0:
+        stored = read_vocabulary(target, load_facts(target))
+        vocabulary.embedding.copy_(stored.embedding)
+        vocabulary.head.copy_(stored.head)
+        del stored
+    _share_from_rank_0(run, "the embedding and head", [vocabulary.embedding, vocabulary.head])
+    _train(run, TargetRanks(job, run.groups.links, run.routing), vocabulary, [])
+
+
+def be_both(run: Run) -> None:
+    target, vocabulary, _ = _load_target(run)
+    _train(run, OwnTarget(target, run.plan.row, run.job.watchdog), vocabulary, target.notes)
+
+
+def _load_target(run: Run) -> tuple[Target, Vocabulary, CompileRecord]:
+    job, settings = run.job, run.settings
+    job.watchdog.enter("loading the target", "slow")
+    model = load_model(settings.target, job.device, run.groups.replica)
+    fast = None if run.plan.why_not_fast else FastPath(settings.data.row_tokens, settings.target.precision)
+    with _in_turn(run, "the target's warm-up") if fast else nullcontext():
+        job.watchdog.enter("checking the target", "slow")
+        started, samples = time.time(), run.plan.corpus.conversations(SAMPLES)
+        target, vocabulary = checked_target(model, load_facts(settings.target), run.layout.layers, samples, fast)
+        synchronize(job.device)
+        if fast and fast.precision == "fp8":
+            target.notes.append(
+                f"In FP8, features differ from the reference model's by up to {max(target.errors):.1%}."
+            )
+        return target, vocabulary, CompileRecord.since(started)
+
+
+def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[str]) -> None:
+    job, settings, state, split = run.job, run.settings, run.plan.state, run.routing.split
+    job.watchdog.enter("building the drafter", "slow")
+    ring = FeatureRing(source, run.new_buffer, settings.train, split)
+    learner = new_learner(settings, state.spec, vocabulary)
+    optimizer = Optimizer(learner.drafter, settings.train)
+    with _in_turn(run, "the drafter's warm-up") if settings.compile.enabled else nullcontext():
+        record = warm_up(learner, ring.buffers[0])
+
+    tensors = Tensors(dict(learner.drafter.named_parameters()), optimizer.state())
+    if job.rank == 0:
+        job.watchdog.enter("restoring the drafter", "slow")
+        if run.plan.checkpoint:
+            load_into(tensors, run.plan.checkpoint)
+        elif state.init:
+            start_from(learner.drafter, state.init, load_facts(settings.target))
+        logger = StepLogger(job, split, settings, state, tensors)
+    _share_from_rank_0(run, "the weights", tensors.flat())
+    _barrier(run, record, vocabulary.checksum(), notes)
+
+    sync = GradientSync(run.groups.drafters)
+    loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync)
+    with logger if job.rank == 0 else nullcontext():
+        for step in loop.steps(partial(learning_rate, settings.train, steps=state.steps, warmup=state.warmup_steps)):
+            if job.rank == 0:
+                logger.record(step)
+
+
+@contextmanager
+def _in_turn(run: Run, work: str) -> Iterator[None]:
+    """On each node the first rank of a role is its warm-up rank: it compiles, and its peers then only load."""
+    job = run.job
+    first = next(each.rank for each in job.watchdog.heartbeats if (each.node, each.role) == (job.launch.node, job.role))
+    if job.rank != first:
+        job.read(work, [first])
+    job.watchdog.enter(f"in {work}", "slow")
+    log.info(f"Starting {work}. From an empty compile cache this takes a minute or two.")
+    with CompileCache(run.settings.compile).use(fill=job.rank == first):
+        yield
+    job.post(work)
+
+
+def _share_from_rank_0(run: Run, what: str, tensors: list[Tensor]) -> None:
+    """The drafters first meet through the store, since a rank that waits in a collective keeps its GPU spinning."""
+    job, sync = run.job, GradientSync(run.groups.drafters)
+    job.post(f"all drafters to be ready for {what}")
+    job.read(f"all drafters to be ready for {what}", range(run.routing.split.drafters))
+    for tensor in tensors:
+        job.watchdog.enter(f"sharing {what}", "waiting")
+        sync.broadcast(tensor)
+        synchronize(job.device)
+
+
+def _barrier(run: Run, record: CompileRecord, vocabulary: str, notes: list[str]) -> None:
+    """The last meeting of all ranks before the end. `vocabulary` is a checksum of this rank's embedding and head."""
+    job = run.job
+    synchronize(job.device)
+    own = {"rank": job.rank, "role": job.role, "pid": os.getpid(), "device": str(job.device)}
+    own |= {"backend": run.groups.backend} | asdict(record)
+    ranks, vocabularies, all_notes = zip(
+        *job.gather("all ranks to load and warm up", [own, vocabulary, notes]), strict=True
+    )
+    job.watchdog.enter("starting to train", "busy")
+    if vocabulary != vocabularies[0]:
+        raise UserError(
+            f"The embedding and head of rank {job.rank} are not those in the files of target.name. If those did not "
+            "change just now, this family stores them in an unknown way: docs/targets.md lists the families that work."
+        )
+    if job.rank == 0:
+        write_json(run.settings.run_dir.startup, ranks)
+        for note in dict.fromkeys(note for each in all_notes for note in each):
+            log.warning(note)
+        if run.settings.compile.enabled:
+            log.info(str(record))

@@ -1,0 +1,137 @@
+"""A run from start to end, as every rank goes through it. Started again, it does only what is missing."""
+
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.saving import to_yaml
+from dflash_ddp.core.console import keep_log, log
+from dflash_ddp.core.files import write_json, write_text
+from dflash_ddp.distributed.groups import check_links, make_groups
+from dflash_ddp.distributed.job import Job, join
+from dflash_ddp.distributed.topology import Launch, Split
+from dflash_ddp.drafter.model import parameter_count
+from dflash_ddp.evaluation.acceptance import evaluate_together
+from dflash_ddp.evaluation.results import Evaluation, read_evaluation
+from dflash_ddp.features.routing import Routing
+from dflash_ddp.reporting.metrics import read_metrics
+from dflash_ddp.training.checkpoints import clear_after
+from dflash_ddp.training.compile_cache import forgetting_graphs
+from dflash_ddp.training.locking import own_output_dir
+from dflash_ddp.training.preflight import preflight
+from dflash_ddp.training.publishing import conclude, ensure_export
+from dflash_ddp.training.roles import Run, be_both, be_drafter, be_target
+from dflash_ddp.training.run_plan import RunPlan, receive_plan, send_plan
+from dflash_ddp.training.schedule import Schedule
+
+ROLES = {"drafter": be_drafter, "target": be_target, "both": be_both}
+_TO_SAVE_MEMORY = {
+    "drafter": "Lower train.anchors_per_row, or data.row_tokens",
+    "target": "Lower data.row_tokens and data.max_length, or raise target.gpus",
+    "both": "Lower train.anchors_per_row or data.row_tokens, or give the two roles a GPU each",
+}
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_dir: Path
+    drafter: Path  # the export
+    steps: int
+    loss: float | None  # of the last step
+    validation_acceptance: float | None  # after the last step
+    evaluation: Evaluation | None
+
+
+def train(settings: Settings, owns_process: bool = False) -> TrainResult:
+    launch = Launch.from_environment()
+    routing = Routing(Split.choose(settings, launch.world))
+    role = routing.split.role(launch.rank)
+    to_save_memory = f"{_TO_SAVE_MEMORY[role]}. Raise train.rows_per_step to keep the size of a step"
+    with join(settings, launch, role, to_save_memory, owns_process) as job, own_output_dir(job, settings.run_dir):
+        plan = _plan_and_record(job, settings) if job.rank == 0 else receive_plan(job, settings)
+        corpus, steps = plan.corpus, range(plan.state.step + 1, plan.state.steps + 1)
+        validation = len(corpus.held_out_rows), settings.validation.every
+        schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation)
+        run = Run(job, make_groups(job, routing.split, routing.pairs()), routing, plan.pin(settings), plan, schedule)
+        if job.rank == 0:
+            _introduce(run)
+        if steps:
+            row_bytes = corpus.row_tokens * run.layout.width * run.layout.dtype.itemsize
+            check_links(job, routing.split, run.groups, routing.pairs(), row_bytes)
+            with forgetting_graphs(settings.compile):
+                ROLES[role](run)
+                job.watchdog.enter("freeing its memory", "slow")
+            gc.collect()
+            torch.cuda.empty_cache()
+        _export_and_evaluate(run, trained=bool(steps))
+    folder = settings.run_dir
+    last = (read_metrics(folder.metrics) or [{}])[-1] if launch.rank == 0 else {}
+    evaluation = read_evaluation(folder)
+    return TrainResult(
+        folder.path,
+        folder.export.path,
+        plan.state.steps,
+        last.get("loss"),
+        last.get("validation_acceptance"),
+        evaluation,
+    )
+
+
+def _plan_and_record(job: Job, settings: Settings) -> RunPlan:
+    """On rank 0. The run's folder changes only once every check has passed."""
+    job.watchdog.enter("checking the settings, the data and the target", "slow")
+    plan, folder = preflight(settings, job.device), settings.run_dir
+    keep_log(folder.log)
+    clear_after(folder, plan.state.step)
+    write_text(folder.config, to_yaml(plan.pin(settings)))
+    send_plan(job, settings, plan)
+    return plan
+
+
+def _introduce(run: Run) -> None:
+    job, settings, corpus, state = run.job, run.settings, run.plan.corpus, run.plan.state
+    spec, split, train, rows = state.spec, run.routing.split, settings.train, settings.train.rows_per_step
+    roles = f"{split.world - split.drafters} target and {split.drafters} drafter ranks"
+    path = f"transformers' own layers ({run.plan.why_not_fast})" if run.plan.why_not_fast else "the fast path"
+    target_in, drafter_in = (
+        each.precision if job.device.type == "cuda" else "float32" for each in (settings.target, train)
+    )
+    commit = f" at {settings.target.revision[:10]}" if settings.target.revision else ""
+    summary = {
+        "Target": f"{settings.target.name}{commit} in {target_in}, on {path}",
+        "Drafter": f"{spec.kind} in {drafter_in}, {len(spec.windows)} layers, {parameter_count(spec) / 1e6:,.1f}M "
+        f"parameters, block {spec.block_size}, taps {spec.target_layer_ids}, mask token {spec.mask_token_id}"
+        + (f", from {state.init}" if state.init else ""),
+        "Data": f"{corpus.tokens:,} tokens in {len(corpus):,} rows of {corpus.row_tokens:,}",
+        "Steps": f"{state.steps:,} of {rows} rows; epochs {state.steps * rows / train.replay / len(corpus):.3g}, "
+        f"recipe {settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}",
+        "Split": f"{roles if split.world > 1 else 'one process with both roles'}, on {job.device.type}",
+        "Files": str(settings.run_dir),
+    }
+    log.info("\n".join(f"{label + ':':<9}{text}" for label, text in summary.items()))
+    data = corpus.manifest["report"] | {"tokens": corpus.tokens, "rows": len(corpus), "fullness": corpus.fullness}
+    write_json(settings.run_dir.summary, {"summary": summary, "steps": state.steps, "data": data})
+    if rows % split.drafters:
+        log.warning(
+            f"train.rows_per_step={rows} does not divide among {split.drafters} drafters, so some idle in each step."
+        )
+    if state.step:
+        log.info(f"Resuming from step {state.step}" + (": training is complete." if state.step == state.steps else "."))
+
+
+def _export_and_evaluate(run: Run, trained: bool) -> None:
+    """A run evaluates its own export, whatever drafter.path says, and asks no server."""
+    job, settings, plan, folder = run.job, run.settings, run.plan, run.settings.run_dir
+    if job.rank == 0:
+        job.watchdog.enter("exporting", "slow")
+        ensure_export(folder, plan.state, trained)
+        job.post("the export", bool(plan.prompts) and not folder.evaluation.exists())
+    (to_evaluate,) = job.read("the export", [0])
+    if to_evaluate:
+        evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.prompts)
+    if job.rank == 0:
+        job.watchdog.enter("writing the report", "slow")
+        conclude(settings, plan.state)

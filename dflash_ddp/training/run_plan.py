@@ -1,0 +1,68 @@
+"""What preflight decides, and how the other ranks come to share it."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.row import Row
+from dflash_ddp.core.run_dir import CheckpointDir
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.features.micro_batch import MicroBatch
+from dflash_ddp.target.identity import difference, identify
+from dflash_ddp.training.resume import fixed_settings
+from dflash_ddp.training.run_state import RunState
+
+_TOPIC = "the data and the checkpoint"
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Where this attempt starts from."""
+
+    state: RunState
+    checkpoint: CheckpointDir | None
+    corpus: Corpus
+    prompts: list[list[int]]  # to evaluate on
+    why_not_fast: str | None  # why the target runs transformers' own layers; None on the fast path
+
+    def pin(self, settings: Settings) -> Settings:
+        """The same, with the target's commit for its revision."""
+        assert self.state.target
+        return replace(settings, target=replace(settings.target, revision=self.state.target.commit))
+
+    def row(self, batch: MicroBatch) -> Row:
+        return self.corpus.held_out_rows[batch.row] if batch.held_out else self.corpus.row(batch.row)
+
+
+def send_plan(job: Job, settings: Settings, plan: RunPlan) -> None:
+    told = {"state": asdict(plan.state), "corpus": str(plan.corpus.folder), "resumes": bool(plan.checkpoint)}
+    job.post(_TOPIC, told | {"prompts": plan.prompts, "why_not_fast": plan.why_not_fast, "keys": _must_agree(settings)})
+
+
+def receive_plan(job: Job, settings: Settings) -> RunPlan:
+    """Refuses a node whose command, corpus or target is not the first node's."""
+    (told,) = job.read(_TOPIC, [0])
+    job.watchdog.enter("opening the corpus and checking the target", "slow")
+    state, folder, node = RunState.from_json(told["state"]), Path(told["corpus"]), job.launch.node
+    for name, mine in _must_agree(settings).items():
+        if mine != told["keys"][name]:
+            raise UserError(f"Node {node} has {name}={mine} and the first {told['keys'][name]}: give all one command.")
+    if not folder.is_dir() or (corpus := Corpus(folder)).fingerprint != state.corpus:
+        raise UserError(f"Node {node} does not see the corpus in {folder}: share data.cache_dir.")
+    checkpoint = settings.run_dir.checkpoint(state.step) if told["resumes"] else None
+    plan = RunPlan(state, checkpoint, corpus, told["prompts"], told["why_not_fast"])
+    if job.launch.local_rank == 0 and state.target:
+        target = plan.pin(settings).target
+        if change := difference(state.target, identify(target, state.target), target):
+            raise UserError(f"target.name={target.name} on node {node} is not the first node's target: {change}.")
+    return plan
+
+
+def _must_agree(settings: Settings) -> dict[str, Any]:
+    """Each node may keep the target's folder where it likes."""
+    layout = {"topology.drafters": settings.topology.drafters, "target.gpus": settings.target.gpus}
+    layout |= {"validation.every": settings.validation.every, "compile.enabled": settings.compile.enabled}
+    return fixed_settings(settings) | layout | {"target.name": None}

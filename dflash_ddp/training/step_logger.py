@@ -1,0 +1,148 @@
+"""What rank 0 does after each step: the metrics, the count of skipped work, checkpoints, and stopping on a signal."""
+
+import math
+import signal
+import statistics
+import time
+from typing import Any
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.distributed.topology import Split
+from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.reporting.metrics import Metrics
+from dflash_ddp.reporting.trackers import Trackers
+from dflash_ddp.training.balance import advice
+from dflash_ddp.training.checkpoints import Saver, Tensors
+from dflash_ddp.training.drafter_loop import Step
+from dflash_ddp.training.run_state import RunState
+
+ADVISE_AFTER_S, ADVISE_AFTER_STEPS = 60, 12
+
+
+class StepLogger:
+    def __init__(self, job: Job, split: Split, settings: Settings, state: RunState, tensors: Tensors) -> None:
+        self.job, self.split, self.settings, self.state = job, split, settings, state
+        self.saver = Saver(settings.run_dir, tensors, settings.checkpoint.keep)
+        self.target_wait = 0.0
+        self.waits: list[tuple[float, float, float]] | None = []  # each step's seconds and two shares, until the advice
+
+    def __enter__(self) -> "StepLogger":
+        """Call it as the barrier opens."""
+        self.metrics = Metrics(self.settings.run_dir.metrics, self.state.step, self.state.steps)
+        self.trackers = Trackers(self.settings, self.state.step)
+        self.stepped_at = self.saved_at = time.monotonic()
+        self.saved_step, self.heartbeats = self.state.step, self.job.watchdog.heartbeats
+        self.job.watchdog.saves_on_signal = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Even after an error: the checkpoint being written is from before it."""
+        self.job.watchdog.enter("writing a checkpoint", "slow")
+        self.saver.close()
+        self.job.watchdog.saves_on_signal = False
+        self.trackers.close()
+
+    def record(self, step: Step) -> None:
+        state, totals, now = self.state, step.totals, time.monotonic()
+        seconds, self.stepped_at = now - self.stepped_at, now
+        skipped = not math.isfinite(step.grad_norm)
+        state.step += 1
+        state.tokens += int(step.counts.tokens)
+        state.skipped_rows += totals.skipped_rows
+        state.skipped_steps += skipped
+        state.troubled_steps = state.troubled_steps + 1 if skipped or totals.skipped_rows else 0
+        line = {
+            "step": state.step,
+            "loss": totals.loss,
+            "accuracy": totals.accuracy,
+            "acceptance": totals.acceptance,
+            "lr": step.lr,
+            "grad_norm": step.grad_norm,
+            "tokens": state.tokens,
+            "tokens_per_second": self.metrics.rate(int(step.counts.tokens), seconds, self.settings.train.replay),
+            "drafter_wait": min(1.0, step.counts.waited_s / self.split.drafters / seconds),
+            "target_wait": self._target_wait(),
+            "recompiles": int(step.counts.recompiles),
+            "skipped_rows": state.skipped_rows,
+            "skipped_steps": state.skipped_steps,
+        }
+        line |= self._validated(step.validation) if step.validation else {}
+        self.metrics.record(line)
+        self.trackers.record(line)
+        self._advise(seconds, line["drafter_wait"], line["target_wait"])
+        if state.troubled_steps:
+            self._report_trouble(totals.skipped_rows, totals.weight)
+        self._save_if_due()
+
+    def _validated(self, totals: Totals) -> dict[str, Any]:
+        state = self.state
+        if best := totals.acceptance > state.best_acceptance:
+            state.best_step, state.best_acceptance = state.step, totals.acceptance
+        log.info(
+            f"Step {state.step:,} on held-out data: loss {totals.loss:.3f}, "
+            f"estimated acceptance length {totals.acceptance:.2f}" + (", the best so far" if best else "")
+        )
+        return {
+            "validation_loss": totals.loss,
+            "validation_acceptance": totals.acceptance,
+            "validation_accuracy": totals.accuracy_by_position,
+        }
+
+    def _target_wait(self) -> float:
+        """From the targets' heartbeats. A step shorter than a beat repeats the last value."""
+        before, now = self.heartbeats, self.job.watchdog.heartbeats
+        pairs = [(before[rank], now[rank]) for rank in self.split.senders if now[rank].role == "target"]
+        if pairs and all(new.clock > old.clock for old, new in pairs):
+            shares = ((new.total_wait_s - old.total_wait_s) / (new.clock - old.clock) for old, new in pairs)
+            self.target_wait, self.heartbeats = min(1.0, max(0.0, statistics.fmean(shares))), now
+        return self.target_wait
+
+    def _advise(self, seconds: float, drafter_wait: float, target_wait: float) -> None:
+        """Once, when the pipeline is in a steady state. The first steps only fill it."""
+        if self.waits is None:
+            return
+        self.waits.append((seconds, drafter_wait, target_wait))
+        if len(self.waits) >= ADVISE_AFTER_STEPS and sum(each[0] for each in self.waits) >= ADVISE_AFTER_S:
+            durations, *shares = zip(*self.waits[2:], strict=True)
+            train, self.waits = self.settings.train, None
+            waits = (statistics.fmean(share, durations) for share in shares)
+            if said := advice(self.split, train.rows_per_step, train.replay, *waits):
+                log.info(said)
+
+    def _report_trouble(self, rows: int, weight: float) -> None:
+        state = self.state
+        if rows:
+            cause = f"the target gave non-finite features for {rows} of its rows"
+            remedy = "Check the target's weights and its GPUs."
+        elif weight:
+            cause, remedy = "its gradient was not finite", "Start again with a lower train.lr."
+        else:
+            cause, remedy = "its rows hold no answer of two tokens or more", "Check data.path."
+        if state.troubled_steps >= self.settings.train.max_skipped_steps or state.skipped_steps == state.steps:
+            raise UserError(
+                f"{state.troubled_steps} steps in a row were skipped in whole or in part; at step {state.step}, "
+                f"{cause}. {remedy} The limit is train.max_skipped_steps."
+            )
+        log.warning(f"Step {state.step}: {cause}. Skipped: {state.skipped_rows} rows, {state.skipped_steps} steps.")
+
+    def _save_if_due(self) -> None:
+        state, every, watchdog = self.state, self.settings.checkpoint, self.job.watchdog
+        if not self.saver.is_writing():
+            self.saver.wait()  # Raises now if the last write failed.
+        stop = watchdog.stop_signal
+        by_steps = every.every and state.step // every.every > self.saved_step // every.every
+        by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s
+        # During trouble the last checkpoint stays the newest, so that the lost steps can be made again.
+        if stop or state.step in (state.steps, state.best_step) or ((by_steps or by_time) and not state.troubled_steps):
+            watchdog.enter("writing a checkpoint", "slow")
+            self.metrics.sync()
+            self.saver.save(state)
+            self.saved_step, self.saved_at = state.step, time.monotonic()
+        if stop:
+            self.saver.wait()
+            self.trackers.close()
+            name = signal.Signals(stop).name
+            watchdog.end(128 + stop, f"Stopped by {name} and saved at step {state.step}. The same command resumes.")

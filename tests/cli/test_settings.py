@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+from harness import settings_from
+from tiny import ROOT
+from transformers import Qwen3Config
+
+from dflash_ddp.cli.stacking import RECIPE_SIZES
+from dflash_ddp.core.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("train.learning_rate=1", "train.learning_rate is not a key"),
+        ("+train.lrr=1", "Did you mean train.lr?"),
+        ("+typo=1", "typo is not a key"),
+        ("train.lr=fast", "train.lr"),
+        ("train.lr=0", "train.lr=0.0 is not possible"),
+        ("train.lr=nan", "train.lr=nan is not possible"),
+        ("train.steps=0", "train.steps=0"),
+        ("drafter.block_size=1", "drafter.block_size=1"),
+        ("drafter.kind=eagle", "drafter.kind=eagle"),
+        ("drafter.target_layer_ids=3", "drafter.target_layer_ids"),
+        ("data.max_length=99999", "data.row_tokens"),
+        ("recipe=qwen9", "qwen3_8b"),
+        ("chats.jsonl", "key=value"),
+    ],
+)
+def test_an_unknown_key_or_impossible_value_is_refused_by_name(override, named):
+    with pytest.raises(UserError) as refusal:
+        settings_from(override)
+    assert named in str(refusal.value)
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sizes"),
+    [
+        ("qwen3_4b", (8192, 512, 6, 4096)),
+        ("qwen3_8b", (12288, 2048, 6, 3072)),
+        ("qwen3_6_27b", (40000, 2048, 6, 16384)),
+    ],
+)
+def test_recipes_have_their_documented_sizes(recipe, sizes):
+    got = settings_from(f"recipe={recipe}")
+    assert (got.data.row_tokens, got.train.anchors_per_row, got.train.rows_per_step, got.data.max_length) == sizes
+    assert got.recipe == recipe and got.topology.drafters is None
+
+
+def test_another_target_gets_the_recipe_nearest_in_size_under_the_users_own_keys():
+    Qwen3Config(hidden_size=4096, num_hidden_layers=32).save_pretrained("model")
+    got = settings_from("target.name=model", "data.max_length=5000")
+    assert (got.recipe, got.target.name, got.data.row_tokens, got.data.max_length) == ("qwen3_8b", "model", 12288, 5000)
+    assert settings_from("target.name=model", "recipe=qwen3_4b").data.row_tokens == 8192
+    assert all((ROOT / "conf" / "recipe" / f"{name}.yaml").exists() for name in RECIPE_SIZES)
+
+
+def test_keys_not_given_come_from_the_run_in_output_dir(unbroken, tiny_target):
+    got = settings_from(f"output_dir={unbroken}", "evaluate.prompts=3")
+    assert (got.target.name, got.train.steps, got.evaluate.prompts) == (str(tiny_target), 20, 3)
+    assert settings_from(f"output_dir={unbroken}", "train.epochs=9").train.steps is None

@@ -1,0 +1,53 @@
+"""The watchdog's judgement, on a fake clock."""
+
+from dataclasses import replace
+
+import pytest
+
+from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat
+
+TIMEOUT_S = 300
+
+
+def watch(seconds, *paces, frozen=(), dead=(), working=(), rows=(0, 0, 0), node=0, step_s=BEAT_S):
+    """Three ranks beat from time 0, and the last is on another node. Returns the first fault, and when it was found."""
+    health = Health(TIMEOUT_S, node, lambda pid: pid not in dead)
+    ranks = [Heartbeat(rank, "target", rank // 2, rank, f"phase {rank}", paces[rank], rows[rank]) for rank in range(3)]
+    for beat in range(int(seconds / step_s) + 1):
+        now = beat * step_s
+        ranks = [each if each.rank in frozen else replace(each, clock=now) for each in ranks]
+        ranks = [replace(each, phases=beat) if each.rank in working else each for each in ranks]
+        if fault := health.fault(ranks, now):
+            return fault, now
+    return None, None
+
+
+def test_waiting_for_a_rank_that_makes_progress_or_is_in_a_slow_phase_is_no_fault():
+    assert watch(4 * TIMEOUT_S, "busy", "waiting", "waiting", working=[0]) == (None, None)
+    assert watch(4 * TIMEOUT_S, "waiting", "slow", "waiting") == (None, None)
+
+
+@pytest.mark.parametrize("pace", ["busy", "slow", "waiting"])
+def test_a_frozen_rank_is_named_after_the_timeout_and_not_those_that_it_holds_up(pace):
+    fault, when = watch(2 * TIMEOUT_S, "busy", "waiting", pace, frozen=[2])
+    assert fault.startswith("Rank 2 (target, phase 2) has been silent") and when == TIMEOUT_S + BEAT_S
+
+
+def test_of_stuck_ranks_the_one_on_the_oldest_row_is_named():
+    fault, when = watch(2 * TIMEOUT_S, "busy", "busy", "waiting", rows=(7, 5, 1))
+    assert fault.startswith("Rank 1 (target, phase 1) has been stuck") and when == TIMEOUT_S + BEAT_S
+
+
+def test_when_all_wait_the_oldest_link_is_named():
+    fault, _ = watch(2 * TIMEOUT_S, "waiting", "waiting", "waiting", rows=(4, 9, 4))
+    assert fault.startswith("Rank 0 (target, phase 0) and Rank 2 ") and "a link has stalled" in fault
+
+
+def test_a_dead_process_is_named_at_once_but_only_from_its_own_node():
+    fault, when = watch(10, "busy", "busy", "busy", dead=[2], node=1)
+    assert fault.startswith("Rank 2 (target, phase 2) died") and when == 0
+    assert watch(10, "busy", "busy", "busy", dead=[2], node=0) == (None, None)
+
+
+def test_a_pause_of_the_whole_job_counts_against_nobody():
+    assert watch(50 * TIMEOUT_S, "busy", "waiting", "busy", frozen=[2], step_s=10 * TIMEOUT_S) == (None, None)

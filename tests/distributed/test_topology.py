@@ -1,0 +1,57 @@
+"""Which rank does what, and on which GPU."""
+
+import os
+
+import pytest
+import torch
+from harness import settings_from
+
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed import topology
+from dflash_ddp.distributed.topology import Launch, Split, claim_device
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides", "drafters", "senders"),
+    [
+        (8, [], 3, [3, 4, 5, 6, 7]),
+        (1, [], 1, [0]),
+        (2, [], 1, [1]),
+        (8, ["topology.drafters=7"], 7, [7]),
+        (8, ["target.gpus=2"], 4, [4, 6]),
+    ],
+)
+def test_drafters_are_the_first_ranks(world, overrides, drafters, senders):
+    split = Split.choose(settings_from(*overrides), world)
+    assert (split.drafters, list(split.senders)) == (drafters, senders)
+
+
+@pytest.mark.parametrize(
+    ("world", "override"),
+    [(8, "topology.drafters=8"), (1, "topology.drafters=2"), (2, "target.gpus=2"), (1, "target.gpus=2")],
+)
+def test_a_split_with_no_room_for_the_target_is_refused(world, override):
+    with pytest.raises(UserError, match=override):
+        Split.choose(settings_from(override), world)
+
+
+@pytest.mark.parametrize("listed", [None, "7,6,5,4,3,2,1,0", ",".join(f"GPU-{letter}" for letter in "abcdefgh")])
+def test_each_of_eight_ranks_sees_its_own_gpu_first_and_its_peers_after(listed, monkeypatch):
+    settings, gpus = settings_from(), (listed or "0,1,2,3,4,5,6,7").split(",")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    for rank in range(8):
+        monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": listed} if listed else {})
+        assert claim_device(settings, Launch(8 + rank, 16, 1, rank, 8)) == torch.device("cuda:0")
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        assert (visible[0], sorted(visible), os.environ["LOCAL_RANK"]) == (gpus[rank], sorted(gpus), "0")
+    with pytest.raises(UserError, match="9 ranks"):
+        claim_device(settings, Launch(0, 9, 0, 0, 9))
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(topology, "_machine_has_gpu", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(UserError, match="device=cpu"):
+        claim_device(settings_from(), Launch())
+    assert claim_device(settings_from("device=cpu"), Launch()).type == "cpu"

@@ -1,0 +1,245 @@
+"""Against scripted servers: order, limits, faults, and the key."""
+
+import json
+import threading
+import traceback
+from collections import Counter
+
+import pytest
+from regenerating import (
+    answer_file,
+    asked,
+    assistant,
+    completion,
+    dead_url,
+    echo,
+    echoed,
+    numbered_prompts,
+    serving,
+    user,
+)
+from tiny import read_jsonl, write_jsonl
+
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.generation import servers
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(servers, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(servers, "LONGEST_PAUSE_S", 0.01)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "answers.jsonl"
+
+
+def test_order_is_kept_and_a_slow_row_bounds_how_far_the_rest_run_ahead(tmp_path, out):
+    window, ran_past, filled = 2 * servers.WINDOW, threading.Event(), threading.Event()
+    overtaken = []
+
+    def script(body):
+        if asked(body) == "q0":
+            overtaken.extend([filled.wait(60), ran_past.wait(0.3)])
+        elif asked(body) == f"q{window - 1}":
+            filled.set()
+        elif asked(body) == f"q{window}":
+            ran_past.set()
+        return echo(body)
+
+    with serving(script) as server:
+        assert answer_file(numbered_prompts(tmp_path, 50), out, url=server.url, concurrency=2) == echoed(50)
+    assert overtaken == [True, False]
+    assert len(server.bodies) == 50
+
+
+def test_exactly_the_asked_concurrency_is_spread_over_the_servers(tmp_path, out):
+    together, active, seen = threading.Barrier(4, timeout=60), [], []
+
+    def script(body):
+        active.append(body)
+        seen.append(len(active))
+        together.wait()
+        active.remove(body)
+        return echo(body)
+
+    with serving(script) as one, serving(script) as two:
+        urls = [one.url, two.url.removesuffix("/v1")]
+        assert answer_file(numbered_prompts(tmp_path, 12), out, url=urls, concurrency=4) == echoed(12)
+    assert max(seen) == 4
+    assert min(len(one.bodies), len(two.bodies)) >= 2
+
+
+FAULTS = {
+    "429": (429, {"error": "busy"}),
+    "500": (500, {"error": "crashed"}),
+    "no body": (200, b""),
+    "no choices": (200, {"choices": []}),
+    "null content": completion(None),
+    "empty content": completion(" "),
+    "aborted": completion("half an ans", finish="abort"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_passing_fault_loses_no_row(tmp_path, out, fault):
+    tries = Counter()
+
+    def script(body):
+        tries[asked(body)] += 1
+        return FAULTS[fault] if tries[asked(body)] <= 2 else echo(body)
+
+    with serving(script) as server:
+        assert answer_file(numbered_prompts(tmp_path, 5), out, url=server.url, concurrency=3) == echoed(5)
+    assert set(tries.values()) == {3}
+
+
+def test_a_request_that_hangs_is_tried_again(tmp_path, out):
+    over = threading.Event()
+
+    def script(body):
+        if len(server.bodies) == 1:
+            over.wait(60)
+            return completion("too late")
+        return echo(body)
+
+    with serving(script) as server:
+        rows = answer_file(numbered_prompts(tmp_path, 2), out, url=server.url, concurrency=1, timeout_s=0.3)
+        over.set()
+    assert rows == echoed(2)
+
+
+def test_retry_after_sets_the_pause(tmp_path, out, monkeypatch):
+    pauses, sleep = [], servers.asyncio.sleep
+    monkeypatch.setattr(servers.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    with serving(lambda body: (429, {}, ("Retry-After", "300")) if len(server.bodies) == 1 else echo(body)) as server:
+        assert answer_file(numbered_prompts(tmp_path, 1), out, url=server.url) == echoed(1)
+    assert 200 < max(pauses) <= 300
+
+
+def test_a_dead_server_among_several_costs_no_row(tmp_path, out):
+    with dead_url() as dead, serving() as live:
+        rows = answer_file(numbered_prompts(tmp_path, 30), out, url=[dead, live.url], concurrency=4, retries=1)
+    assert rows == echoed(30)
+
+
+def test_an_address_where_nothing_listens_is_given_up_early(tmp_path, out):
+    with dead_url() as dead, pytest.raises(UserError, match=f"in 5 tries.*{dead}"):
+        answer_file(numbered_prompts(tmp_path, 1), out, url=dead, retries=1000)
+
+
+def test_a_lasting_fault_stops_the_run_and_the_next_run_fills_the_gap(tmp_path, out):
+    prompts = numbered_prompts(tmp_path, 6)
+    with serving(lambda body: (500, {}) if asked(body) == "q3" else echo(body)) as server:
+        with pytest.raises(UserError, match=r"prompts\.jsonl.* 4 in 3 tries.*HTTP 500"):
+            answer_file(prompts, out, url=server.url, retries=2)
+        assert read_jsonl(out) == echoed(3)
+        server.script = echo
+        assert answer_file(prompts, out, url=server.url) == echoed(6)
+
+
+ROW_FAULTS = [((400, {"message": "longer than the context"}), "longer than the context"), (completion(""), "empty")]
+
+
+@pytest.mark.parametrize(("reply", "why"), ROW_FAULTS)
+def test_a_row_that_alone_is_refused_is_skipped_and_named(tmp_path, out, reply, why):
+    with serving(lambda body: reply if asked(body) == "q2" else echo(body)) as server:
+        rows = answer_file(numbered_prompts(tmp_path, 4), out, url=server.url)
+    assert rows == [*echoed(2), echoed(4)[3]]
+    [skipped] = [entry for entry in read_jsonl(tmp_path / ".answers.jsonl.journal") if "problem" in entry]
+    assert why in skipped["problem"] + skipped["detail"]
+    assert skipped["origin"].endswith("3")
+
+
+@pytest.mark.parametrize(("reply", "why"), ROW_FAULTS)
+def test_a_server_that_turns_to_refusing_everything_skips_nothing(tmp_path, out, reply, why):
+    prompts = numbered_prompts(tmp_path, 4)
+    with serving(lambda body: echo(body) if asked(body) == "q0" else reply) as server:
+        with pytest.raises(UserError, match=why):
+            answer_file(prompts, out, url=server.url)
+        server.script = echo
+        assert answer_file(prompts, out, url=server.url) == echoed(4)
+
+
+def test_every_sampling_option_is_spelt_out(tmp_path, out):
+    with serving() as server:
+        keys = dict(model="served", max_new_tokens=7, temperature=0.5, top_p=0.9, thinking=False)
+        answer_file(numbered_prompts(tmp_path, 1), out, url=server.url, **keys)
+    [body] = server.bodies
+    assert body.pop("chat_template_kwargs")["enable_thinking"] is False
+    neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert (
+        body
+        == {"model": "served", "messages": [user("q0")], "max_tokens": 7, "temperature": 0.5, "top_p": 0.9} | neutral
+    )
+    assert server.keys == {None}
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_calls_reasoning_and_cut_answers_make_the_round_trip(tmp_path, out, field):
+    def call(arguments, **more):
+        return [{"type": "function", "function": {"name": "tide", "arguments": arguments}, **more}]
+
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+    low = {"role": "tool", "content": "low"}
+    recorded = [user("Tide?"), assistant("", tool_calls=call({"day": 1})), low, assistant("Low."), user("Thanks")]
+    replies = {
+        "Tide?": completion(None, "tool_calls", tool_calls=call('{"day": 2}', id="theirs"), **{field: "Look it up."}),
+        "low": completion("It is", "length"),
+        "Thanks": completion("Welcome."),
+    }
+    with serving(lambda body: replies[asked(body)]) as server:
+        [row] = answer_file(
+            write_jsonl(tmp_path / "in.jsonl", [{"messages": recorded, "tools": tools}]), out, url=server.url
+        )
+
+    thought, low = {"reasoning_content": "Look it up."}, low | {"tool_call_id": "call00000"}
+    called = assistant("", tool_calls=call({"day": 2}, id="call00000"), **thought)
+    cut = assistant("It is", finish_reason="length")
+    assert row == {"messages": [user("Tide?"), called, low, cut, user("Thanks"), assistant("Welcome.")], "tools": tools}
+    sent = assistant("", tool_calls=call('{"day": 2}', id="call00000"), reasoning="Look it up.", **thought)
+    assert server.bodies[-1]["messages"] == [user("Tide?"), sent, low, assistant("It is"), user("Thanks")]
+    assert server.bodies[-1]["tools"] == tools
+
+
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_the_key_is_sent_and_never_written_even_when_the_server_repeats_it(tmp_path, out, monkeypatch, caplog, status):
+    key = "made-up/" + "k3y" * 8
+    monkeypatch.setenv("OPENAI_API_KEY", key + "\n")
+    monkeypatch.setattr(servers.log, "propagate", True)
+    complaint = (status, {"error": "x" * 360 + f" Bearer {key}"})  # The key straddles the end of what is quoted.
+    with serving(lambda body: complaint if asked(body) == "q1" else echo(body)) as server:
+        try:
+            answer_file(numbered_prompts(tmp_path, 3), out, url=server.url, retries=1)
+            error = ""
+        except UserError:
+            error = traceback.format_exc()
+    assert server.keys == {f"Bearer {key}"}
+    written = error + caplog.text + "".join(file.read_text() for file in tmp_path.iterdir())
+    assert ("xxx Bearer" if status != 400 else "xxx") in written  # A skipped row's note is cut shorter still.
+    assert "k3y" not in written
+
+
+def test_a_bad_address_or_key_is_refused_without_repeating_it(tmp_path, out, monkeypatch):
+    prompts = numbered_prompts(tmp_path, 1)
+    with serving() as server:
+        secret = [server.url.replace("//", "//me:k3y@"), server.url + "?key=k3y"]
+        for url in [*secret, server.url.removeprefix("http://"), "", [], 8000]:
+            with pytest.raises(UserError, match=r"regenerate\.url") as caught:
+                answer_file(prompts, out, url=url)
+            assert "k3y" not in str(caught.value)
+        monkeypatch.setenv("OPENAI_API_KEY", "k3y\nk3y")
+        with pytest.raises(UserError, match="OPENAI_API_KEY") as caught:
+            answer_file(prompts, out, url=server.url)
+        assert "k3y" not in str(caught.value)
+    assert not server.bodies and not out.exists()
+
+
+def test_text_stays_text(tmp_path, out):
+    text = "é\u2028${oc.env:HOME} {{ 1 }} \x1b[2J \U0001f30a"
+    with serving() as server:
+        answer_file(write_jsonl(tmp_path / "in.jsonl", [{"prompt": text}]), out, url=server.url)
+    [line] = out.read_text().splitlines()
+    assert json.loads(line) == {"messages": [user(text), assistant(f"re: {text}")]}

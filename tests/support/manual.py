@@ -1,0 +1,24 @@
+"""Checking the commands that a page or a help text shows."""
+
+import re
+import shlex
+
+from tiny import ROOT
+
+from dflash_ddp.cli.compose import Composer
+from dflash_ddp.cli.stacking import Reads, load_runs
+
+COMMANDS = ["train", "regenerate", "prepare", "plan", "warmup", "evaluate", "export", "report", "bench"]
+
+
+def check_commands(text):
+    """Give every command's overrides to the real parser. Returns how many commands there were."""
+    text = text.replace("\\\n", " ")
+    found = re.findall(r"(?:-m dflash_ddp\.(\w+)|(launch/\w+\.sh))( [^\n`]*)?", text)
+    for command, script, rest in found:
+        assert command in (*COMMANDS, "NAME") if command else (ROOT / script).exists()
+        if command != "NAME" and " -sc " not in rest:
+            words = shlex.split(rest.partition("&&")[0], comments=True)
+            # Naming another target would send for its config.json, unless a recipe is named too.
+            assert load_runs(Composer(["recipe=qwen3_8b", *words]), Reads())
+    return len(found)

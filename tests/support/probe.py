@@ -1,0 +1,128 @@
+"""The train command, with faults put in and its traffic written down. The options are JSON in $PROBE.
+
+record           a folder for each rank's calls to torch.distributed, its memory, and its final weights
+calls            false leaves the calls out
+slow_rank        this drafter sleeps for slow_s before each row
+slow_prepare_s   preparing the data takes this much longer
+nan_rows         the target gives NaN for its nth rows, counted from 1; or "all"
+no_anchors_rank  this drafter's rows have no usable anchor in step 2
+hang_rank        this rank's main thread hangs at its third row, while its heartbeat goes on
+oom_rank         this rank runs out of memory at its third row
+broken_link      transfers from this rank never start
+die_saving       rank 0 kills itself while it writes this step's optimizer state
+slow_save_s      each file of a checkpoint takes this much longer
+"""
+
+import itertools
+import json
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from dflash_ddp import train
+from dflash_ddp.cli.command import run
+from dflash_ddp.cli.stacking import Reads
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.training import checkpoints
+
+OPTIONS, RANK = json.loads(os.environ["PROBE"]), int(os.environ.get("RANK", 0))
+calls, memory, learners = [], [], set()
+
+
+def wrap(owner, name, wrapper):
+    inner = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(inner, *args, **kwargs))
+
+
+class Recorded:
+    def __init__(self, work, call):
+        self.work, self.call = work, call
+
+    def wait(self):
+        self.work.wait()
+        calls.append(self.call | {"op": f"{self.call['op']} done"})
+
+
+def recorder(op):
+    def record(inner, tensor, *args, **kwargs):
+        if op == "isend" and OPTIONS.get("broken_link") == RANK:
+            time.sleep(3600)
+        peer = args[0] if args else None
+        call = {"op": op, "peer": peer, "size": tensor.numel(), "thread": threading.current_thread().name}
+        calls.append(call)
+        work = inner(tensor, *args, **kwargs)
+        return Recorded(work, call) if op in ("isend", "irecv") or kwargs.get("async_op") else work
+
+    return record
+
+
+def each_row(inner, corpus, index, count=itertools.count(1)):  # noqa: B008
+    row, nth = inner(corpus, index), next(count)
+    if nth == 3 and OPTIONS.get("hang_rank") == RANK:
+        time.sleep(3600)
+    if nth == 3 and OPTIONS.get("oom_rank") == RANK:
+        torch.empty(2**50, device="cuda" if torch.cuda.is_initialized() else "cpu")
+    if OPTIONS.get("slow_rank") == RANK:
+        time.sleep(OPTIONS["slow_s"])
+    if nth == 2 and OPTIONS.get("no_anchors_rank") == RANK:
+        row = replace(row, trainable=torch.zeros_like(row.trainable))
+    memory.append([psutil.Process().memory_info().rss, torch.cuda.memory_reserved()])
+    return row
+
+
+def features(inner, target, row, out, count=itertools.count()):  # noqa: B008
+    inner(target, row, out)
+    if memory:  # A row of the corpus, and not the self-check's.
+        nth = next(count) + 1
+        if OPTIONS["nan_rows"] == "all" or nth in OPTIONS["nan_rows"]:
+            out[3, 5] = torch.nan
+
+
+def save_file(inner, tensors, path):
+    inner(tensors, path)
+    time.sleep(OPTIONS.get("slow_save_s", 0))
+    if path.parts[-2:] == (f"step_{OPTIONS.get('die_saving')}.partial", "optimizer.safetensors"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def slowly(inner, *args):
+    time.sleep(OPTIONS["slow_prepare_s"])
+    return inner(*args)
+
+
+def remember(inner, learner, *args):
+    learners.add(learner)
+    return inner(learner, *args)
+
+
+def main(settings):
+    if OPTIONS.get("calls", True):
+        for op in ("isend", "irecv", "send", "recv", "all_reduce", "broadcast", "barrier"):
+            wrap(dist, op, recorder(op))
+    wrap(Corpus, "row", each_row)
+    wrap(Learner, "accumulate", remember)
+    wrap(checkpoints, "save_file", save_file)
+    if "nan_rows" in OPTIONS:
+        from dflash_ddp.target.capture import Target
+
+        wrap(Target, "features", features)
+    if "slow_prepare_s" in OPTIONS:
+        from dflash_ddp.training import preflight
+
+        wrap(preflight, "prepare_corpus", slowly)
+    train.main(settings)
+    if "record" in OPTIONS:
+        weights = [each.double().sum().item() for learner in learners for each in learner.drafter.parameters()]
+        record = {"calls": calls, "memory": memory, "weights": weights}
+        Path(OPTIONS["record"], f"rank_{RANK}.json").write_text(json.dumps(record))
+
+
+run(main, None, (), Reads(init=True))

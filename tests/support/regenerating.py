@@ -1,0 +1,90 @@
+"""The command in this process, and a scripted chat server on loopback."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tiny import read_jsonl, write_jsonl
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.generation.regeneration import regenerate
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def numbered_prompts(folder, count):
+    return write_jsonl(folder / "prompts.jsonl", [{"prompt": f"q{number}"} for number in range(count)])
+
+
+def echoed(count):
+    return [{"messages": [user(f"q{number}"), assistant(f"re: q{number}")]} for number in range(count)]
+
+
+def answer_file(data, out, target="a-model", seed=0, thinking=None, **keys):
+    settings = Settings(device="cpu", seed=seed, regenerate=RegenerateSettings(out=str(out), **keys))
+    settings.target.name, settings.data.path, settings.data.thinking = str(target), str(data), thinking
+    regenerate(settings)
+    return read_jsonl(out)
+
+
+def asked(body):
+    return body["messages"][-1]["content"]
+
+
+def completion(content, finish="stop", **more):
+    return 200, {"choices": [{"message": assistant(content, **more), "finish_reason": finish}]}
+
+
+def echo(body):
+    return completion(f"re: {asked(body)}")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.keys.add(self.headers["Authorization"])
+        status, reply, *headers = self.server.script(body) if self.path == "/v1/chat/completions" else (404, {})
+        with suppress(ConnectionError):  # The client may have given up.
+            self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+@contextmanager
+def serving(script=echo):
+    """`script` maps a request's body to a status, a reply and any headers."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.script, server.bodies, server.keys = script, [], set()
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def dead_url():
+    """An address that refuses connections, held so that nobody else can listen there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
