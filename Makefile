@@ -16,7 +16,7 @@ test: $(READY)
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: $(READY)
-	$(PYTHON) -m pytest -n 2 --dist worksteal --ignore tests/e2e $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist loadfile --ignore tests/e2e $(ARGS)
 
 test-long: $(READY)
 	$(PYTHON) -m pytest -m long $(ARGS)

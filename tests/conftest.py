@@ -1,9 +1,10 @@
+"""Fixtures import late, since xdist's controller reads this file before it starts any worker."""
+
 import gc
+import json
 
 import pytest
-from greedy import expected, opinionated  # noqa: F401
 from hypothesis import settings
-from recipes import recipe  # noqa: F401
 from tiny import make_chats, make_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -34,6 +35,37 @@ def unbroken(small, tmp_path_factory):
     from harness import train_here
 
     return train_here(tmp_path_factory.mktemp("unbroken") / "run", *small)
+
+
+@pytest.fixture(scope="session", params=["dflash", "dflash2", "dspark"])
+def recipe(request, small, tmp_path_factory):
+    """The overrides of a short run of each kind, and that run."""
+    from harness import train_here
+    from recipes import RECIPES, RUN
+
+    keys = (*small, *RUN, *RECIPES[request.param])
+    return keys, train_here(tmp_path_factory.mktemp(request.param) / "run", *keys)
+
+
+@pytest.fixture(scope="session")
+def opinionated(tmp_path_factory):
+    """A target whose generation_config would change every answer, if it were obeyed."""
+    from greedy import STOPS
+
+    folder = make_target(tmp_path_factory.mktemp("opinionated"), "llama", num_hidden_layers=2, eos_token_id=STOPS)
+    opinions = {"do_sample": True, "temperature": 0.01, "top_k": 1, "repetition_penalty": 5.0, "eos_token_id": STOPS}
+    (folder / "generation_config.json").write_text(json.dumps(opinions))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def expected(opinionated):
+    """Its greedy answers."""
+    from greedy import TURNS, greedy_rows
+
+    rows = greedy_rows(opinionated, TURNS, 12)
+    assert {message.get("finish_reason") for row in rows for message in row["messages"][1::2]} == {None, "length"}
+    return rows
 
 
 @pytest.fixture(autouse=True)

@@ -24,10 +24,10 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 from yaml import YAMLError
 
-from dflash_ddp.cli.layers import DEFAULTS, Layer
+from dflash_ddp.cli.layers import DEFAULTS, Layer, not_a_key
 from dflash_ddp.cli.quoting import protect
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.overrides import without_credentials
@@ -110,7 +110,7 @@ class Composer:
         self._loader, self._name = self._files.loader, flags.config_name
         self._parser = OverridesParser.create(self._loader)
         # Hydra's own settings, such as a sweep, may stand in any file that the command chooses.
-        groups = [each for each in flags.overrides if self._chooses_file(each) and each not in of_hydra]
+        groups = [each for each in flags.overrides if _chooses_file(each) and each not in of_hydra]
         self._own = self._files.read(self._name, *of_hydra, *groups).hydra
 
     def runs(self) -> list[Given]:
@@ -188,15 +188,15 @@ class Composer:
             name, line = each.key_or_group, str(each.input_line)
             if name == "recipe" or (each.is_delete() and name in DEFAULTS):
                 continue
-            as_it_is = self._chooses_file(line) or each.is_delete() or each.is_hydra_override()
+            as_it_is = _chooses_file(line) or each.is_delete() or each.is_hydra_override()
             kept.append(line if as_it_is else f"++{line.lstrip('+')}")
         return kept
 
-    def _chooses_file(self, override: str) -> bool:
-        """Whether it picks from a group, other than the recipes."""
-        name, _, value = override.lstrip("+~").partition("=")
-        could_be = name not in DEFAULTS and "." not in name and not value.startswith("{")
-        return could_be and self._loader.repository.group_exists(name.partition("@")[0])
+
+def _chooses_file(override: str) -> bool:
+    """Whether it can only be meant to pick from a group, other than the recipes."""
+    name, equals, value = override.lstrip("+~").partition("=")
+    return bool(equals) and name not in DEFAULTS and "." not in name and not value.startswith("{")
 
 
 def _sections(config: DictConfig) -> dict[str, Any]:
@@ -211,6 +211,8 @@ def _explained() -> Iterator[None]:
     except UserError as error:
         raise _refusal(str(error)) from None
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        if isinstance(cause := error.__cause__, ConfigAttributeError) and cause.full_key not in DEFAULTS:
+            raise UserError(not_a_key(cause.full_key)) from None
         text = re.split(r"Config search path|See https://", f"{error}\n{error.__cause__ or ''}")[0].strip()
         raise _refusal(
             f"""{text}\nSettings are written key=value; quote one that holds signs: 'key="a, b"'."""

@@ -94,12 +94,16 @@ def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
     return sections
 
 
+def not_a_key(name: str) -> str:
+    if name.partition(".")[2] in {*SECTIONS, *DEFAULTS}:
+        return f"{name} is not a key. A group's file that sets other sections must begin with # @package _global_"
+    close = difflib.get_close_matches(name, DEFAULTS, n=1)
+    return f"{name} is not a key. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
+
+
 def _mistake(name: str, value: Any) -> str | None:
     if name not in DEFAULTS:
-        if "." in name and (name.partition(".")[2] in {*SECTIONS, *DEFAULTS}):
-            return f"{name} is not a key. A group's file that sets other sections must begin with # @package _global_"
-        close = difflib.get_close_matches(name, DEFAULTS, n=1)
-        return f"{name} is not a key. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
+        return not_a_key(name)
     if value == MISSING:
         return f"{name} is {MISSING}, so it must be given."
     if name in TEXT_KEYS and any(

@@ -19,6 +19,7 @@ def elsewhere(tmp_path, monkeypatch):
     [
         ("train.learning_rate=1", "train.learning_rate is not a key"),
         ("+train.lrr=1", "Did you mean train.lr?"),
+        ("sed=1", "Did you mean seed?"),
         ("+typo=1", "typo is not a key"),
         ("train.lr=fast", "train.lr"),
         ("train.lr=0", "train.lr=0.0 is not possible"),

@@ -24,6 +24,15 @@ def test_a_product_by_row_is_not_spoilt_by_one_huge_token():
     assert 0.01 < error(by_row[2:], x[2:] @ weight.T) < 0.05 < 0.5 < error(by_tensor[2:], x[2:] @ weight.T)
 
 
+def test_all_three_products_of_a_trained_layer_are_within_fp8s_rounding():
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, requires_grad=True) for size in [(50, 32), (16, 32), (48, 32)]]
+    upstream = [1e-6 * torch.randn(50, 16), 1e-6 * torch.randn(50, 48)]
+    ours, exact = fp8.TrainedLinear.apply(*inputs), [inputs[0] @ weight.T for weight in inputs[1:]]
+    pairs = zip(*([*each, *torch.autograd.grad(each, inputs, upstream)] for each in (ours, exact)), strict=True)
+    assert all(0.01 < error(a.detach(), b.detach()) < 0.07 for a, b in pairs)
+
+
 @pytest.mark.gpu
 def test_compiled_kernels_agree_on_a_scale_that_rounding_would_halve():
     x = torch.full((4096, 64), 448.0, dtype=torch.bfloat16, device="cuda")
@@ -41,7 +50,12 @@ def test_loss_and_gradients_in_fp8_are_close_to_float32s(kind, loss, device):
     ours = make_learner(spec, 51, dtype, device, compiled=on_gpu, loss=loss, precision="fp8")
     exact = make_learner(spec, 51, torch.float32, device, loss=loss)
     for learner in (ours, exact):
+        for name, weight in learner.drafter.named_parameters():
+            if "kernel_projection" in name:  # These start at zero. At full random size they triple any rounding.
+                weight.data /= 8
         learn(learner, row)
     assert Totals.read(ours.totals).loss == pytest.approx(Totals.read(exact.totals).loss, rel=0.04)
     for (name, gradient), expected in zip(gradients(ours).items(), gradients(exact).values(), strict=True):
-        assert 0.01 < error(gradient, expected) < (0.7 if kind == "dflash2" else 0.35), name
+        assert 0.01 < error(gradient, expected) < 0.25, name
+        # Rounding errs in all directions. A wrong scale, or a lost term, errs along the gradient.
+        assert float((gradient * expected).sum() / expected.square().sum()) == pytest.approx(1, abs=0.1), name

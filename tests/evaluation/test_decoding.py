@@ -21,10 +21,10 @@ from dflash_ddp.target.loading import load_model, vocabulary_of
 PROMPT = conversations([9])[0][0].tolist()
 
 
-def drafter_for(model, block_size=6, **more):
+def drafter_for(model, block_size=6, taps=TAPS, **more):
     """A random drafter, and the vocabulary that it borrows."""
     facts = facts_of(model.config)
-    keys = DrafterSettings(layers=2, block_size=block_size, target_layer_ids=TAPS, **more)
+    keys = DrafterSettings(layers=2, block_size=block_size, target_layer_ids=taps, **more)
     torch.manual_seed(1)
     return Drafter(DrafterSpec.for_target(keys, facts, facts.vocab_size - 1)).eval(), vocabulary_of(model, facts)
 
@@ -139,8 +139,8 @@ def test_verified_tokens_follow_the_targets_distribution_in_every_slot(keys):
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
 def test_sampled_answers_follow_the_targets_distribution(kind):
-    model = build("qwen3", vocab_size=3, head_dim=64)
-    drafter, vocabulary = drafter_for(model, block_size=2, kind=kind)
+    model = build("qwen3", vocab_size=3, head_dim=64, num_hidden_layers=2)
+    drafter, vocabulary = drafter_for(model, block_size=2, taps=[0], kind=kind)
     drafter.spec = replace(drafter.spec, candidates=2)  # So the selector leaves a token out.
     prompt, sampler = [0, 1, 1], Sampler(1.0, generator=torch.Generator().manual_seed(0))
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)

@@ -6,7 +6,15 @@ import re
 from families import saved
 from harness import SMALL, column
 
-SHORT = (*SMALL, "train.steps=4", "train.lr=3e-3", "evaluate.prompts=2", "evaluate.max_new_tokens=10")
+SHORT = (*SMALL, "drafter.layers=1", "train.steps=4", "train.lr=3e-3")
+SHORT += ("evaluate.prompts=2", "evaluate.max_new_tokens=10")
+    *SMALL,
+    "drafter.layers=1",
+    "train.steps=4",
+    "train.lr=3e-3",
+    "evaluate.prompts=2",
+    "evaluate.max_new_tokens=10",
+)
 
 
 def keys(family, chats):

@@ -1,7 +1,5 @@
 """Short runs of each kind, with replay, distillation, Muon and validation."""
 
-import pytest
-from harness import train_here
 from tiny import read_jsonl
 
 EXTRAS = ("train.replay=3", "train.replay_lag=2", "train.optimizer=muon", "train.schedule=wsd", "validation.every=4")
@@ -15,12 +13,6 @@ RECIPES = {
 
 
 RUN = ("train.steps=14", "evaluate.prompts=2", "evaluate.max_new_tokens=12", "data.holdout=8")
-
-
-@pytest.fixture(scope="session", params=RECIPES)
-def recipe(request, small, tmp_path_factory):
-    keys = (*small, *RUN, *RECIPES[request.param])
-    return keys, train_here(tmp_path_factory.mktemp(request.param) / "run", *keys)
 
 
 def validations(folder):

@@ -1,7 +1,7 @@
 """What users have on disk must open in every later release. The fixtures are never remade: a new format adds one.
 
 run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 and was exported there. losses.json is
-from the same run, unbroken.
+from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
 """
 
 import json
@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import column, settings_from, train_here
+from harness import assert_same_run, change_the_reader, column, crash_after, settings_from, train_here
 from tiny import ROOT
 
 from dflash_ddp import evaluate
@@ -48,3 +48,34 @@ def test_a_newer_format_is_refused_and_left_alone(name, opens):
     with pytest.raises(UserError, match="newer dflash_ddp; upgrade"):
         opens()
     assert Path("run", name).read_text() == '{"format_version": 3}'
+
+
+@pytest.fixture
+def with_its_corpus():
+    shutil.copytree(ROOT / "tests/fixtures/run_v1_corpus", "run/corpus")
+
+
+def test_a_run_of_format_1_keeps_its_corpus_when_the_reader_changes(with_its_corpus, monkeypatch):
+    unchanged = train_here(shutil.copytree("run", "unchanged"), "train.steps=5")
+    change_the_reader(monkeypatch)
+    crash_after(3, "run", "checkpoint.every=1", "target.name=./target/")
+    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 2
+    assert_same_run(train_here("run"), unchanged, 5)
+
+
+def test_a_run_of_format_1_still_refuses_other_data_and_other_weights(with_its_corpus):
+    Path("fewer.jsonl").write_text(Path("chats.jsonl").read_text().partition("\n")[2])
+    with pytest.raises(UserError, match="the data, the tokenizer or the chat template has changed"):
+        train_here("run", "data.path=fewer.jsonl")
+    weights = Path("target/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(UserError, match="weights have changed"):
+        train_here("run")
+
+
+def test_a_checkpoint_of_format_2_resumes_whatever_the_reader_has_become(monkeypatch, capsys):
+    shutil.copytree(ROOT / "tests/fixtures/run_v2", "second")
+    change_the_reader(monkeypatch)
+    train_here("second")
+    assert "Resuming from step 2" in capsys.readouterr().out
+    assert column("second", "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-4)
