@@ -33,7 +33,7 @@ def test_links_and_source_files_exist(page):
         linked = page.parent / path if path else page
         headings = re.findall("^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
         assert not heading or heading in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-    for path in re.findall(r"`(\w+/\w+\.py)`", page.read_text()):
+    for path in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
         assert (ROOT / "dflash_ddp" / path).exists()
 
 

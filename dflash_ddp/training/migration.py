@@ -52,7 +52,10 @@ def target_difference(saved: RunState, asked: TargetSettings, target: TargetSett
 def was_built_from(corpus: Corpus, inputs: DataInputs, saved: RunState, settings: Settings, tokenizer: Any) -> bool:
     data, contents = settings.data, [(file.suffixes, content) for file, content in inputs.files]
     keys = [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)]
-    last_spelled = read_config(settings.run_dir).get("target", {}).get("name")
+    config = read_config(settings.run_dir)
+    if inputs.embedded and config.get("data", {}).get("path") is None:
+        return True  # The embedded data is part of our code, and may have changed with it.
+    last_spelled = config.get("target", {}).get("name")
     return any(
         corpus.folder.name == digest([contents, [name, *what_decides_tokens(tokenizer)], keys, _READER_SOURCES.split()])
         for name in {last_spelled, settings.target.name, saved.settings["target.name"]}

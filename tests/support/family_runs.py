@@ -8,13 +8,6 @@ from harness import SMALL, column
 
 SHORT = (*SMALL, "drafter.layers=1", "train.steps=4", "train.lr=3e-3")
 SHORT += ("evaluate.prompts=2", "evaluate.max_new_tokens=10")
-    *SMALL,
-    "drafter.layers=1",
-    "train.steps=4",
-    "train.lr=3e-3",
-    "evaluate.prompts=2",
-    "evaluate.max_new_tokens=10",
-)
 
 
 def keys(family, chats):

@@ -44,7 +44,7 @@ SHAPES = {
 }
 
 
-def on_card(family, **changes):
+def on_gpu(family, **changes):
     with DEVICE:
         return build(family, dtype=torch.bfloat16, **SHAPES[family] | changes)
 
@@ -57,7 +57,7 @@ def error(ours, theirs):
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_packed_features_equal_each_conversation_alone_in_bf16(family):
-    model, chats = on_card(family), conversations([640, 70, 1, 250])
+    model, chats = on_gpu(family), conversations([640, 70, 1, 250])
     expected = features_alone(model, chats)
     run_together = features_alone(model, [tuple(map(np.concatenate, zip(*chats, strict=True)))])
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats[:2])
@@ -69,7 +69,7 @@ def test_packed_features_equal_each_conversation_alone_in_bf16(family):
 @pytest.mark.parametrize("leak", [False, True])
 def test_at_full_depth_the_self_check_passes_honest_bf16_and_fails_a_faint_leak(family, leak):
     kinds = {"layer_types": HYBRID["layer_types"][:4] * 16} if family == "qwen3_5_text" else {}
-    model = on_card(family, num_hidden_layers=64, **kinds)
+    model = on_gpu(family, num_hidden_layers=64, **kinds)
     if leak:
         model.model.layers[40].mlp.register_forward_hook(
             lambda _module, _inputs, output: output + 1e-3 * torch.nn.functional.pad(output, (0, 0, 1, -1))
@@ -79,7 +79,7 @@ def test_at_full_depth_the_self_check_passes_honest_bf16_and_fails_a_faint_leak(
 
 
 def test_a_published_fp8_checkpoint_gives_features_close_to_its_bf16_originals(tmp_path):
-    model, chats = on_card("qwen3"), conversations([250, 70])
+    model, chats = on_gpu("qwen3"), conversations([250, 70])
     settings = save(model, tmp_path)
     quantize_to_fp8(tmp_path, block=128)
     target, _ = load_target(settings, TAPS, DEVICE, chats)
@@ -91,7 +91,7 @@ def test_a_published_fp8_checkpoint_gives_features_close_to_its_bf16_originals(t
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 @torch.no_grad()
 def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family):
-    model = on_card(family)
+    model = on_gpu(family)
     text, wrong = (torch.tensor(ids, device=DEVICE) for ids, _ in conversations([150, 16]))
     expected = model(text[None]).logits[0]
     with any_length_attention():
@@ -107,7 +107,7 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
 def test_the_fast_path_equals_each_conversation_alone_and_compiles_once(family):
     chats, taps = conversations([640, 70, 1, 250]), [*TAPS, 4]
     for precision, most in [("bf16", 0.05), ("fp8", 0.4)]:
-        model = on_card(family)
+        model = on_gpu(family)
         expected = features_alone(model, chats, taps)
         target, _ = checked_target(model, facts_of(model.config), taps, chats[:2], FastPath(1000, precision))
         graphs = graphs_traced()
