@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 from tiny import make_chats, make_target
 
+gc.set_threshold(100_000)  # Importing torch and transformers makes millions of objects, and no garbage.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -21,7 +21,7 @@ def test_commands_and_keys_exist(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
     check_commands(text)
-    named = set(re.findall(rf"(?<![\w./-])((?:{SECTIONS})\.[a-z_]+)", text))
+    named = set(re.findall(rf"(?<![\w./-])((?:{SECTIONS})\.[a-z_]+)\b(?!/)", text))
     assert {name for name in named if not name.endswith((".md", ".py", ".log", ".html"))} <= set(KEYS)
     targets = set(re.findall(r"(?:^|`)make ([\w.-]+)", text, re.MULTILINE))
     assert targets <= set(re.findall(r"^([\w.-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))

@@ -169,7 +169,7 @@ def test_prompts_alone_are_refused_with_a_command_that_parses(tmp_path, monkeypa
 
 def test_the_embedded_conversations_are_for_the_default_target_alone():
     settings = Settings()
-    assert data_path(settings).endswith("conversations.jsonl")
+    assert len(list(read_conversations(data_path(settings), settings.data))) == 288
     settings.target.name = "another/model"
     with pytest.raises(UserError, match=r"Set data\.path"):
         data_path(settings)

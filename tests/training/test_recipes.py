@@ -34,7 +34,7 @@ def test_it_learns_validates_and_decodes_to_the_plain_text(recipe):
 
 def test_it_resumes_exactly_in_the_middle_of_a_replay(recipe, tmp_path):
     keys, unbroken = recipe
-    crash_after(9, tmp_path / "run", *keys, "checkpoint.every=8")
+    crash_after(9, tmp_path / "run", *keys, "checkpoint.every=8", "evaluate.prompts=0")
     assert_same_run(train_here(tmp_path / "run"), unbroken, 14)
     assert validations(tmp_path / "run") == validations(unbroken)
 

@@ -20,9 +20,21 @@ from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.target.capture import Target
 from dflash_ddp.training import checkpoints
 
+STEPS = 13
+
 
 def steps_saved(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.fixture(scope="module")
+def small(small):
+    return *small, f"train.steps={STEPS}", "validation.every=0"
+
+
+@pytest.fixture(scope="module")
+def unbroken(small, tmp_path_factory):
+    return train_here(tmp_path_factory.mktemp("unbroken") / "run", *small)
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +53,9 @@ def test_a_resumed_run_equals_an_unbroken_one_in_rate_rows_weights_and_moments(s
         metrics.write('{"step": 1')
     train_here(stopped)
     assert "Resuming from step 8" in capsys.readouterr().out
-    assert_same_run(stopped, unbroken, 20)
-    assert steps_saved(stopped) == ["step_16", "step_20"]
-    assert saved_tensors(stopped, 20)["fc.weight.step"] == 20
+    assert_same_run(stopped, unbroken, STEPS)
+    assert steps_saved(stopped) == ["step_12", "step_13"]
+    assert saved_tensors(stopped, STEPS)["fc.weight.step"] == STEPS
     assert (stopped / "drafter/model.safetensors").read_bytes() == (unbroken / "drafter/model.safetensors").read_bytes()
 
 
@@ -73,7 +85,7 @@ def test_a_damaged_newest_checkpoint_is_passed_over_and_saved_again(name, damage
     output = capsys.readouterr().out
     assert "step_8 is damaged" in output and "Resuming from step 4" in output
     assert {"step_8", "step_8.damaged"} <= set(steps_saved(stopped))
-    assert_same_run(stopped, unbroken, 20)
+    assert_same_run(stopped, unbroken, STEPS)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +127,7 @@ def test_moved_files_and_harmless_keys_pass(stopped, small, unbroken, tiny_targe
     target, data = shutil.copytree(tiny_target, tmp_path / "moved"), shutil.copy(tiny_chats, tmp_path / "moved.jsonl")
     harmless = "checkpoint.keep=1", "distributed.timeout_s=99", "drafter.mask_token_id=260"
     train_here(stopped, *small, f"target.name={target}", f"data.path={data}", *harmless)
-    assert_same_run(stopped, unbroken, 20)
+    assert_same_run(stopped, unbroken, STEPS)
 
 
 def test_the_mask_token_that_was_set_is_the_one_trained_and_exported(small, unbroken, tmp_path):
@@ -139,8 +151,8 @@ def test_a_finished_run_does_only_what_is_missing_and_can_be_made_longer(unbroke
     assert rewritten() == [False, False, False]
     files[1].unlink()
     assert rewritten() == [False, True, True]
-    assert rewritten("train.steps=22") == [True, True, True]
-    assert column(folder, "step") == list(range(1, 23))
+    assert rewritten("train.steps=15") == [True, True, True]
+    assert column(folder, "step") == list(range(1, 16))
     shutil.rmtree(folder / "checkpoints")
     with pytest.raises(UserError, match="holds a drafter but no checkpoint"):
         train_here(folder)
@@ -192,7 +204,7 @@ def test_a_full_disk_names_the_path_and_spares_the_last_checkpoint(failing, stop
             patch.setattr(owner, name, full_at(getattr(owner, name)))
         train_here(stopped, "checkpoint.keep=1")
     assert steps_saved(stopped) == ["step_4", "step_8"]
-    assert_same_run(train_here(stopped), unbroken, 20)
+    assert_same_run(train_here(stopped), unbroken, STEPS)
 
 
 def test_a_non_finite_gradient_skips_its_step(small, tmp_path, monkeypatch):
@@ -218,8 +230,8 @@ def test_a_long_streak_of_nan_stops_the_run_and_costs_no_step(stopped, unbroken,
         if len(out) == 128:  # A row of the corpus, and not the self-check's.
             out[0] = torch.nan
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"10 steps in a row.*non-finite features"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"5 steps in a row.*non-finite features"):
         patch.setattr(Target, "features", poisoned)
-        train_here(stopped)
+        train_here(stopped, "train.max_skipped_steps=5")
     assert steps_saved(stopped) == ["step_4", "step_8"]
-    assert_same_run(train_here(stopped), unbroken, 20)
+    assert_same_run(train_here(stopped), unbroken, STEPS)

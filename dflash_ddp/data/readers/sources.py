@@ -15,7 +15,7 @@ from dflash_ddp.data.readers.containers import Record, read_records
 from dflash_ddp.data.readers.paths import data_files
 from dflash_ddp.data.readers.shapes import read_conversation, used_columns
 
-EMBEDDED = Path(__file__).parents[1] / "embedded" / "conversations.jsonl"
+EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
 
 
 def data_path(settings: Settings) -> Any:
