@@ -12,8 +12,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
-from dflash_ddp.cli.stacking import Reads, load_runs
+from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
 from dflash_ddp.core.errors import UserError

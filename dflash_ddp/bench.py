@@ -4,8 +4,8 @@ python -m dflash_ddp.bench
 python -m dflash_ddp.bench 'bench.only=[drafter_27b,saving]'
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 

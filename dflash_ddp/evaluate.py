@@ -7,8 +7,8 @@ python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B evaluate.url=http://local
 python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("output_dir", "seed", "device", "drafter.path", "evaluate", "target", "data.thinking", "data.template_kwargs")

@@ -4,8 +4,8 @@ python -m dflash_ddp.plan recipe=qwen3_8b plan.gpus=8 data.path=answers.jsonl
 python -m dflash_ddp.plan recipe=qwen3_6_27b plan.nodes=2 plan.tokens=1e9 target.precision=fp8 train.replay=2
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("plan", "recipe", "target.name", "target.precision", "target.gpus", "data.path")

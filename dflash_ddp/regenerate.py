@@ -8,8 +8,8 @@ python -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=
 A server's key is read from OPENAI_API_KEY.
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("regenerate", "data.path", "data.thinking", "data.template_kwargs", "target.name", "seed", "device")

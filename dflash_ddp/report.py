@@ -10,10 +10,11 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.reporting.html_report import write_report
 
 
 def main(settings: Settings) -> None:
+    from dflash_ddp.reporting.html_report import write_report
+
     others = [RunDir(Path(folder).expanduser()) for folder in settings.report.compare]
     log.info(f"Wrote {write_report(settings.run_dir, others)}")
 

@@ -4,8 +4,8 @@ torchrun --nproc_per_node 8 -m dflash_ddp.train recipe=qwen3_8b data.path=answer
 python -m dflash_ddp.train target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("recipe", "output_dir", "seed", "device", "target", "data", "drafter", "train")

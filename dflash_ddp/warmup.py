@@ -4,8 +4,8 @@ python -m dflash_ddp.warmup recipe=qwen3_6_27b
 python -m dflash_ddp.warmup recipe=qwen3_8b compile.cache_dir=/scratch/compiled
 """
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.config import Settings
 
 KEYS = ("recipe", "device", "target", "data.row_tokens", "drafter", "compile")

@@ -9,7 +9,6 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.core.errors import UserError
 
-FLAGS = {"-sc", "--shell-completion"}
 _SCRIPT = """_dflash_ddp() {
   local line=${COMP_LINE:0:COMP_POINT}
   [[ $line == *' -m dflash_ddp.'*' '* ]] || return 0

@@ -3,7 +3,6 @@
 hydra.main would read sys.argv, keep global state and exit the process, so its loader is used directly.
 """
 
-import argparse
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import hydra.version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -27,10 +26,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 from yaml import YAMLError
 
+from dflash_ddp.cli.arguments import Flags, refusal
 from dflash_ddp.cli.layers import DEFAULTS, Layer, not_a_key
 from dflash_ddp.cli.quoting import protect
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import without_credentials
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
@@ -58,26 +57,6 @@ class Given:
             current.cfg = theirs
 
 
-class _Flags(argparse.ArgumentParser):
-    """Hydra's own."""
-
-    def __init__(self) -> None:
-        super().__init__("dflash_ddp", add_help=False)
-        self.add_argument("overrides", nargs="*")
-        self.add_argument("--config-name", "-cn", default="config")
-        self.add_argument("--config-path", "-cp")
-        self.add_argument("--config-dir", "-cd")
-        self.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-        self.add_argument("--package", "-p")
-        topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
-        self.add_argument("--info", "-i", nargs="?", const="all", choices=topics)
-        for switch in (["--multirun", "-m"], ["--run", "-r"], ["--resolve"], ["--hydra-help"], ["--version"]):
-            self.add_argument(*switch, action="store_true")
-
-    def error(self, message: str) -> NoReturn:
-        raise _refusal(f"{message}. Settings are written key=value, and --help lists them.")
-
-
 class _Files:
     """Ours, behind the user's folders: else a config.yaml or a recipe of theirs would lose to ours of that name."""
 
@@ -103,7 +82,7 @@ _only_our_files = cache(_Files)
 
 class Composer:
     def __init__(self, arguments: Sequence[str]) -> None:
-        self.flags = flags = _Flags().parse_intermixed_args(arguments)
+        self.flags = flags = Flags().parse_intermixed_args(arguments)
         folders = [Path(each).expanduser() for each in (flags.config_path, flags.config_dir) if each]
         of_hydra = [each for each in flags.overrides if re.match(r"[+~]*hydra[./]", each)]
         self._files = _Files(*folders) if folders or of_hydra else _only_our_files()
@@ -209,16 +188,11 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise _refusal(str(error)) from None
+        raise refusal(str(error)) from None
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         if isinstance(cause := error.__cause__, ConfigAttributeError) and cause.full_key not in DEFAULTS:
-            raise UserError(not_a_key(cause.full_key)) from None
+            raise UserError(not_a_key(str(cause.full_key))) from None
         text = re.split(r"Config search path|See https://", f"{error}\n{error.__cause__ or ''}")[0].strip()
-        raise _refusal(
+        raise refusal(
             f"""{text}\nSettings are written key=value; quote one that holds signs: 'key="a, b"'."""
         ) from None
-
-
-def _refusal(message: str) -> UserError:
-    """Hydra repeats an argument that it cannot read, and that may be a URL."""
-    return UserError(re.sub(r"\w+://\S+", lambda found: without_credentials(found[0]), message))

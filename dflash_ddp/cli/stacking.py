@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer, Given
 from dflash_ddp.cli.layers import DEFAULTS, Layer, merge
 from dflash_ddp.config import Settings
@@ -23,15 +24,6 @@ from dflash_ddp.core.run_dir import RunDir
 # Layers times width squared of each recipe's own target.
 RECIPE_SIZES = {"smollm2": 30 * 576**2, "qwen3_4b": 36 * 2560**2, "qwen3_8b": 36 * 4096**2, "qwen3_6_27b": 64 * 5120**2}
 NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.url")  # They say what one command is to work on.
-
-
-@dataclass(frozen=True)
-class Reads:
-    """Where a command takes values from, besides the recipe and the user."""
-
-    init: bool = False  # the architecture of drafter.init
-    export: bool = False  # the target and the template's variables that the drafter to evaluate was trained for
-    unnamed_run: bool = True  # the run in runs/, when no output_dir is given
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from omegaconf import OmegaConf
 from transformers import Qwen3Config
 
 from dflash_ddp.cli import command
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
 from dflash_ddp.cli.layers import Layer, merge
 from dflash_ddp.cli.quoting import protect
-from dflash_ddp.cli.stacking import Reads, load_runs
+from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.overrides import overrides
 

@@ -9,7 +9,7 @@ import pytest
 from harness import column, contents, crash_after, settings_from, train_here
 
 from dflash_ddp.cli import command
-from dflash_ddp.cli.stacking import Reads
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.core.errors import UserError
 
 

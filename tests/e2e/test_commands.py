@@ -44,7 +44,7 @@ def test_bash_completes_keys_and_values(line, offered):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_first_line_comes_before_any_slow_import(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("torch", "transformers", "datasets", "matplotlib"):
+    for name in ("torch", "transformers", "hydra", "omegaconf", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a slow import')")
     assert run(command, fails=True).startswith("Starting dflash_ddp")
 

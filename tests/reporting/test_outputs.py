@@ -17,6 +17,7 @@ from tiny import chat, read_jsonl, write_jsonl
 from dflash_ddp import report
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.reporting import trackers
+from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.model_card import write_card
 
 MARKUP = "<script>alert(1)</script><img src=x> \x1b[31m"
@@ -42,7 +43,7 @@ def finished(small, tmp_path_factory):
     prompts = write_jsonl(folder / "prompts.jsonl", [chat(MARKUP, "a")])
     keys = f"evaluate.path={prompts}", "evaluate.prompts=1", "evaluate.max_new_tokens=8", "train.steps=3"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dflash_ddp.training.publishing.write_report", report.write_report)
+        patch.setattr("dflash_ddp.training.publishing.write_report", write_report)
         return train_here(folder / "my run", *small, *keys)
 
 

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from tiny import command_line, environment, read_jsonl
 
 from dflash_ddp import api
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
-from dflash_ddp.cli.stacking import Reads, load_runs
+from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.core.overrides import overrides as spelled
 from dflash_ddp.data.encoding import Encoder
 from dflash_ddp.data.inputs import READER_VERSION

@@ -5,8 +5,9 @@ import shlex
 
 from tiny import ROOT
 
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
-from dflash_ddp.cli.stacking import Reads, load_runs
+from dflash_ddp.cli.stacking import load_runs
 
 COMMANDS = ["train", "regenerate", "prepare", "plan", "warmup", "evaluate", "export", "report", "bench"]
 

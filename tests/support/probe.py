@@ -27,8 +27,8 @@ import torch
 import torch.distributed as dist
 
 from dflash_ddp import train
+from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
-from dflash_ddp.cli.stacking import Reads
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.training import checkpoints
