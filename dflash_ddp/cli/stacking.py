@@ -53,30 +53,24 @@ def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
 
 def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
     first, exported = _first_look(composer, given, reads)
-    run, checkpointed = first.run_dir, bool(first.run_dir.saved_checkpoints())
-    top = [*exported, given.layer, Layer("the run", {"output_dir": escaped(str(run))})]
+    run, notes = first.run_dir, []
+    own = [given.layer, Layer("the run", {"output_dir": escaped(str(run))})]
     saved = _saved_layer(run) if first.output_dir or reads.unnamed_run else None
     with given.resolving():
-        if saved and (checkpointed or run.export.path.is_dir()):
+        if saved and (run.saved_checkpoints() or run.export.path.is_dir()):
             # The saved run takes the recipe's place whole, so a later release's recipe cannot change it.
-            recipe = saved.values.get("recipe", DEFAULTS["recipe"])
-            below = [saved] if given.recipe in (None, recipe) else [saved, composer.recipe(str(given.recipe))]
-            settings = merge(*below, *top)
-            fresh = merge(*top)
-            with suppress(UserError):  # The recipe's file may be gone, and is needed only to shorten this list.
-                fresh = merge(composer.recipe(recipe), *below[1:], *top)
-            inherited = _differences(settings, fresh) | ({} if given.recipe else {"recipe": recipe})
-            notes = [f"Inherited from {run.config}: {_listed(inherited)}"] if inherited else []
+            same_recipe = given.recipe in (None, saved.values.get("recipe"))
+            below = [saved] if same_recipe else [saved, composer.recipe(str(given.recipe))]
+            notes += _inherited(composer, given, saved, [*below[1:], *exported, *own])
         else:
             below = [composer.recipe(_nearest_recipe(first) if given.recipe is None else given.recipe)]
-            settings = merge(*below, *top)
-            if reads.init and settings.drafter.init:
-                settings = merge(*below, _init_layer(settings, given.layer), *top)
-            notes = _unused_trial(saved, settings) if saved and reads.init else []
-    if exported and (
-        taken := {name: value for name, value in exported[0].values.items() if name not in given.layer.values}
-    ):
-        notes.append(f"Taken from {exported[0].origin}: {_listed(taken)}")
+            if reads.init and first.drafter.init:
+                below.append(_init_layer(merge(*below, *exported, *own), given.layer))
+            if reads.init and saved:
+                notes += _unused_trial(saved, merge(*below, *exported, *own))
+        settings = merge(*below, *exported, *own)
+        if exported and (taken := _differences(settings, merge(*below, *own))):
+            notes.append(f"Taken from {exported[0].origin}: {_listed(taken)}")
     settings.check()
     return Loaded(settings, notes)
 
@@ -93,10 +87,8 @@ def _saved_layer(run: RunDir) -> Layer | None:
     if not (sections := read_config(run)):
         return None
     values = Layer.of_sections(str(run.config), sections).values
-    dropped = set(NEVER_INHERITED)
-    if isinstance(drafters := values.get("topology.drafters"), int) and drafters >= int(
-        os.environ.get("WORLD_SIZE", 1)
-    ):
+    dropped, drafters = set(NEVER_INHERITED), values.get("topology.drafters")
+    if isinstance(drafters, int) and drafters >= int(os.environ.get("WORLD_SIZE", 1)):
         dropped.add("topology.drafters")  # That split belonged to a larger launch.
     return Layer(str(run.config), {name: value for name, value in values.items() if name not in dropped})
 
@@ -132,6 +124,15 @@ def _nearest_recipe(settings: Settings) -> str:
     facts = load_facts(settings.target)
     size = facts.layers * facts.hidden_size**2
     return min(RECIPE_SIZES, key=lambda recipe: abs(math.log(RECIPE_SIZES[recipe] / size)))
+
+
+def _inherited(composer: Composer, given: Given, saved: Layer, above: list[Layer]) -> list[str]:
+    """The saved run's recipe, and the values that it would not give by itself."""
+    settings, recipe = merge(saved, *above), []
+    with suppress(UserError):  # Its file may be gone, and is needed only to shorten this list.
+        recipe = [composer.recipe(settings.recipe)]
+    values = _differences(settings, merge(*recipe, *above)) | ({} if given.recipe else {"recipe": settings.recipe})
+    return [f"Inherited from {saved.origin}: {_listed(values)}"] if values else []
 
 
 def _unused_trial(saved: Layer, settings: Settings) -> list[str]:
