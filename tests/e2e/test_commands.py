@@ -67,7 +67,8 @@ from dflash_ddp import api
 def refuse(*_):
     raise AssertionError("a signal handler was installed")
 
-keys, sys.argv, signal.signal, signal.set_wakeup_fd = json.loads(sys.argv[1]), None, refuse, refuse
+keys, sys.argv[1:] = json.loads(sys.argv[1]), ["--help", "no.key=1"]
+signal.signal = signal.set_wakeup_fd = refuse
 first = api.train(api.load_settings(*keys, "output_dir=first"))
 try:
     api.train(api.load_settings(*keys, "output_dir=first", "train.lr=0.5"))
