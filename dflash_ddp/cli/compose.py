@@ -45,6 +45,12 @@ class Given:
     swept: tuple[str, ...]  # the overrides that set it apart from the other runs of a sweep
     hydra: DictConfig
 
+    @property
+    def notes(self) -> list[str]:
+        placed = OmegaConf.to_container(self.hydra.hydra.run)["dir"]  # type: ignore[index,call-overload]
+        as_it_comes = placed == "." or placed.startswith("outputs/${now:")
+        return [] if as_it_comes else ["hydra.run.dir has no effect here: a run's files go to output_dir."]
+
     @contextmanager
     def resolving(self) -> Iterator[None]:
         """Inside this, ${hydra:...} has this run's values. A calling program may have Hydra settings of its own."""

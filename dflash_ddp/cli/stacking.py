@@ -53,7 +53,7 @@ def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
 
 def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
     first, exported = _first_look(composer, given, reads)
-    run, notes = first.run_dir, []
+    run, notes = first.run_dir, given.notes
     own = [given.layer, Layer("the run", {"output_dir": escaped(str(run))})]
     saved = _saved_layer(run) if first.output_dir or reads.unnamed_run else None
     with given.resolving():

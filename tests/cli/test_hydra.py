@@ -210,3 +210,10 @@ def test_a_sweep_may_stand_in_a_groups_file_on_the_search_path():
     for found_by in ("--config-dir=my", "hydra.searchpath=[file://my]"):
         runs = swept("-m", found_by, "+exp=seeds", "recipe=own")
         assert [(each.seed, each.train.lr) for each in runs] == [(4, 0.5), (5, 0.5)]
+
+
+def test_hydras_own_folders_are_not_ignored_in_silence():
+    notes = [load_runs(Composer(given), Reads())[0].notes for given in ([], ["hydra.run.dir=there"])]
+    assert notes[0] == [] and "output_dir" in notes[1][0]
+    with pytest.raises(UserError, match="set output_dir"):
+        swept("-m", "seed=1,2", "hydra.sweep.dir=there")

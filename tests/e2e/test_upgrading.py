@@ -1,6 +1,7 @@
 """Runs that an earlier release stops and this one resumes. The earlier one comes from the repository's history."""
 
 import io
+import re
 import subprocess
 import sys
 import tarfile
@@ -21,19 +22,37 @@ runpy.run_module("dflash_ddp.train", run_name="__main__")
 RECIPES = {"paper": (), "dflash2": ("drafter.kind=dflash2", "train.loss=kl", "train.optimizer=muon")}
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
-def test_it_ends_with_the_very_weights_that_the_earlier_release_reaches(keys, compiled, small, tmp_path, monkeypatch):
+@pytest.fixture
+def earlier(tmp_path):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(f"this checkout does not have commit {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tmp_path / "old", filter="data")
+    return tmp_path / "old"
+
+
+def test_every_command_key_default_and_file_of_its_reference_is_still_offered(earlier):
+    def offered(root):
+        page = (root / "docs/reference.md").read_text()
+        return {
+            *re.findall(r"^\| `[^|]*(?=\|)", page, re.MULTILINE),
+            *re.findall(r"^\| `[^|]*\| `[^|]*` \|", page, re.MULTILINE),
+        }
+
+    assert len(offered(earlier)) > 150 and offered(earlier) <= offered(ROOT)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
+def test_it_ends_with_the_very_weights_that_the_earlier_release_reaches(
+    keys, compiled, earlier, small, tmp_path, monkeypatch
+):
     keys = (*small, *keys, "checkpoint.every=4", f"compile.enabled={compiled}", f"compile.cache_dir={tmp_path}/cache")
     for name, program in {"unbroken": ["-m", "dflash_ddp.train"], "run": ["-c", STOPPING]}.items():
         line = [sys.executable, *program, *keys, f"output_dir={tmp_path / name}"]
-        subprocess.run(line, cwd=tmp_path / "old", env=environment(PYTHONPATH=str(tmp_path / "old")), check=True)
+        subprocess.run(line, cwd=earlier, env=environment(PYTHONPATH=str(earlier)), check=True)
     change_the_reader(monkeypatch)
     train_here(tmp_path / "run")
     assert "Resuming from step 8" in (tmp_path / "run/train.log").read_text()

@@ -53,7 +53,7 @@ def test_validation_leaves_training_as_it_was_and_the_best_checkpoint_stays(
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step_10", "step_20"]
     assert "export.checkpoint=best" in capsys.readouterr().out
     export.main(settings_from(f"output_dir={folder}", "export.checkpoint=best"))
-    exported = load_file(folder / "drafter/model.safetensors")
+    exported = load_file(train_here(folder) / "drafter/model.safetensors")  # Running it again keeps that choice.
     assert exported["fc.weight"].equal(saved_tensors(folder, 10)["fc.weight"].bfloat16())
 
 
