@@ -98,12 +98,9 @@ def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> 
             return f"{file} is gone"
         if (now.files.get(file) or _checksum(Path(file))) != content:
             return f"{file} has changed"
-    # Another release may choose other files from the same folder.
-    return (
-        f"{name} has gained {min(now.files.keys() - then.files.keys(), default='files')}"
-        if reader == READER_VERSION
-        else None
-    )
+    if reader != READER_VERSION:  # Another release may choose other files from the same folder.
+        return None
+    return f"{name} has gained {min(now.files.keys() - then.files.keys(), default='files')}"
 
 
 def _source(name: str, data: DataSettings, commit: str | None = None) -> Source:

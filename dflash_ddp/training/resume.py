@@ -103,7 +103,7 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
 def _why_another(then: DataInputs | None, stored: bool, tokenizer: Any) -> str:
     if stored:
         return "the data, the tokenizer or the chat template has changed"
-    if then is None and "strftime_now" in str(tokenizer.chat_template):
+    if not (then and then.date) and "strftime_now" in str(tokenizer.chat_template):
         cause = "the chat template prints the date, which the release that began the run did not record"
     elif then is None:
         cause = "the data, the tokenizer or the way that dflash_ddp reads them has changed"

@@ -10,6 +10,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.console import keep_log, log
 from dflash_ddp.core.files import write_json, write_text
+from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
@@ -67,17 +68,13 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
             gc.collect()
             torch.cuda.empty_cache()
         _export_and_evaluate(run, trained=bool(steps))
-    folder = settings.run_dir
-    last = (read_metrics(folder.metrics) or [{}])[-1] if launch.rank == 0 else {}
-    evaluation = read_evaluation(folder)
-    return TrainResult(
-        folder.path,
-        folder.export.path,
-        plan.state.steps,
-        last.get("loss"),
-        last.get("validation_acceptance"),
-        evaluation,
-    )
+    return _result(settings.run_dir, plan.state.steps)
+
+
+def _result(folder: RunDir, steps: int) -> TrainResult:
+    last = (read_metrics(folder.metrics) or [{}])[-1]
+    loss, acceptance = last.get("loss"), last.get("validation_acceptance")
+    return TrainResult(folder.path, folder.export.path, steps, loss, acceptance, read_evaluation(folder))
 
 
 def _plan_and_record(job: Job, settings: Settings) -> RunPlan:

@@ -13,10 +13,10 @@ from tiny import ROOT, environment
 RELEASE = "e73715a"
 STOPPING = """
 import runpy
-from dflash_ddp.pipeline.ledger import Ledger
+from dflash_ddp.monitor.metrics import Metrics
 
-record = Ledger.record
-Ledger.record = lambda ledger, step: exit() if ledger.state.step == 9 else record(ledger, step)
+record = Metrics.record
+Metrics.record = lambda metrics, line: exit() if line["step"] == 10 else record(metrics, line)
 runpy.run_module("dflash_ddp.train", run_name="__main__")
 """
 RECIPES = {"paper": (), "dflash2": ("drafter.kind=dflash2", "train.loss=kl", "train.optimizer=muon")}

@@ -73,6 +73,13 @@ def test_a_run_of_format_1_still_refuses_other_data_and_other_weights(with_its_c
         train_here("run")
 
 
+def test_a_run_of_format_1_whose_template_prints_the_date_and_whose_corpus_is_gone_is_told_so():
+    template = Path("target/chat_template.jinja")
+    template.write_text("{{ strftime_now('%d') }}" + template.read_text())
+    with pytest.raises(UserError, match="gone or damaged, and the chat template prints the date"):
+        train_here("run")
+
+
 def test_a_checkpoint_of_format_2_resumes_whatever_the_reader_has_become(monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/fixtures/run_v2", "second")
     change_the_reader(monkeypatch)
