@@ -38,7 +38,7 @@ def unbroken(small, tmp_path_factory):
     return train_here(tmp_path_factory.mktemp("unbroken") / "run", *small)
 
 
-@pytest.fixture(scope="session", params=["dflash", "dflash2", "dspark"])
+@pytest.fixture(scope="session", params=["dflash", "dflash2", "dspark", "auto"])
 def recipe(request, small, tmp_path_factory):
     """The overrides of a short run of each kind, and that run."""
     from harness import train_here

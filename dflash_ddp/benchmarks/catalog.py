@@ -9,7 +9,8 @@ from importlib.metadata import version
 
 import torch
 
-from dflash_ddp.benchmarks.drafter_speed import measure_drafter, measure_saving
+from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
+from dflash_ddp.benchmarks.drafter_speed import measure_auto, measure_drafter, measure_saving
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
@@ -20,6 +21,10 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch, claim_device
 
 ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
+    "auto_27b": partial(measure_auto, shape="27b", precision="bf16"),
+    "auto_27b_fp8": partial(measure_auto, shape="27b", precision="fp8"),
+    "auto_8b": partial(measure_auto, shape="8b", precision="bf16"),
+    "auto_8b_fp8": partial(measure_auto, shape="8b", precision="fp8"),
     "drafter_27b": partial(measure_drafter, shape="27b"),
     "drafter_27b_fp8": partial(measure_drafter, shape="27b", precision="fp8"),
     "drafter_8b": partial(measure_drafter, shape="8b"),
@@ -35,18 +40,24 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
 }
 
 
+ANYWHERE: dict[str, Callable[[Settings, torch.device], dict]] = {
+    "preparation": lambda settings, _: measure_preparation(settings),
+    "acceptance": measure_acceptance,
+}
+
+
 def run_benchmarks(settings: Settings) -> None:
     device, names = claim_device(settings, Launch()), settings.bench.only or list(ON_GPU)
     for name in names:
-        if name not in (*ON_GPU, "preparation"):
-            raise UserError(f"bench.only has {name}, which is none of {', '.join(ON_GPU)}, preparation.")
+        if name not in ON_GPU | ANYWHERE:
+            raise UserError(f"bench.only has {name}, which is none of {', '.join(ON_GPU | ANYWHERE)}.")
         if name in ON_GPU and device.type != "cuda":
-            raise UserError(f"{name} needs a GPU; without one, only bench.only=[preparation] runs.")
+            raise UserError(f"{name} needs a GPU; without one, only {' and '.join(ANYWHERE)} run.")
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
     log.info(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {versions}")
     for name in names:
-        if name == "preparation":
-            results = measure_preparation(settings)
+        if name in ANYWHERE:
+            results = ANYWHERE[name](settings, device)
         else:  # In a new process, so that its first step and its peak of memory are its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results = pool.submit(ON_GPU[name], settings, device).result()

@@ -10,12 +10,14 @@ import torch
 from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, profile, seconds, start_afresh
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
+from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.drafter.totals import Totals
-from dflash_ddp.features.ring import RING
+from dflash_ddp.features.ring import RING, drafter_buffers
 from dflash_ddp.training.checkpoints import Saver, Tensors
 from dflash_ddp.training.compile_cache import compiling
 from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
@@ -66,6 +68,30 @@ def measure_drafter(settings: Settings, device: torch.device, shape: str, **choi
         share = workload.drafter_flops(spec) / row_ms["median"] / 1e9 / limit
         results |= {"matmul_limit_tflops": limit, "share_of_limit": share}
     return results
+
+
+def measure_auto(settings: Settings, device: torch.device, shape: str, precision: str) -> dict[str, Any]:
+    """A whole step of recipe=auto on one drafter rank. The optimizer's time counts, and its arithmetic does not."""
+    workload, settings, spec = WORKLOADS[shape].auto(settings, Gpu.of(device), precision)
+    limit, rows, row = matmul_tflops(precision, device), settings.train.rows_per_step, workload.row()
+    rank = DrafterRank(settings, spec, row, device, drafter_buffers(settings.train, Split(8, 3)))
+
+    def step() -> None:
+        for _ in range(rows):
+            rank.learn()
+        rank.update()
+
+    step_ms = milliseconds(step, settings.bench.repeats)
+    taught = len(rank.learner.draw_blocks(row, rank.random).teacher.unique())
+    return {
+        "step_ms": step_ms,
+        "row_tflop": workload.drafter_flops(spec, taught) / 1e12,
+        "matmul_limit_tflops": limit,
+        "share_of_limit": rows * workload.drafter_flops(spec, taught) / step_ms["median"] / 1e9 / limit,
+        "peak_gib": peak_gib(),
+        "profile": profile(rank.learn),
+        "update_ms": 1e3 * seconds(rank.update),
+    }
 
 
 def measure_saving(settings: Settings, device: torch.device) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.training.balance import Costs, possible_splits
 from dflash_ddp.training.compile_cache import compiling, forgetting_graphs
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec, random_model
+from dflash_ddp.training.schedule import epochs
 
 LAYERS_TIMED = 12  # Whole periods of every hybrid's pattern. The rest are taken to cost the same.
 GIB = 2**30
@@ -132,14 +133,15 @@ def describe(
     settings: Settings, roles: Roles, gpus: int, tokens_per_row: float, tokens: float | None, gpu_gib: float
 ) -> str:
     costs, train, plan = roles.costs, settings.train, settings.plan
-    to_read = train.epochs * (tokens or 1e9)
+    passes = epochs(train, (tokens or 1e9) / tokens_per_row)
+    to_read = passes * (tokens or 1e9)
     if train.steps:
         to_read = train.steps / train.replay * train.rows_per_step * tokens_per_row
     lines = [
         f"Measured: a row takes the target {costs.target_row:.3g} s and a drafter {costs.drafter_row:.3g} s; "
         f"the optimizer takes {costs.step:.3g} s a step.",
         f"Projected, for reading {to_read:,.0f} tokens"
-        + ("" if tokens or train.steps else f" ({train.epochs} epochs of 1e9: set data.path or plan.tokens)")
+        + ("" if tokens or train.steps else f" ({passes} epochs of 1e9: set data.path or plan.tokens)")
         + f", with train.replay={train.replay}:",
         "  GPUs  targets+drafters  rows a step  tokens/s     hours  GPU-hours  target GiB  drafter GiB",
     ]

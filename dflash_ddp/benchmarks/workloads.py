@@ -7,9 +7,11 @@ import numpy as np
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.training.auto import auto_values
 
 
 def random_row(lengths: list[int], vocab_size: int) -> Row:
@@ -48,13 +50,28 @@ class Workload:
         settings = replace(settings, drafter=drafter, train=train, data=data, target=target)
         return settings, DrafterSpec.for_target(drafter, facts_of(self.config()), mask_token_id=0)
 
-    def drafter_flops(self, spec: DrafterSpec) -> float:
-        """Useful work of DFlash's forward and backward: nothing recomputed, and no gradient for what is frozen."""
+    def auto(self, settings: Settings, gpu: Gpu, precision: str) -> tuple["Workload", Settings, DrafterSpec]:
+        """As recipe=auto trains this target. Its rows hold four conversations."""
+        settings = replace(Settings(), compile=settings.compile, bench=settings.bench)
+        values = auto_values(settings, (), self.config(), gpu)
+        for name, value in (values | {"train.precision": precision, "target.precision": precision}).items():
+            section, key = name.split(".")
+            setattr(getattr(settings, section), key, value)
+        length, anchors = settings.data.row_tokens // 4, settings.train.anchors_per_row
+        workload = Workload(self.target, 4, length, anchors, settings.drafter.sliding_window)
+        return workload, settings, DrafterSpec.for_target(settings.drafter, facts_of(self.config()), mask_token_id=0)
+
+    def drafter_flops(self, spec: DrafterSpec, taught: int = 0) -> float:
+        """Useful work of forward and backward: nothing recomputed, and no gradient for what is frozen.
+
+        `taught` is at how many positions the teacher passes through the head.
+        """
         tokens, hidden, slots = self.conversations * self.length, spec.hidden_size, self.anchors * spec.block_size
         query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
-        matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size) + tokens * key_value)
+        convolutions = 4 * spec.conv_lags * hidden // spec.conv_group if spec.kind == "dflash2" else 0
+        matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size + convolutions) + tokens * key_value)
         attention = 12 * query * slots * (self.length / 2 + spec.block_size)
-        ends = 4 * hidden * (tokens * spec.feature_size + self.anchors * spec.drafts * spec.vocab_size)
+        ends = 4 * hidden * (tokens * spec.feature_size + (self.anchors * spec.drafts + taught / 2) * spec.vocab_size)
         return len(spec.windows) * (matmuls + attention) + ends
 
 

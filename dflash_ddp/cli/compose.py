@@ -113,8 +113,10 @@ class Composer:
             return Layer("no recipe", {})
         # With no primary config, which may choose another recipe or set keys.
         config = self._files.read(None, f"hydra.searchpath={list(self._own.searchpath)}", f"+recipe={name}")
-        layer = Layer.of_sections(f"recipe {name}", _sections(config))
-        return Layer(layer.origin, {**layer.values, "recipe": name})
+        sections = _sections(config)
+        derived = bool(sections.pop("_derived_", False))
+        layer = Layer.of_sections(f"recipe {name}", sections)
+        return Layer(layer.origin, {**layer.values, "recipe": name}, derived)
 
     def describe_hydra(self) -> None:
         """Answer the flags that ask about Hydra itself."""

@@ -30,6 +30,7 @@ class Layer:
 
     origin: str
     values: Mapping[str, Any]
+    derived: bool = False  # whether recipe=auto's choices lie under these
 
     @classmethod
     def of_sections(cls, origin: str, sections: Mapping[str, Any]) -> "Layer":
@@ -68,6 +69,7 @@ def _implied(layer: Layer, below: dict[str, Any], merged: dict[str, Any]) -> Ite
     """What a layer's choices bring with them, since a value from below would silently undo them."""
     if "train.epochs" in layer.values:
         yield "train.steps", None
+        yield "train.min_steps", 0
     if _resolved(merged, "drafter.kind") == "dspark" != _resolved(below, "drafter.kind"):
         yield "train.loss", "dspark"
     if _resolved(merged, "target.name") != _resolved(below, "target.name"):

@@ -18,7 +18,7 @@ from dflash_ddp.config.target_keys import DEFAULT_TARGET
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.overrides import escaped, overrides, without_credentials
-from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.run_dir import RunDir
 
 # Layers times width squared of each recipe's own target.
@@ -60,12 +60,16 @@ def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
         if saved and (run.saved_checkpoints() or run.export.path.is_dir()):
             # The saved run takes the recipe's place whole, so a later release's recipe cannot change it.
             same_recipe = given.recipe in (None, saved.values.get("recipe"))
-            below = [saved] if same_recipe else [saved, composer.recipe(str(given.recipe))]
+            below = [saved]
+            if not same_recipe:
+                recipe = composer.recipe(str(given.recipe))
+                below += [*_auto_layers([saved], recipe, *exported, *own), recipe]
             notes += _inherited(composer, given, saved, [*below[1:], *exported, *own])
         else:
             below = [composer.recipe(_nearest_recipe(first) if given.recipe is None else given.recipe)]
             if reads.init and first.drafter.init:
                 below.append(_init_layer(merge(*below, *exported, *own), given.layer))
+            below[:0] = _auto_layers([], *below, *exported, *own)
             if reads.init and saved:
                 notes += _unused_trial(saved, merge(*below, *exported, *own))
         settings = merge(*below, *exported, *own)
@@ -118,9 +122,22 @@ def _init_layer(settings: Settings, given: Layer) -> Layer:
     return Layer("drafter.init", architecture_of_init(settings.drafter, given.values, load_facts(settings.target)))
 
 
+def _auto_layers(below: list[Layer], recipe: Layer, *above: Layer) -> list[Layer]:
+    """What is to lie between `below` and the recipe, if that asks for it."""
+    if not recipe.derived:
+        return []
+    from dflash_ddp.core.devices import first_gpu
+    from dflash_ddp.training.auto import auto_values
+
+    settings, stated = merge(*below, recipe, *above), {name for each in (recipe, *above) for name in each.values}
+    load_facts(settings.target)  # It explains a model that cannot be a target.
+    gpu = None if settings.device == "cpu" else first_gpu()
+    return [Layer("recipe auto", auto_values(settings, stated, load_config(settings.target), gpu))]
+
+
 def _nearest_recipe(settings: Settings) -> str:
     if settings.target.name == DEFAULT_TARGET:
-        return DEFAULTS["recipe"]
+        return "demo" if settings.data.path is None else DEFAULTS["recipe"]
     facts = load_facts(settings.target)
     size = facts.layers * facts.hidden_size**2
     return min(RECIPE_SIZES, key=lambda recipe: abs(math.log(RECIPE_SIZES[recipe] / size)))

@@ -26,6 +26,7 @@ from dflash_ddp.config.training_keys import (
     TrainSettings,
     ValidationSettings,
 )
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import RunDir
 
 
@@ -64,3 +65,5 @@ class Settings:
         for section in vars(self).values():
             if hasattr(section, "check"):
                 section.check()
+        if (self.drafter.kind, self.train.loss) == ("dspark", "topk_kl"):
+            raise UserError("train.loss=topk_kl cannot train DSpark's Markov head; set train.loss=dspark.")

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from dflash_ddp.config.keys import key
 from dflash_ddp.core.errors import UserError
 
-LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark")
+LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark", "topk_kl")
+OPTIMIZERS = ("adamw", "muon", "normuon")
+SCHEDULES = ("cosine", "wsd", "linear")
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
@@ -33,18 +35,23 @@ class DrafterSettings:
 @dataclass
 class TrainSettings:
     epochs: int = key(6, "Passes over the corpus.", least=1)
+    min_steps: int = key(0, "Small data gets more epochs, up to six passes, to reach this many steps.", least=0)
     steps: int | None = key(None, "Optimizer steps; when set, it overrides epochs.", least=1)
     rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
     anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
     lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
-    schedule: str = key("cosine", "wsd holds the peak until the decay.", among=("cosine", "wsd"), fixed=True)
+    schedule: str = key("cosine", "wsd holds the peak until the decay.", among=SCHEDULES, fixed=True)
     decay_share: float = key(0.2, "With wsd, the share of the steps in which the rate falls.", above=0, most=1)
     warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
     weight_decay: float = key(0.0, "Weight decay on matrices.", least=0, fixed=True)
     max_grad_norm: float = key(1.0, "The gradient is clipped to this norm.", above=0, fixed=True)
     gamma: float | None = key(None, "Slot k weighs exp(-(k-1)/gamma). Unset: by block size.", above=0, fixed=True)
     precision: str = key("bf16", "Its matmuls on a GPU; a CPU uses float32.", among=("bf16", "fp8"), fixed=True)
-    optimizer: str = key("adamw", "With muon, AdamW keeps norms and tables.", among=("adamw", "muon"), fixed=True)
+    optimizer: str = key("adamw", "AdamW always keeps norms and tables.", among=OPTIMIZERS, fixed=True)
+    momentum: float = key(0.95, "The momentum of muon and normuon.", least=0, most=0.999, fixed=True)
+    initialization: str = key(
+        "random", "The first weights, without drafter.init.", among=("random", "target"), fixed=True
+    )
     loss: str = key("ce", "The objective. drafter.kind=dspark brings its own.", among=LOSSES, fixed=True)
     replay: int = key(1, "Times that each row's features are used, with fresh anchors.", least=1, fixed=True)
     replay_lag: int = key(1, "New batches between two uses of a row; each is held in memory.", least=1, fixed=True)

@@ -1,7 +1,37 @@
 """What differs between a GPU and a CPU."""
 
+import subprocess
+import sys
+from functools import cache
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from dflash_ddp.core.errors import UserError
+
+_ASK = "import torch; gpu = torch.cuda.get_device_properties(0); print(gpu.major, gpu.minor, gpu.total_memory)"
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    memory: int  # in bytes
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        return cls(torch.cuda.get_device_capability(device), torch.cuda.get_device_properties(device).total_memory)
+
+
+@cache
+def first_gpu() -> Gpu | None:
+    """Another process asks, since a rank can choose its GPU only until it has started CUDA."""
+    if torch.cuda.device_count() == 0:
+        return None
+    answer = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, text=True)
+    if answer.returncode:
+        raise UserError(f"torch cannot use this machine's GPU: {answer.stderr.strip().rpartition(chr(10))[2]}")
+    major, minor, memory = map(int, answer.stdout.split()[-3:])
+    return Gpu((major, minor), memory)
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

@@ -32,9 +32,11 @@ def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3
 
 
 def cast_within_one(x: Tensor) -> Scaled:
-    """For float32 entries that are known to lie in [-1, 1]."""
-    most = torch.finfo(torch.float8_e4m3fn).max
-    return Scaled((x * most).to(torch.float8_e4m3fn), x.new_full((), 1 / most))
+    """For probabilities, in float32. The wide format keeps them down to 3e-10.
+
+    The narrow one stops at 2e-6, and in a large vocabulary a tenth of the mass can lie below that.
+    """
+    return Scaled((x * 2**15).to(torch.float8_e5m2), x.new_full((), 2**-15))
 
 
 def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, fast: bool = True) -> Tensor:

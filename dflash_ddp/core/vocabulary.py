@@ -25,6 +25,11 @@ class Vocabulary:
         """[..., hidden] to float32 [..., vocabulary]."""
         return soft_cap(F.linear(hidden, self.head).float() * self.logit_scale, self.logit_cap)
 
+    def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """Of `tokens` [..., count] alone, in float32. Compiled, their rows of the head are never gathered."""
+        raw = (self.head[tokens].float() * hidden[..., None, :]).sum(-1)
+        return soft_cap(raw * self.logit_scale, self.logit_cap)
+
     def checksum(self) -> str:
         """Of a sample of both matrices. Rounded to bf16, it is the same on any device."""
         sample = torch.cat([each.detach()[::97] for each in (self.embedding, self.head)]).bfloat16()

@@ -68,8 +68,7 @@ class Corpus:
     @cached_property
     def held_out_rows(self) -> list[Row]:
         """The held-out conversations, packed for validation."""
-        lengths = np.diff(self._arrays["starts"])
-        numbers = np.setdiff1d(np.arange(len(lengths)), self._arrays["packed"], assume_unique=True)
+        lengths, numbers = np.diff(self._arrays["starts"]), self._held_out()
         order, starts = pack(lengths[numbers], self.row_tokens)
         conversations = [self._conversation(number) for number in numbers[order]]
         return [Row.pack(conversations[first:last], self.row_tokens) for first, last in pairwise(starts)]
@@ -85,6 +84,11 @@ class Corpus:
     def conversations(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Token ids and loss mask of the first training conversations, in the rows' order."""
         return [self._conversation(number) for number in self._arrays["packed"][:count]]
+
+    def held_out_conversations(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The same of up to `count` held-out ones, from all over the data."""
+        numbers = self._held_out()
+        return [self._conversation(number) for number in numbers[:: max(1, -(-len(numbers) // count))]]
 
     def kept(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The same of every conversation, held out or not, in file order."""
@@ -115,6 +119,9 @@ class Corpus:
             f"Training: {self.tokens:,} tokens, {report['trained'] / self.tokens:.1%} of them with loss, in "
             f"{len(self):,} rows of {self.row_tokens:,} that are {self.fullness:.1%} full."
         )
+
+    def _held_out(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self._arrays["starts"]) - 1), self._arrays["packed"], assume_unique=True)
 
     def _damaged(self) -> Damaged:
         return Damaged(f"{self.folder} does not hold an intact corpus; run prepare or train again, which rebuilds it.")

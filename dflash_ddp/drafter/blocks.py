@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.spec import DrafterSpec
 
@@ -22,10 +23,23 @@ class Blocks:
     teacher: Tensor  # [blocks, drafts] int64: where that token is; the target's state there predicts the label
     valid: Tensor  # [blocks, drafts] bool: the label is in the same conversation, and trained on
 
+    @property
+    def real(self) -> int:
+        """How many are not spare."""
+        return int(self.valid.any(1).sum())
+
+    def to(self, device: torch.device) -> "Blocks":
+        return Blocks(**{name: to_device(tensor, device) for name, tensor in vars(self).items()})
+
+
+def eligible_anchors(row: Row) -> Tensor:
+    """The row's indices where that token and the next are both trained on."""
+    return (row.trainable[:-1] & row.trainable[1:] & (row.position[1:] > 0)).nonzero()[:, 0]
+
 
 def draw_anchors(row: Row, count: int, random: np.random.Generator) -> Tensor:
-    """Up to `count` sorted row indices, uniformly from those where it and the next token are both trained on."""
-    eligible = (row.trainable[:-1] & row.trainable[1:] & (row.position[1:] > 0)).nonzero()[:, 0]
+    """Up to `count` of them, drawn uniformly and then sorted."""
+    eligible = eligible_anchors(row)
     chosen = random.choice(len(eligible), min(count, len(eligible)), replace=False)
     return eligible[torch.from_numpy(np.sort(chosen))]
 

@@ -48,30 +48,38 @@ class Head:
     with_overlap: bool = False  # whether to report each slot's chance of being accepted
     in_fp8: tuple[fp8.Scaled, fp8.Scaled] | None = None  # the matrix and its transpose
 
+    def product(self, hidden: Tensor) -> Tensor:
+        """[slots, vocabulary], before any scale or cap."""
+        matrix = self.student.head
+        return hidden @ matrix.T if self.in_fp8 is None else fp8.matmul(fp8.cast(hidden), self.in_fp8[0], matrix.dtype)
+
+    def transposed_product(self, gradient: Tensor, within_one: bool) -> Tensor:
+        """[slots, hidden]. Entries that are known to lie within 1 need no pass to find their scale."""
+        matrix = self.student.head
+        if self.in_fp8 is None:
+            return gradient.to(matrix.dtype) @ matrix
+        scaled = fp8.cast_within_one(gradient) if within_one else fp8.cast(gradient, True, torch.float8_e5m2)
+        return fp8.matmul(scaled, self.in_fp8[1], matrix.dtype, fast=False)
+
 
 def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Scores, Tensor | None]:
     """Loss and gradient in one pass. The gradient of DSpark's matrix `markov` comes beside the scores."""
     flat, frozen, valid = _each(slots, lambda each: each.flatten(0, 1)), head.student, slots.valid
-    hidden, dtype = flat.hidden, frozen.head.dtype
-    raw = hidden @ frozen.head.T if head.in_fp8 is None else fp8.matmul(fp8.cast(hidden), head.in_fp8[0], dtype)
-    logits = soft_cap(raw.float() * frozen.logit_scale, frozen.logit_cap)
+    dtype = frozen.head.dtype
+    logits = soft_cap(head.product(flat.hidden).float() * frozen.logit_scale, frozen.logit_cap)
     if markov is not None and flat.code is not None:
         logits = logits + flat.code @ markov.T
     ours = Grouped.of(logits)
     log_p = None if flat.teacher is None else Grouped.of(head.teacher.logits(flat.teacher)).log_softmax()
     loss, gradient, overlap = objective(head.loss, ours.log_softmax(), log_p, flat.label)
 
-    weight = (dpace_weights(loss.view_as(valid), valid) if head.loss == "dpace" else valid * head.decay).view(-1, 1)
+    weight = dpace_weights(torch.exp(-loss.view_as(valid)), valid) if head.loss == "dpace" else valid * head.decay
+    weight = weight.view(-1, 1)
     top_k = ours.top_k(head.candidates)
     if frozen.logit_cap is not None:
         gradient = gradient * (1 - (logits / frozen.logit_cap).square())
-    if head.in_fp8 is not None:
-        # A difference of two distributions needs no pass to find its scale; TV's gradient can be tiny throughout.
-        bounded = head.loss in ("ce", "dpace", "kl")
-        scaled = fp8.cast_within_one(gradient) if bounded else fp8.cast(gradient, by_row=True)
-        through_head = fp8.matmul(scaled, head.in_fp8[1], dtype, fast=False)
-    else:
-        through_head = gradient.to(dtype) @ frozen.head
+    # These three give a difference of two distributions. TV's gradient can be tiny throughout.
+    through_head = head.transposed_product(gradient, within_one=head.loss in ("ce", "dpace", "kl"))
     hidden_gradient = (through_head * weight * frozen.logit_scale).to(dtype)
     code_gradient = markov_gradient = None
     if markov is not None and flat.code is not None:

@@ -12,13 +12,14 @@ from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
 from dflash_ddp.core.row import Row
-from dflash_ddp.core.vocabulary import Vocabulary, soft_cap
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.blocks import Blocks, draw_anchors, place_blocks
 from dflash_ddp.drafter.head import Head, Scores, Slots, chunk_blocks, in_chunks, score_chunk
 from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selector_loss
 from dflash_ddp.drafter.model import Drafter, DrafterInput
 from dflash_ddp.drafter.projection import Projection
 from dflash_ddp.drafter.stages import TrainingStages, flat_gradients
+from dflash_ddp.drafter.topk_loss import TopKLoss
 from dflash_ddp.drafter.totals import Sums, zero_sums
 
 
@@ -28,9 +29,8 @@ def added_loss(
     """The weighted loss of DFlash2's selector or DSpark's confidence head, and the token that each slot drafts."""
     tokens = scores.top_k
     if drafter.candidate_selector is not None:
-        # The candidates' logits once more, this time with a gradient. Compiled, their rows are never gathered.
-        raw = (frozen.head[tokens].float() * hidden[..., None, :]).sum(-1)
-        logits = soft_cap(raw * frozen.logit_scale, frozen.logit_cap) + drafter.candidate_selector(hidden, *codes)
+        # The candidates' logits once more, this time with a gradient.
+        logits = frozen.logits_of(hidden, tokens) + drafter.candidate_selector(hidden, *codes)
         loss, drafted = selector_loss(logits, tokens, label)
     else:
         assert drafter.confidence_head is not None and scores.overlap is not None
@@ -65,6 +65,7 @@ class Learner:
         )
         self._stages = TrainingStages(compiled, on_gpu=self.device.type == "cuda")
         self._score_chunk, self._added_loss = graph(score_chunk, compiled), graph(added_loss, compiled)
+        self._topk_loss = TopKLoss(drafter, self.head, compiled)
 
     def draw_blocks(self, row: Row, random: np.random.Generator) -> Blocks:
         count = self.train.anchors_per_row
@@ -83,20 +84,16 @@ class Learner:
         `features`, in `layout`, are only read. A row with a non-finite one is skipped and counted. Validation passes
         `backward=False`, and so runs the very graphs that training does.
         """
-        finite, real_blocks = torch.stack(features.aminmax()).isfinite().all(), int(blocks.valid.any(1).sum())
-        blocks = Blocks(**{name: to_device(tensor, self.device) for name, tensor in vars(blocks).items()})
-        position = to_device(row.position, self.device)
-        if not finite:  # The host waits here, for under a millisecond. Choosing on the GPU would copy the features.
+        # The host waits here, for under a millisecond. Choosing on the GPU would copy the features.
+        if not torch.stack(features.aminmax()).isfinite().all():
             Sums.viewing(self.totals).skipped_rows.add_(1)
             if backward:
                 for flat in self.gradients:
                     finished(flat)
             return
 
-        given = DrafterInput(
-            features, position, blocks.previous[:, 0], blocks.anchor, blocks.start, self.spec.block_size
-        )
-        ends = self._score(self.drafter(given, self.vocabulary, self._stages), blocks, features, real_blocks)
+        ends, sums, _ = self._forward(row, blocks, features)
+        self.totals += sums.vector()
         if backward:
             torch.autograd.backward(list(ends), list(ends.values()))
             del ends  # Its memory is free for the layers.
@@ -106,8 +103,32 @@ class Learner:
                 finished(flat)
         self._stages.forget()
 
-    def _score(self, hidden: Tensor, blocks: Blocks, features: Tensor, real_blocks: int) -> dict[Tensor, Tensor]:
-        """Add to the totals. Returns the tensors where the backward pass starts, each with its gradient."""
+    def accepted(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
+        """[blocks]: how many drafts of each equal the labels, before the first that does not."""
+        correct = self._forward(row, blocks, features)[2]
+        self._stages.forget()
+        return correct.cumprod(1).sum(1)
+
+    def _forward(self, row: Row, on_host: Blocks, features: Tensor) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
+        """The tensors where the backward pass starts, each with its gradient; the sums; and which drafts are right."""
+        blocks, position = on_host.to(self.device), to_device(row.position, self.device)
+        given = DrafterInput(
+            features, position, blocks.previous[:, 0], blocks.anchor, blocks.start, self.spec.block_size
+        )
+        hidden = self.drafter(given, self.vocabulary, self._stages)
+        if self.train.loss == "topk_kl":
+            final_state = cast(Tensor, self.layout.final_state(features))
+            loss, weight, drafted = self._topk_loss(hidden, on_host, final_state)
+            ends = {loss: torch.ones_like(loss)}
+        else:
+            ends, loss, weight, drafted = self._dense_loss(hidden, blocks, features, on_host.real)
+        correct = (drafted == blocks.label) & blocks.valid
+        return ends, Sums.of_row(loss.detach(), weight, correct, blocks.valid), correct
+
+    def _dense_loss(
+        self, hidden: Tensor, blocks: Blocks, features: Tensor, real_blocks: int
+    ) -> tuple[dict[Tensor, Tensor], Tensor, Tensor, Tensor]:
+        """Over the whole vocabulary: the backward pass's starts, the weighted loss, its divisor, and the drafts."""
         spec, selector, markov = self.spec, self.drafter.candidate_selector, self.drafter.markov_head
         code = markov.code(blocks.previous).to(hidden.dtype) if markov else None
         matrix = markov.markov_w2.weight.detach().to(hidden.dtype) if markov else None
@@ -134,9 +155,7 @@ class Learner:
             ends[added] = torch.ones_like(added)
             loss = loss + added.detach()
         # D-PACE's weights move with the drafter's skill, so its loss is taken over a count.
-        weight = blocks.valid.any(1).sum() if self.train.loss == "dpace" else scores.weight.sum()
-        self.totals += Sums.of_row(loss, weight, drafted == blocks.label, blocks.valid).vector()
-        return ends
+        return ends, loss, blocks.valid.any(1).sum() if self.train.loss == "dpace" else scores.weight.sum(), drafted
 
     def clear(self) -> None:
         for tensor in (*self.gradients, self.totals):

@@ -48,9 +48,12 @@ def decaying_weights(drafts: int, block_size: int, gamma: float | None) -> Tenso
     return torch.exp(-torch.arange(drafts) / gamma)
 
 
-def dpace_weights(cross_entropy: Tensor, valid: Tensor) -> Tensor:
-    """[blocks, drafts]. D-PACE (arXiv 2605.18810): a slot weighs the expected length that hangs on it."""
-    smoothed = (1 - DPACE_ALPHA) * torch.exp(-cross_entropy) + DPACE_ALPHA
+def dpace_weights(chance: Tensor, valid: Tensor) -> Tensor:
+    """D-PACE (arXiv 2605.18810): a slot weighs the expected length that hangs on it.
+
+    All are [blocks, drafts]. `chance` is that of each draft being accepted.
+    """
+    smoothed = (1 - DPACE_ALPHA) * chance + DPACE_ALPHA
     reached = torch.where(valid, smoothed, 1).log().cumsum(1).exp() * valid
     return valid * reached.flip(1).cumsum(1).flip(1)
 

@@ -17,7 +17,7 @@ from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.dflash2 import Convolution, Selector
 from dflash_ddp.drafter.dspark import ConfidenceHead, MarkovHead
 from dflash_ddp.drafter.mask import Mask, layer_masks
-from dflash_ddp.drafter.projection import Projection, linear, project
+from dflash_ddp.drafter.projection import STD, Projection, linear, project
 from dflash_ddp.drafter.spec import DrafterSpec
 
 
@@ -154,9 +154,13 @@ class Stages(Protocol):
 
 
 class Drafter(nn.Module):
-    def __init__(self, spec: DrafterSpec) -> None:
+    feature_scale: Tensor | None
+
+    def __init__(self, spec: DrafterSpec, scales_features: bool = False) -> None:
         super().__init__()
         self.spec = spec
+        # Fixed, and evens out the channels before `fc`, which takes it over in the export.
+        self.register_buffer("feature_scale", torch.ones(spec.feature_size) if scales_features else None)
         self.fc = Projection(spec.feature_size, spec.hidden_size)
         self.hidden_norm = Norm(spec.hidden_size, spec.norm_eps)
         self.layers = nn.ModuleList(Layer(spec) for _ in spec.windows)
@@ -168,7 +172,7 @@ class Drafter(nn.Module):
         self.own_head: tuple[Tensor, Tensor] | None = None
         for module in self.modules():
             if isinstance(module, Projection):
-                nn.init.normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=STD)
 
     def forward(self, given: DrafterInput, vocabulary: Vocabulary, stages: Stages) -> Tensor:
         """The head's input, [blocks, drafts, hidden]."""
@@ -185,7 +189,10 @@ class Drafter(nn.Module):
 
     def context(self, features: Tensor) -> Tensor:
         """[tokens, taps * hidden] to the [tokens, hidden] that every layer reads. Further columns are not for it."""
-        return self.hidden_norm(project(features[:, : self.spec.feature_size], [self.fc])[0])
+        taps = features[:, : self.spec.feature_size]
+        if self.feature_scale is not None:
+            taps = (taps * self.feature_scale).to(taps.dtype)
+        return self.hidden_norm(project(taps, [self.fc])[0])
 
     def drafts(self, slots: Tensor) -> Tensor:
         """The last layer's output to the head's input, [blocks, drafts, hidden]."""

@@ -11,19 +11,22 @@ from torch.overrides import TorchFunctionMode
 
 from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.normuon import NorMuon
 
 WSD_FLOOR = 0.1  # of the peak rate
 _NOT_FOR_MUON = ("_codebook", "markov_", "confidence_head")  # tables by token, and a single row
 
 
 def learning_rate(train: TrainSettings, step: int, steps: int, warmup: int) -> float:
-    """For step 1..steps: a linear rise over `warmup` steps, then half a cosine, which WSD puts off until the end."""
+    """For step 1..steps: a linear rise over `warmup` steps, then a line or half a cosine. WSD puts that off."""
     if step <= warmup:
         return train.lr * step / warmup
     start, floor = warmup, 0.0
     if train.schedule == "wsd":
         start, floor = max(warmup, steps - max(1, round(train.decay_share * steps))), WSD_FLOOR
     fallen = max(0, step - 1 - start) / (steps - start)
+    if train.schedule == "linear":
+        return train.lr * (1 - fallen)
     return train.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * fallen)) / 2)
 
 
@@ -35,27 +38,30 @@ class _InFloat32(TorchFunctionMode):
 
 
 class Optimizer:
-    """Fused AdamW on the float32 masters; with train.optimizer=muon, Muon takes the hidden matrices."""
+    """Fused AdamW on the float32 masters; train.optimizer may give the hidden matrices to Muon or NorMuon."""
 
     def __init__(self, drafter: Drafter, train: TrainSettings) -> None:
         self.parameters, self.max_grad_norm = dict(drafter.named_parameters()), train.max_grad_norm
-        muon: list[Tensor] = []
+        hidden: dict[str, Tensor] = {}
         matrices: list[Tensor] = []
         vectors: list[Tensor] = []
         # Made now rather than in the first step, so that the warm-up meets the run's true peak of memory.
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         for name, each in self.parameters.items():
-            if train.optimizer == "muon" and each.ndim == 2 and not any(part in name for part in _NOT_FOR_MUON):
-                muon.append(each)
-                self._state[each] = {"momentum_buffer": torch.zeros_like(each)}
+            if train.optimizer != "adamw" and each.ndim == 2 and not any(part in name for part in _NOT_FOR_MUON):
+                hidden[name] = each
             else:
                 (matrices if each.ndim == 2 else vectors).append(each)
                 moments = {"exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
                 self._state[each] = {"step": each.new_zeros(())} | moments
         groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": vectors}]
         self.optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, weight_decay=0.0, fused=True)]
-        if muon:
-            self.optimizers += [torch.optim.Muon(muon, weight_decay=train.weight_decay, adjust_lr_fn="match_rms_adamw")]
+        self._normuon = NorMuon(hidden if train.optimizer == "normuon" else {}, train.momentum, train.weight_decay)
+        self._state |= self._normuon.state
+        if train.optimizer == "muon":
+            self._state |= {each: {"momentum_buffer": torch.zeros_like(each)} for each in hidden.values()}
+            shared: dict[str, Any] = {"weight_decay": train.weight_decay, "momentum": train.momentum}
+            self.optimizers.append(torch.optim.Muon(hidden.values(), adjust_lr_fn="match_rms_adamw", **shared))
         for optimizer in self.optimizers:
             optimizer.state.update({each: self._state[each] for g in optimizer.param_groups for each in g["params"]})
         self._arithmetic = nullcontext if drafter.fc.weight.is_cuda else _InFloat32
@@ -71,6 +77,7 @@ class Optimizer:
                 group["lr"] = lr
             with self._arithmetic():
                 optimizer.step()
+        self._normuon.step(lr)
 
     def state(self) -> Mapping[str, Tensor]:
         """The live tensors, by names that do not depend on the split."""

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from dflash_ddp.core import fp8
 
+STD = 0.02  # of a new matrix
+
 
 class Projection(nn.Linear):
     in_fp8 = False  # The learner sets it.
@@ -20,7 +22,7 @@ class Projection(nn.Linear):
         super().__init__(inputs, outputs, bias=False)
 
 
-def small_linear(outputs: int, inputs: int, std: float = 0.02, bias: bool = False) -> nn.Linear:
+def small_linear(outputs: int, inputs: int, std: float = STD, bias: bool = False) -> nn.Linear:
     """For the few matrices that never run in FP8."""
     linear = nn.Linear(inputs, outputs, bias=bias)
     nn.init.normal_(linear.weight, std=std)

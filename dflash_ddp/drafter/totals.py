@@ -16,19 +16,22 @@ class Sums(NamedTuple):
     skipped_rows: Tensor
     blocks: Tensor
     accepted: Tensor  # drafts in each block's leading run of correct ones
+    decoded_tokens: Tensor  # These two are counted only on held-out greedy answers.
+    rounds: Tensor
     correct: Tensor  # [drafts]
     valid: Tensor  # [drafts]
 
     @classmethod
     def of_row(cls, loss: Tensor, weight: Tensor, correct: Tensor, valid: Tensor) -> "Sums":
-        """`correct` and `valid` are [blocks, drafts]."""
-        correct = correct & valid
+        """`correct` and `valid` are [blocks, drafts]. Only valid slots may be correct."""
         return cls(
             loss=loss,
             weight=weight,
             skipped_rows=torch.zeros_like(loss),
             blocks=valid.any(1).sum(),
             accepted=correct.cumprod(1).sum(),
+            decoded_tokens=torch.zeros_like(loss),
+            rounds=torch.zeros_like(loss),
             correct=correct.sum(0),
             valid=valid.sum(0),
         )
@@ -56,6 +59,7 @@ class Totals:
     weight: float
     skipped_rows: int
     acceptance: float  # 1 plus the leading run of correct drafts; it only estimates that of real decoding
+    acceptance_length: float  # that of real greedy decoding
     accuracy: float
     accuracy_by_position: list[float]
 
@@ -67,6 +71,7 @@ class Totals:
             weight=float(sums.weight),
             skipped_rows=int(sums.skipped_rows),
             acceptance=float(1 + sums.accepted / sums.blocks),
+            acceptance_length=float(sums.decoded_tokens / sums.rounds),
             accuracy=float(sums.correct.sum() / sums.valid.sum()),
             accuracy_by_position=(sums.correct / sums.valid).tolist(),
         )

@@ -57,7 +57,7 @@ def decode_speculatively(
         while len(tokens) < limit and tokens[-1] not in stops:
             room = limit - len(tokens)
             anchor = gained[-1]  # The target has not read it yet, so `features` end just before it.
-            drafts, draft_logits = drafting.propose(features, anchor, min(drafter.spec.drafts, room), picker.pick)
+            drafts, draft_logits = drafting.propose(features, anchor, drafter.spec.drafts, picker.pick)
             target_logits, features = verifier.read(torch.cat([anchor[None], drafts]))
             gained = sampler.verify(drafts, draft_logits, target_logits, picker)
             verifier.take_back(len(drafts) + 1 - len(gained))

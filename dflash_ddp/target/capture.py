@@ -16,6 +16,7 @@ from dflash_ddp.target.checking import (
     Reading,
     Sample,
     feature_errors,
+    feature_rms,
     foreign_answers_note,
     leaks,
     read_alone,
@@ -40,6 +41,7 @@ class Target:
         self.packing = None if fast else Packing(self.decoder)
         self.notes: list[str] = []  # warnings for the user
         self.errors: list[float] = []  # for each tap, the relative error that the self-check found
+        self.feature_rms: list[float] = []  # for each column, as the self-check's conversations have it
 
     @torch.no_grad()
     def features(self, row: Row, out: Tensor) -> None:
@@ -113,6 +115,7 @@ def checked_target(
     if fast and target.fast and first is not fast:
         target.fast.follow(fast)
         target.hold_to(readings)
+    target.feature_rms = feature_rms(readings).tolist()
     if note := foreign_answers_note(readings):
         target.notes.append(note)
     return target, vocabulary

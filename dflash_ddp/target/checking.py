@@ -19,6 +19,7 @@ Capture = Callable[[Row, Tensor], None]
 SAMPLES, PACKED_SAMPLES = 8, 3  # How many are read alone, and how many of those in one row.
 LONGEST_SAMPLE, ANSWER_TOKENS = 2048, 128
 FOREIGN_SURPRISE = 0.1  # Nats a token, above what the target's own text would give.
+GREEDY_SAMPLES, NEAR_TIE, MOST_NOT_GREEDY = 32, 0.25, 0.02  # conversations; a gap in logits; a share of the tokens
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ def tolerance(dtype: torch.dtype, layers: int, in_fp8: bool = False) -> float:
     return (1e-4 if dtype == torch.float32 else 0.05) * layers**0.5
 
 
+def accept_fp8(error: float, limit: float | None) -> str:
+    """A note for the user, unless the features' error is past their limit."""
+    found = f"In FP8, features differ from the reference model's by up to {error:.1%}"
+    if limit is not None and error > limit:
+        raise UserError(
+            f"The self-check failed. {found}, which is past target.fp8_tolerance={limit:g}. "
+            "Set target.precision=bf16, or raise that limit."
+        )
+    return f"{found}."
+
+
 def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
     """The mean over tokens (the first axis) of each vector's own error, so that no huge vector hides the others."""
     ours, theirs = ours.float(), theirs.float()
@@ -50,9 +62,7 @@ def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
 def read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples: Sequence[Sample]) -> list[Reading]:
     """Refuses a model whose embedding or logits `vocabulary` does not reproduce."""
     readings = []
-    for ids, mask in samples[:SAMPLES]:
-        end = min(int(np.argmax(mask)) + ANSWER_TOKENS, LONGEST_SAMPLE)
-        ids, mask = np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
+    for ids, mask in (_opening(*sample) for sample in samples[:SAMPLES]):
         tokens, last = torch.tensor(ids, device=model.device), min(len(ids), ANSWER_TOKENS + 1)
         kept = last_places(tokens, last)
         with any_length_attention():
@@ -95,6 +105,37 @@ def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
         f"{mean:.2f} nats a token more surprised than by its own text. That costs acceptance; "
         "python -m dflash_ddp.regenerate writes the data again with the target's answers."
     )
+
+
+def feature_rms(readings: Sequence[Reading]) -> Tensor:
+    """[taps * hidden]: each channel's usual size. All tokens count alike, though the first is often huge."""
+    features = torch.cat([reading.features for reading in readings]).float()
+    sizes = features.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-12)
+    return ((features / sizes).square().mean(0).sqrt().clamp_min(0.1) * sizes.median(0).values).flatten()
+
+
+@torch.no_grad()
+def are_greedy(model: Any, samples: Sequence[Sample]) -> bool:
+    """Whether the model would give these answers itself, but for near-ties and for text that tokenizes another way."""
+    gaps = []
+    for ids, mask in samples:
+        tokens, answer = (torch.tensor(each, device=model.device) for each in _opening(ids, mask))
+        # An answer's last token is left out: the template closes even one that was cut short.
+        places = (answer[1:-1] & answer[2:]).nonzero()[:, 0]
+        if len(places):
+            kept = last_places(tokens, len(tokens) - int(places[0]))
+            with any_length_attention():
+                logits = (
+                    model(tokens[None], use_cache=False, logits_to_keep=kept).logits[0, places - len(tokens)].float()
+                )
+            gaps.append(logits.amax(1) - logits.gather(1, tokens[places + 1, None])[:, 0])
+    return bool(gaps) and float((torch.cat(gaps) > NEAR_TIE).float().mean()) <= MOST_NOT_GREEDY
+
+
+def _opening(ids: np.ndarray, mask: np.ndarray) -> Sample:
+    """A conversation, as far as the first tokens of its answer."""
+    end = min(int(np.argmax(mask)) + ANSWER_TOKENS, LONGEST_SAMPLE)
+    return np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
 
 
 def feature_errors(capture: Capture, readings: Sequence[Reading]) -> Tensor:

@@ -1,6 +1,7 @@
 """The target's files, read without building the model."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -71,6 +72,18 @@ def read_vocabulary(target: TargetSettings, facts: TargetFacts) -> Vocabulary:
         )
     embedding, head = matrices[names[0]], matrices[names[-1]]  # A tied head is stored once.
     return Vocabulary(embedding, head, facts.embedding_scale, facts.logit_scale, facts.logit_cap)
+
+
+def read_layer(target: TargetSettings, index: int) -> dict[str, Tensor]:
+    """The matrices of one layer of the text model, on the host, by their names within the layer."""
+    matrices: dict[str, Tensor] = {}
+    for file in weight_files(target):
+        stored = map_tensors(target, file)
+        for name, tensor in stored.items():
+            model, found, within = name.partition(f"layers.{index}.")
+            if found and name.endswith(".weight") and tensor.ndim == 2 and not re.search("vis|audio|mtp", model):
+                matrices[within] = _dequantized(tensor, stored.get(f"{name}_scale_inv"))
+    return matrices
 
 
 def _dequantized(weight: Tensor, scales: Tensor | None) -> Tensor:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.fp8 import ALIGNMENT
-from dflash_ddp.core.pretrained import load_config, load_facts
+from dflash_ddp.core.pretrained import TargetFacts, load_config, load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.topology import Launch, claim_device
@@ -35,16 +35,20 @@ def planned_spec(settings: Settings) -> DrafterSpec:
     return spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec
 
 
+def why_not_fp8(sizes: DrafterSpec | TargetFacts, gpu: Gpu) -> str | None:
+    if gpu.capability < (8, 9):
+        return "this GPU has no FP8 arithmetic"
+    if any(size % ALIGNMENT for size in (sizes.hidden_size, sizes.mlp_size, sizes.vocab_size)):
+        return f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
+    return None
+
+
 def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device) -> None:
     for name in ("target", "train") if device.type == "cuda" else ():
         if getattr(settings, name).precision != "fp8":
             continue
-        reason = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
-        if torch.cuda.get_device_capability(device) < (8, 9):
-            reason = f"the {torch.cuda.get_device_name(device)} has no FP8 arithmetic"
-        elif any(size % ALIGNMENT for size in (spec.hidden_size, spec.mlp_size, spec.vocab_size)):
-            reason = f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
-        if reason:
+        slow = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
+        if reason := why_not_fp8(spec, Gpu.of(device)) or slow:
             raise UserError(f"{name}.precision=fp8 is not possible: {reason}. Set {name}.precision=bf16.")
 
 
@@ -58,7 +62,7 @@ def blank_vocabulary(spec: DrafterSpec, device: torch.device) -> Vocabulary:
 def new_learner(settings: Settings, spec: DrafterSpec, vocabulary: Vocabulary) -> Learner:
     torch.manual_seed(settings.seed)
     with vocabulary.head.device:
-        drafter = Drafter(spec)
+        drafter = Drafter(spec, scales_features=settings.train.initialization == "target")
     train = settings.train if vocabulary.head.is_cuda else replace(settings.train, precision="bf16")
     return Learner(drafter, vocabulary, train, settings.compile.enabled)
 

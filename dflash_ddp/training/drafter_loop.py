@@ -11,7 +11,8 @@ from dflash_ddp.core.devices import synchronize
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.drafter.rounds import decoded_rounds
+from dflash_ddp.drafter.totals import Sums, Totals
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
@@ -49,6 +50,7 @@ class DrafterLoop:
     learner: Learner
     optimizer: Optimizer
     sync: GradientSync
+    greedy_held_out: bool = False  # whether the held-out answers are the target's greedy ones
 
     def steps(self, learning_rate: Callable[[int], float]) -> Iterator[Step]:
         schedule, graphs = self.schedule, graphs_traced()
@@ -84,6 +86,10 @@ class DrafterLoop:
             learner.accumulate(
                 row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward
             )
+            if batch.held_out and self.greedy_held_out and features.isfinite().all():
+                rounds, counted = decoded_rounds(learner, row, features), Sums.viewing(learner.totals)
+                counted.decoded_tokens.add_(sum(rounds))
+                counted.rounds.add_(len(rounds))
             tokens += 0 if batch.replayed_in else row.tokens
         if backward and not mine:
             for gradient in learner.gradients:

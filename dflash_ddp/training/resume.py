@@ -50,7 +50,8 @@ def check_same_settings(saved: RunState, settings: Settings) -> None:
     for name in ("drafter.mask_token_id", "drafter.target_layer_ids"):
         if fixed[name] is None:  # What was chosen for the user then stays chosen.
             fixed[name] = saved.settings[name]
-    for name, then in saved.settings.items():
+    # A run from before a key existed did what its default does.
+    for name, then in (fixed_settings(Settings()) | saved.settings).items():
         if name not in TARGET_KEYS and fixed[name] != then:
             now, then = (value if isinstance(value, str) else json.dumps(value) for value in (fixed[name], then))
             raise UserError(

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
@@ -20,16 +21,17 @@ from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.groups import Groups
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.importing import start_from
+from dflash_ddp.drafter.initialization import start_from_target
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.streaming import Sender, TargetRanks
 from dflash_ddp.target.capture import Target, checked_target
-from dflash_ddp.target.checking import SAMPLES
+from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, accept_fp8, are_greedy
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.weights import read_layer, read_vocabulary
 from dflash_ddp.training.checkpoints import Tensors, load_into
 from dflash_ddp.training.compile_cache import CompileCache, CompileRecord
 from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
@@ -39,6 +41,8 @@ from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.schedule import Schedule
 from dflash_ddp.training.step_logger import StepLogger
 from dflash_ddp.training.target_loop import stream_features
+
+_SELF_CHECK = "the target's self-check"
 
 
 @dataclass(frozen=True)
@@ -91,17 +95,21 @@ def _load_target(run: Run) -> tuple[Target, Vocabulary, CompileRecord]:
     job, settings = run.job, run.settings
     job.watchdog.enter("loading the target", "slow")
     model = load_model(settings.target, job.device, run.groups.replica)
+    first = job.rank in run.routing.split.replica_of(run.routing.split.senders[0])
+    held_out = run.plan.corpus.held_out_conversations(GREEDY_SAMPLES) if first and settings.validation.every else []
+    greedy = are_greedy(model, held_out)
     fast = None if run.plan.why_not_fast else FastPath(settings.data.row_tokens, settings.target.precision)
     with _in_turn(run, "the target's warm-up") if fast else nullcontext():
         job.watchdog.enter("checking the target", "slow")
         started, samples = time.time(), run.plan.corpus.conversations(SAMPLES)
         target, vocabulary = checked_target(model, load_facts(settings.target), run.layout.layers, samples, fast)
         synchronize(job.device)
-        if fast and fast.precision == "fp8":
-            target.notes.append(
-                f"In FP8, features differ from the reference model's by up to {max(target.errors):.1%}."
-            )
-        return target, vocabulary, CompileRecord.since(started)
+        record = CompileRecord.since(started)
+    if fast and fast.precision == "fp8":
+        target.notes.append(accept_fp8(max(target.errors), settings.target.fp8_tolerance))
+    if first:
+        job.post(_SELF_CHECK, [greedy, target.feature_rms])
+    return target, vocabulary, record
 
 
 def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[str]) -> None:
@@ -113,19 +121,24 @@ def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[
     with _in_turn(run, "the drafter's warm-up") if settings.compile.enabled else nullcontext():
         record = warm_up(learner, ring.buffers[0])
 
-    tensors = Tensors(dict(learner.drafter.named_parameters()), optimizer.state())
+    tensors = Tensors(learner.drafter.state_dict(keep_vars=True), optimizer.state())
+    ((greedy, feature_rms),) = job.read(_SELF_CHECK, split.senders[:1])
     if job.rank == 0:
         job.watchdog.enter("restoring the drafter", "slow")
         if run.plan.checkpoint:
             load_into(tensors, run.plan.checkpoint)
         elif state.init:
             start_from(learner.drafter, state.init, load_facts(settings.target))
+        elif settings.train.initialization == "target":
+            layers = partial(read_layer, settings.target)
+            copied = start_from_target(learner.drafter, vocabulary, torch.tensor(feature_rms), layers)
+            log.info(f"The drafter's layers start from {copied} of the target's matrices, those whose shapes fit.")
         logger = StepLogger(job, split, settings, state, tensors)
     _share_from_rank_0(run, "the weights", tensors.flat())
     _barrier(run, record, vocabulary.checksum(), notes)
 
     sync = GradientSync(run.groups.drafters)
-    loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync)
+    loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync, greedy)
     with logger if job.rank == 0 else nullcontext():
         for step in loop.steps(partial(learning_rate, settings.train, steps=state.steps, warmup=state.warmup_steps)):
             if job.rank == 0:

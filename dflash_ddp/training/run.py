@@ -115,6 +115,8 @@ def _introduce(run: Run) -> None:
         log.warning(
             f"train.rows_per_step={rows} does not divide among {split.drafters} drafters, so some idle in each step."
         )
+    if not state.step and settings.recipe != "auto" and train.loss != "topk_kl":
+        log.info("recipe=auto has given a better drafter in a fraction of the time; see docs/recipes.md.")
     if state.step:
         log.info(f"Resuming from step {state.step}" + (": training is complete." if state.step == state.steps else "."))
 

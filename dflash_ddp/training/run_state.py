@@ -7,7 +7,7 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # It is format 2, whose weights may now hold a feature_scale.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import numpy as np
 from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.features.micro_batch import MicroBatch
 
+MOST_PASSES = 6  # over the data, replay included, that train.min_steps may ask for
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -62,7 +64,12 @@ class Schedule:
 
 
 def total_steps(train: TrainSettings, corpus_rows: int) -> int:
-    return train.steps or math.ceil(train.epochs * corpus_rows / train.rows_per_step) * train.replay
+    return train.steps or math.ceil(epochs(train, corpus_rows) * corpus_rows / train.rows_per_step) * train.replay
+
+
+def epochs(train: TrainSettings, corpus_rows: float) -> int:
+    wanted = math.ceil(train.min_steps * train.rows_per_step / (train.replay * corpus_rows))
+    return max(train.epochs, min(wanted, MOST_PASSES // train.replay))
 
 
 @lru_cache(maxsize=4)

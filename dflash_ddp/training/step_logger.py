@@ -83,11 +83,14 @@ class StepLogger:
             state.best_step, state.best_acceptance = state.step, totals.acceptance
         log.info(
             f"Step {state.step:,} on held-out data: loss {totals.loss:.3f}, "
-            f"estimated acceptance length {totals.acceptance:.2f}" + (", the best so far" if best else "")
+            + (f"acceptance length {totals.acceptance_length:.2f}, " if totals.acceptance_length > 0 else "")
+            + f"estimated acceptance length {totals.acceptance:.2f}"
+            + (", the best so far" if best else "")
         )
         return {
             "validation_loss": totals.loss,
             "validation_acceptance": totals.acceptance,
+            "validation_acceptance_length": totals.acceptance_length,
             "validation_accuracy": totals.accuracy_by_position,
         }
 

@@ -67,7 +67,7 @@ def test_memory_stays_flat_over_two_thousand_steps_behind_a_slow_drafter(device,
 
 @pytest.mark.parametrize(
     ("recipe", "compiled"),
-    [("dflash2", False), *(pytest.param(kind, True, marks=pytest.mark.long) for kind in RECIPES)],
+    [("dflash2", False), ("auto", False), *(pytest.param(kind, True, marks=pytest.mark.long) for kind in RECIPES)],
     indirect=["recipe"],
 )
 def test_it_gives_the_same_losses_on_another_split(recipe, compiled, tmp_path):

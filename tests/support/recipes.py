@@ -9,6 +9,10 @@ RECIPES = {
     "dflash": ("train.loss=dpace", *EXTRAS),
     "dflash2": ("drafter.kind=dflash2", "train.loss=kl", *EXTRAS),
     "dspark": ("drafter.kind=dspark", "train.loss=dspark", *EXTRAS),
+    "auto": (
+        *("recipe=auto", *EXTRAS, "drafter.kind=dflash2"),
+        *("train.loss=topk_kl", "train.optimizer=normuon", "train.schedule=linear"),
+    ),
 }
 
 

@@ -1,0 +1,14 @@
+# @package _global_
+# What runs when you name no target, data or recipe: auto's method, at the sizes of smollm2.
+defaults: [smollm2, _self_]
+recipe: demo
+drafter:
+  target_layer_ids: [0, 5, 9, 13, 16, 20, 23, 25, 27, 28]
+train:
+  loss: topk_kl
+  optimizer: normuon
+  momentum: 0.8
+  weight_decay: 0.1
+  schedule: linear
+  initialization: target
+  lr: 2.0e-3

@@ -1,0 +1,27 @@
+"""The exact greedy acceptance length, without decoding.
+
+Greedy speculative decoding gives the target's own answer, whatever is drafted. So a round's result depends only on
+where in that answer it starts, and all starts can be drafted side by side.
+"""
+
+from torch import Tensor
+
+from dflash_ddp.core.row import Row
+from dflash_ddp.drafter.blocks import eligible_anchors, place_blocks
+from dflash_ddp.drafter.learner import Learner
+
+
+def decoded_rounds(learner: Learner, row: Row, features: Tensor) -> list[int]:
+    """The tokens that each round gains, answer after answer. The answers must be the target's greedy ones."""
+    anchors, count = eligible_anchors(row), learner.train.anchors_per_row
+    accepted: dict[int, int] = {}
+    for part in anchors.split(count) if len(anchors) else ():
+        drafts = learner.accepted(row, place_blocks(row, part, count, learner.spec), features)
+        accepted |= zip(part.tolist(), drafts[: len(part)].tolist(), strict=True)
+
+    rounds, following = [], 0
+    for anchor, kept in accepted.items():
+        if anchor >= following:
+            rounds.append(kept + (anchor + kept in accepted))  # The target adds a token, unless the answer has ended.
+            following = anchor + kept + 1
+    return rounds

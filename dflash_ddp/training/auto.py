@@ -1,0 +1,73 @@
+"""recipe=auto: the best known settings for a target and a kind of GPU. docs/recipes.md gives the evidence."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.config.keys import walk
+from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.pretrained import TargetFacts, facts_of
+from dflash_ddp.target.fast import why_not_fast
+from dflash_ddp.training.compile_warmup import why_not_fp8
+
+METHOD = {
+    "drafter.kind": "dflash2",
+    "drafter.block_size": 16,
+    "drafter.sliding_window": 2048,
+    "drafter.full_layers": 0,
+    "drafter.causal": False,
+    "train.loss": "topk_kl",
+    "train.optimizer": "normuon",
+    "train.momentum": 0.8,
+    "train.weight_decay": 0.1,
+    "train.schedule": "linear",
+    "train.initialization": "target",
+    "train.epochs": 1,
+    "train.min_steps": 2000,
+    "target.fp8_tolerance": 0.3,
+}
+TAPS, ROW_TOKENS = 10, 8192
+RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # the best rate, and where it was found
+REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
+
+
+def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: Gpu | None) -> dict[str, Any]:
+    """By dotted key. The `stated` keys keep their values in `settings`, and the other choices follow them."""
+    facts, chosen = facts_of(config), {name: value for name, value, _ in walk(settings) if name in stated}
+    choose = chosen.setdefault
+    if chosen.get("drafter.kind") == "dspark":
+        choose("train.loss", "dspark")
+    for name, value in METHOD.items():
+        choose(name, value)
+    taps = choose("drafter.target_layer_ids", deep_taps(facts.layers)) or range(settings.drafter.layers)
+
+    # Rows do not follow the GPU, so a corpus that was prepared on another machine fits.
+    longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
+    row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest))
+    slots = 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384
+    anchors = choose(
+        "train.anchors_per_row", max(1, min(slots, 2 * row_tokens) // max(1, chosen["drafter.block_size"]))
+    )
+    rows = settings.train.rows_per_step
+    choose("train.lr", learning_rate_for(facts, rows * anchors))
+    held = (2 * rows + 1) * row_tokens * (len(taps) + 1) * facts.hidden_size * 2
+    choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
+
+    if gpu and not why_not_fp8(facts, gpu):
+        choose("train.precision", "fp8")
+        if not why_not_fast(config, settings, torch.device("cuda")):
+            choose("target.precision", "fp8")
+    return {name: value for name, value in chosen.items() if name not in stated}
+
+
+def deep_taps(layers: int) -> list[int]:
+    """From the first layer to the last that engines can tap, and closer together the deeper they lie."""
+    return sorted({round((layers - 2) * (1 - (1 - tap / (TAPS - 1)) ** 1.5)) for tap in range(TAPS)})
+
+
+def learning_rate_for(facts: TargetFacts, anchors_per_step: int) -> float:
+    """It falls with the width, and rises with the root of the batch."""
+    rate = RATE * AT_WIDTH / max(AT_WIDTH, facts.hidden_size) * (anchors_per_step / AT_ANCHORS) ** 0.5
+    return float(f"{rate:.2g}")

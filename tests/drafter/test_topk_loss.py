@@ -1,0 +1,130 @@
+"""Against autograd through all logits, with the weights worked out slot by slot."""
+
+import pytest
+import torch
+from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
+
+from dflash_ddp.core import fp8
+from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.drafter.blocks import Blocks
+from dflash_ddp.drafter.head import Head, Slots, score_chunk
+from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.topk_loss import Teacher, TopKLoss, on_policy
+from dflash_ddp.drafter.totals import Totals
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def plain_loss(logits, teacher_logits, blocks, rescore=None):
+    total = 0
+    for block, valid in enumerate(blocks.valid.tolist()):
+        losses, chances, reached = [], [], [1.0]
+        for slot, (ours, theirs) in enumerate(zip(logits[block], teacher_logits[block], strict=True)):
+            p = (2 * theirs).masked_fill(theirs < theirs.topk(16).values[-1], -torch.inf).softmax(0)
+            scores, candidates = ours.topk(16)
+            loss = torch.nn.functional.kl_div(ours.log_softmax(0), p, reduction="sum")
+            if rescore:
+                scores = scores + rescore(block, slot, candidates)
+                loss = loss - p[candidates] @ scores.log_softmax(0)
+            losses.append(loss)
+            chances.append(
+                0.5 + 0.5 * torch.minimum(p[candidates], scores.softmax(0)).sum().item() if valid[slot] else 1
+            )
+            reached.append(reached[-1] * float(p[blocks.label[block, slot]] / p.max()))
+        runs = torch.tensor(chances).cumprod(0) * torch.tensor(valid)
+        total += sum(loss * runs[slot:].sum() * reached[slot] for slot, loss in enumerate(losses) if valid[slot])
+    return total
+
+
+def blocks_following(teacher_logits, places, valid):
+    """Most labels are the teacher's first choice, some its second, and some none of its top-k."""
+    ranked = teacher_logits[places].argsort(-1, descending=True)
+    rank = torch.tensor([0, 0, 0, 0, 1, 0, 0, 0, 40, 0, 0]).repeat(places.numel())[: places.numel()]
+    label = ranked.gather(-1, rank.view(*places.shape, 1))[..., 0]
+    return Blocks(places[:, 0], places[:, 0], label, label.roll(1, 1), places, valid)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflash2"])
+@pytest.mark.parametrize("logits", [{}, {"logit_scale": 1.7, "logit_cap": 4.0}])
+def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, logits, monkeypatch):
+    monkeypatch.setattr("dflash_ddp.drafter.topk_loss.chunk_blocks", lambda *_: 3)
+    learner = make_learner(make_spec(**KINDS[kind], **logits), loss="topk_kl")
+    vocabulary, selector = learner.vocabulary, learner.drafter.candidate_selector
+    states, hidden = torch.randn(30, 32), torch.randn(11, 3, 32, requires_grad=True)
+    places = torch.randint(27, (11, 1)) + torch.arange(3)
+    valid = torch.tensor([[1, 1, 1]] * 5 + [[1, 0, 0], [1, 1, 0]] + [[0, 0, 0]] * 4).bool()
+    blocks = blocks_following(vocabulary.logits(states), places, valid)
+
+    def rescore(block, slot, candidates):
+        asking = selector.predecessor_codebook[blocks.previous[block, slot]]
+        return selector.successor_codebook[candidates] @ (asking * selector.hidden_projection(hidden[block, slot]))
+
+    expected = plain_loss(vocabulary.logits(hidden), vocabulary.logits(states)[places], blocks, selector and rescore)
+    ours, *_ = TopKLoss(learner.drafter, learner.head, compiled=False)(hidden, blocks, states)
+    inputs = [hidden, *(selector.parameters() if selector else ())]
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(expected, inputs))
+
+
+def test_slots_after_a_token_that_the_target_would_not_choose_weigh_less_or_nothing():
+    teacher = Teacher(torch.tensor([5, 7]).expand(3, 4, 2), torch.tensor([0.8, 0.2]).log().expand(3, 4, 2))
+    label = torch.tensor([[5, 5, 5, 9], [5, 7, 7, 5], [5, 9, 5, 5]])
+    expected = torch.tensor([[1, 1, 1, 1], [1, 1, 1 / 4, 1 / 16], [1, 1, 0, 0]])
+    torch.testing.assert_close(on_policy(teacher, label), expected)
+
+
+def test_a_vocabulary_with_no_tail_and_a_row_with_no_answer_give_finite_gradients():
+    learner = make_learner(make_spec(**KINDS["dflash2"], candidates=101), loss="topk_kl")
+    learn(learner, make_row([(9, 0)], 40))
+    assert not any(each.any() for each in gradients(learner).values())
+    learn(learner, make_row([(9, 20)], 40))
+    assert all(each.isfinite().all() and each.any() for each in gradients(learner).values())
+
+
+@pytest.mark.gpu
+def test_compiled_in_bf16_it_equals_eager_float32():
+    spec = make_spec(**KINDS["dflash2"], hidden_size=64, vocab_size=112, candidates=112)
+    ours = make_learner(spec, 51, torch.bfloat16, "cuda", compiled=True, loss="topk_kl")
+    exact = make_learner(spec, 51, torch.float32, "cuda", loss="topk_kl")
+    for learner in (ours, exact):
+        learn(learner, make_row([(9, 60), (5, 40)], 123))
+    assert Totals.read(ours.totals).loss == pytest.approx(Totals.read(exact.totals).loss, rel=0.02)
+    for (name, gradient), expected in zip(gradients(ours).items(), gradients(exact).values(), strict=True):
+        assert (gradient - expected).norm() < 0.15 * expected.norm(), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("loss", ["kl", "topk_kl"])
+def test_in_fp8_the_heads_gradient_keeps_a_tail_that_is_spread_over_248k_tokens(loss, device):
+    """A tenth of the drafter's mass lies on tokens of about 4e-7 each. Only those have the head's last channel."""
+    torch.manual_seed(0)
+    size, on_gpu = 248_320, device == "cuda"
+    matrix = torch.randn(size, 32) * 0.1
+    matrix[:, 0], matrix[:, -1] = 0, 1
+    matrix[:16, 0], matrix[:16, -1] = 2, 0
+    hidden = (torch.randn(4, 4, 32) * 0.5).index_fill(2, torch.tensor(0), 6).index_fill(2, torch.tensor(31), 0)
+    matrix, hidden = (each.to(device, torch.bfloat16 if on_gpu else torch.float32) for each in (matrix, hidden))
+    vocabulary, states = Vocabulary(matrix, matrix), 3 * hidden.flatten(0, 1)
+    q = (hidden.float() @ matrix.float().T).softmax(-1)
+    assert 0.06 < q[..., 16:].sum(-1).mean() < 0.15 and q[..., 16:].max() < 2e-6
+
+    def last_channel(in_fp8):
+        head = Head(vocabulary, vocabulary, loss, hidden.new_ones(4), 1, in_fp8=in_fp8)
+        label, valid = (states @ matrix.T).argmax(-1).view(4, 4), torch.ones(4, 4, dtype=torch.bool, device=device)
+        if loss == "kl":
+            return score_chunk(head, Slots(hidden, label, valid, states.view_as(hidden)), None)[0].hidden_gradient[
+                ..., -1
+            ]
+        blocks, ours = (
+            Blocks(label, label, label, label, torch.arange(16).view(4, 4), valid),
+            hidden.clone().requires_grad_(),
+        )
+        blocks = Blocks(*(each.cpu() for each in vars(blocks).values()))
+        total, *_ = TopKLoss(Drafter(make_spec(vocab_size=size, block_size=5)), head, on_gpu)(ours, blocks, states)
+        return torch.autograd.grad(total, ours)[0][..., -1]
+
+    cast = fp8.cast(matrix)
+    ours, exact = last_channel((cast, cast.transposed())).float(), last_channel(None).float()
+    print(f"largest error of the tail's gradient: {(ours / exact - 1).abs().max():.2%}")
+    assert exact.min() > 0.01
+    torch.testing.assert_close(ours, exact, rtol=0.03, atol=0)
