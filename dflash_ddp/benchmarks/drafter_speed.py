@@ -71,9 +71,10 @@ def measure_drafter(settings: Settings, device: torch.device, shape: str, **choi
 
 
 def measure_auto(settings: Settings, device: torch.device, shape: str, precision: str) -> dict[str, Any]:
-    """A whole step of recipe=auto on one drafter rank. The optimizer's time counts, and its arithmetic does not."""
+    """A whole step of recipe=auto on one drafter rank. NorMuon's matmuls are always in 16 bits."""
     workload, settings, spec = WORKLOADS[shape].auto(settings, Gpu.of(device), precision)
-    limit, rows, row = matmul_tflops(precision, device), settings.train.rows_per_step, workload.row()
+    limits = {each: matmul_tflops(each, device) for each in sorted({"bf16", precision})}
+    rows, row = settings.train.rows_per_step, workload.row()
     rank = DrafterRank(settings, spec, row, device, drafter_buffers(settings.train, Split(8, 3)))
 
     def step() -> None:
@@ -83,11 +84,13 @@ def measure_auto(settings: Settings, device: torch.device, shape: str, precision
 
     step_ms = milliseconds(step, settings.bench.repeats)
     taught = len(rank.learner.draw_blocks(row, rank.random).teacher.unique())
+    model_ms = rows * workload.drafter_flops(spec, taught) / limits[precision] / 1e9
+    optimizer_ms = rank.optimizer.normuon.flops() / limits["bf16"] / 1e9
     return {
         "step_ms": step_ms,
-        "row_tflop": workload.drafter_flops(spec, taught) / 1e12,
-        "matmul_limit_tflops": limit,
-        "share_of_limit": rows * workload.drafter_flops(spec, taught) / step_ms["median"] / 1e9 / limit,
+        "matmul_limit_tflops": limits,
+        "share_of_limit": (model_ms + optimizer_ms) / step_ms["median"],
+        "share_without_optimizers_flops": model_ms / step_ms["median"],
         "peak_gib": peak_gib(),
         "profile": profile(rank.learn),
         "update_ms": 1e3 * seconds(rank.update),

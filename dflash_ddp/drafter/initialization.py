@@ -21,6 +21,7 @@ def start_from_target(
     """`feature_rms` has each column of the features. Returns how many of the target's matrices fitted the layers."""
     spec, head = drafter.spec, vocabulary.head
     cast(Tensor, drafter.feature_scale).copy_(1 / feature_rms[: spec.feature_size])
+    # The context starts as the sum of the taps, beside a random mix of half that size.
     by_tap = drafter.fc.weight.mul_(0.5).unflatten(1, (-1, spec.hidden_size))
     by_tap.diagonal(dim1=0, dim2=2).add_(STD * spec.hidden_size**0.5)
 
@@ -28,7 +29,7 @@ def start_from_target(
     covariance = torch.zeros(len(mean), len(mean), device=head.device)
     for rows in head.split(_CHUNK):
         covariance.addmm_((rows - mean).T, rows - mean, alpha=1 / len(head))
-    # Logits then start with a spread of 1, and the loss near that of a uniform guess.
+    # A random state then gives logits with a spread of 1.
     drafter.norm.weight.fill_(1 / (spec.as_drafted(vocabulary).logit_scale * covariance.trace().sqrt()))
     if selector := drafter.candidate_selector:
         variances, directions = torch.linalg.eigh(covariance)

@@ -84,19 +84,21 @@ class Learner:
         `features`, in `layout`, are only read. A row with a non-finite one is skipped and counted. Validation passes
         `backward=False`, and so runs the very graphs that training does.
         """
-        # The host waits here, for under a millisecond. Choosing on the GPU would copy the features.
-        if not torch.stack(features.aminmax()).isfinite().all():
+        finite, on_device = torch.stack(features.aminmax()).isfinite().all(), blocks.to(self.device)
+        hidden = self._hidden(row, on_device, features)
+        if not finite:  # The host waits here, with the layers queued, so the GPU hardly does.
+            self._stages.forget()
             Sums.viewing(self.totals).skipped_rows.add_(1)
             if backward:
                 for flat in self.gradients:
                     finished(flat)
             return
 
-        ends, sums, _ = self._forward(row, blocks, features)
+        ends, sums, _ = self._score(hidden, blocks, on_device, features)
         self.totals += sums.vector()
         if backward:
             torch.autograd.backward(list(ends), list(ends.values()))
-            del ends  # Its memory is free for the layers.
+            del ends, hidden  # Their memory is free for the layers.
             finished(self.gradients[0])
             for flat in self.gradients[1:]:
                 self._stages.backward_one()
@@ -105,20 +107,23 @@ class Learner:
 
     def accepted(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
         """[blocks]: how many drafts of each equal the labels, before the first that does not."""
-        correct = self._forward(row, blocks, features)[2]
+        on_device = blocks.to(self.device)
+        correct = self._score(self._hidden(row, on_device, features), blocks, on_device, features)[2]
         self._stages.forget()
         return correct.cumprod(1).sum(1)
 
-    def _forward(self, row: Row, on_host: Blocks, features: Tensor) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
+    def _hidden(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
+        position, anchor_token = to_device(row.position, self.device), blocks.previous[:, 0]
+        given = DrafterInput(features, position, anchor_token, blocks.anchor, blocks.start, self.spec.block_size)
+        return self.drafter(given, self.vocabulary, self._stages)
+
+    def _score(
+        self, hidden: Tensor, on_host: Blocks, blocks: Blocks, features: Tensor
+    ) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
         """The tensors where the backward pass starts, each with its gradient; the sums; and which drafts are right."""
-        blocks, position = on_host.to(self.device), to_device(row.position, self.device)
-        given = DrafterInput(
-            features, position, blocks.previous[:, 0], blocks.anchor, blocks.start, self.spec.block_size
-        )
-        hidden = self.drafter(given, self.vocabulary, self._stages)
         if self.train.loss == "topk_kl":
-            final_state = cast(Tensor, self.layout.final_state(features))
-            loss, weight, drafted = self._topk_loss(hidden, on_host, final_state)
+            teacher = self._topk_loss.teacher(on_host, cast(Tensor, self.layout.final_state(features)))
+            loss, weight, drafted = self._topk_loss(hidden, blocks, teacher, on_host.real)
             ends = {loss: torch.ones_like(loss)}
         else:
             ends, loss, weight, drafted = self._dense_loss(hidden, blocks, features, on_host.real)

@@ -73,6 +73,11 @@ class NorMuon:
             for weight, momentum, row_power in zip(stack.weights, stack.momentum, stack.row_power, strict=True)
         }
 
+    def flops(self) -> int:
+        """Of a step's matmuls: for each pair, two with the matrix and five among Gram matrices."""
+        sides = [sorted(weight.shape) for weight in self.state]
+        return sum(len(STEPS) * 2 * short**2 * (2 * long + 5 * short) for short, long in sides)
+
     @torch.no_grad()
     def step(self, lr: float) -> None:
         """Uses up the gradients."""

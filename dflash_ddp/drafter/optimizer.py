@@ -56,8 +56,8 @@ class Optimizer:
                 self._state[each] = {"step": each.new_zeros(())} | moments
         groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": vectors}]
         self.optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, weight_decay=0.0, fused=True)]
-        self._normuon = NorMuon(hidden if train.optimizer == "normuon" else {}, train.momentum, train.weight_decay)
-        self._state |= self._normuon.state
+        self.normuon = NorMuon(hidden if train.optimizer == "normuon" else {}, train.momentum, train.weight_decay)
+        self._state |= self.normuon.state
         if train.optimizer == "muon":
             self._state |= {each: {"momentum_buffer": torch.zeros_like(each)} for each in hidden.values()}
             shared: dict[str, Any] = {"weight_decay": train.weight_decay, "momentum": train.momentum}
@@ -77,7 +77,7 @@ class Optimizer:
                 group["lr"] = lr
             with self._arithmetic():
                 optimizer.step()
-        self._normuon.step(lr)
+        self.normuon.step(lr)
 
     def state(self) -> Mapping[str, Tensor]:
         """The live tensors, by names that do not depend on the split."""

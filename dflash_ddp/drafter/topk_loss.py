@@ -5,8 +5,10 @@ rows of the head, so FP8's rounding reaches nothing but the tail. The teacher is
 many blocks overlap there.
 """
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ from dflash_ddp.drafter.model import Drafter
 
 TEACHER_TOKENS = 16
 TEMPERATURE = 0.5  # of the teacher: a greedy draft counts only if it is the very first choice
+AFTER_REJECTION = 0.5  # the least share of its weight that a slot keeps, for each such token before it
 
 
 class Teacher(NamedTuple):
@@ -64,6 +67,21 @@ def _tail(head: Head, raw: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
     return (top + total.log())[:, 0], gradient.to(raw.dtype)
 
 
+class _Products(torch.autograd.Function):
+    """Of `hidden` with the head's rows for `tokens`. The backward pass is a written-out sum, not a slow reduction."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(head, tokens)
+        return (head[tokens].float() * hidden[..., None, :]).sum(-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        head, tokens = ctx.saved_tensors
+        terms = [gradient[..., k, None] * head[tokens[..., k]] for k in range(tokens.shape[-1])]
+        return sum(terms[1:], terms[0]).to(head.dtype), None, None
+
+
 def _loss(
     frozen: Vocabulary,
     selector: Selector | None,
@@ -76,15 +94,19 @@ def _loss(
 ) -> tuple[Tensor, Tensor, Tensor]:
     # Each slot's tail, as a function of `hidden` that has the right value and gradient here.
     tail = student.tail + ((hidden - hidden.detach()).float() * student.tail_gradient).sum(-1)
-    scores = frozen.logits_of(hidden, student.tokens)
-    log_q = frozen.logits_of(hidden, teacher.tokens) - torch.logaddexp(scores.logsumexp(-1), tail)[..., None]
+    raw = _Products.apply(hidden, frozen.head, torch.cat([student.tokens, teacher.tokens], -1))
+    logits = soft_cap(raw * frozen.logit_scale, frozen.logit_cap)
+    scores, taught = logits.split([student.tokens.shape[-1], teacher.tokens.shape[-1]], -1)
+    log_q = taught - torch.logaddexp(scores.logsumexp(-1), tail)[..., None]
     p = teacher.log_p.exp()
     loss = (p * (teacher.log_p - log_q)).sum(-1)
 
     p_of_candidates = ((student.tokens[..., None] == teacher.tokens[..., None, :]) * p[..., None, :]).sum(-1)
     if selector is not None:
         scores = scores + selector(hidden, *codes)
-        loss = loss - (p_of_candidates * scores.log_softmax(-1)).sum(-1)
+        # What no candidate holds counts as a blind guess. It has no gradient, but the loss then falls with skill.
+        missed = (1 - p_of_candidates.sum(-1)) * math.log(scores.shape[-1])
+        loss = loss - (p_of_candidates * scores.log_softmax(-1)).sum(-1) + missed
     overlap = torch.minimum(p_of_candidates, scores.detach().softmax(-1)).sum(-1)
     weight = dpace_weights(overlap, valid) * on_policy(teacher, label)
     return (loss * weight).sum(), weight.sum(), student.tokens.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
@@ -93,11 +115,11 @@ def _loss(
 def on_policy(teacher: Teacher, label: Tensor) -> Tensor:
     """[blocks, drafts]: 1 while the labels before a slot are the target's first choices, and less the less likely.
 
-    A served drafter is never asked what follows a token that the target rejects. The rejected slot itself still learns
-    the target's choice, so other people's answers teach up to each such token.
+    In other people's answers every slot still learns the target's choice. But a served drafter gains nothing from what
+    follows a token that the target rejects.
     """
     against_best = (teacher.log_p - teacher.log_p.amax(-1, keepdim=True)).exp()
-    followed = (against_best * (teacher.tokens == label[..., None])).sum(-1)
+    followed = (against_best * (teacher.tokens == label[..., None])).sum(-1).clamp_min(AFTER_REJECTION)
     return torch.cat([torch.ones_like(followed[:, :1]), followed[:, :-1]], 1).cumprod(1)
 
 
@@ -107,25 +129,30 @@ class TopKLoss:
         self._top_k, self._teacher = graph(_top_k, compiled), graph(_teacher, compiled)
         self._tail, self._loss = graph(_tail, compiled), graph(_loss, compiled)
 
-    def __call__(self, hidden: Tensor, blocks: Blocks, final_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted loss, the sum of the weights, and the token that each slot drafts. `blocks` is on the host."""
-        device, drafts = hidden.device, self.spec.drafts
-        size = drafts * chunk_blocks(len(hidden), drafts, self.spec.vocab_size, device)
-        places, place_of_slot = blocks.teacher.unique(return_inverse=True)
-        places, place_of_slot, blocks_there = (
-            to_device(places, device),
-            to_device(place_of_slot, device),
-            blocks.to(device),
+    def teacher(self, blocks: Blocks, final_state: Tensor) -> Teacher:
+        """For each slot. `blocks` is on the host."""
+        places, place_of_slot = (
+            to_device(each, final_state.device) for each in blocks.teacher.unique(return_inverse=True)
         )
+        found = _in_chunks(partial(self._teacher, self.head), final_state, places, self._chunk(blocks), len(places))
+        return Teacher(*(each[place_of_slot] for each in found))
 
-        taught = _in_chunks(lambda part: self._teacher(self.head, part), final_state, places, size, len(places))
-        teacher = Teacher(*(each[place_of_slot] for each in taught))
-        slots = torch.arange(max(1, blocks.real) * drafts, device=device)
-        found = _in_chunks(self._student, hidden.detach().flatten(0, 1), slots, size, len(hidden) * drafts)
-        student = Student(*(each.unflatten(0, (-1, drafts)) for each in found))
-        codes = self.selector.codes(blocks_there.previous, student.tokens) if self.selector else ()
-        label, valid = blocks_there.label, blocks_there.valid
-        return self._loss(self.head.student, self.selector, hidden, codes, student, teacher, label, valid)
+    def __call__(
+        self, hidden: Tensor, blocks: Blocks, teacher: Teacher, real_blocks: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted loss, the sum of the weights, and the token that each slot drafts."""
+        flat, slots = (
+            hidden.detach().flatten(0, 1),
+            torch.arange(max(1, real_blocks) * self.spec.drafts, device=hidden.device),
+        )
+        found = _in_chunks(self._student, flat, slots, self._chunk(blocks), len(flat))
+        student = Student(*(each.unflatten(0, blocks.valid.shape) for each in found))
+        codes = self.selector.codes(blocks.previous, student.tokens) if self.selector else ()
+        return self._loss(self.head.student, self.selector, hidden, codes, student, teacher, blocks.label, blocks.valid)
+
+    def _chunk(self, blocks: Blocks) -> int:
+        count, drafts = blocks.valid.shape
+        return drafts * chunk_blocks(count, drafts, self.spec.vocab_size, self.head.student.head.device)
 
     def _student(self, hidden: Tensor) -> Student:
         raw, tokens, last = self._top_k(self.head, hidden, min(self.spec.candidates, self.spec.vocab_size))

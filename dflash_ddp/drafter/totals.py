@@ -23,7 +23,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def of_row(cls, loss: Tensor, weight: Tensor, correct: Tensor, valid: Tensor) -> "Sums":
-        """`correct` and `valid` are [blocks, drafts]. Only valid slots may be correct."""
+        """`correct` and `valid` are [blocks, drafts]."""
+        correct = correct & valid
         return cls(
             loss=loss,
             weight=weight,

@@ -14,7 +14,7 @@ from dflash_ddp.training.compile_warmup import why_not_fp8
 
 METHOD = {
     "drafter.kind": "dflash2",
-    "drafter.block_size": 16,
+    "drafter.block_size": 8,
     "drafter.sliding_window": 2048,
     "drafter.full_layers": 0,
     "drafter.causal": False,
@@ -55,7 +55,7 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
     held = (2 * rows + 1) * row_tokens * (len(taps) + 1) * facts.hidden_size * 2
     choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
 
-    if gpu and not why_not_fp8(facts, gpu):
+    if gpu and not why_not_fp8(facts, gpu.capability):
         choose("train.precision", "fp8")
         if not why_not_fast(config, settings, torch.device("cuda")):
             choose("target.precision", "fp8")

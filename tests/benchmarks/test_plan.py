@@ -57,14 +57,13 @@ def test_the_benchmarks_have_the_real_shapes(shape, billions, teraflops):
 @pytest.mark.parametrize(
     ("capability", "overrides", "said"),
     [
-        ((8, 0), ["train.precision=fp8"], "train.precision=fp8 .* the A100 has no FP8"),
-        ((8, 0), ["target.precision=fp8", "compile.enabled=true"], "target.precision=fp8 .* the A100 has no FP8"),
+        ((8, 0), ["train.precision=fp8"], "train.precision=fp8 .* this GPU has no FP8"),
+        ((8, 0), ["target.precision=fp8", "compile.enabled=true"], "target.precision=fp8 .* this GPU has no FP8"),
         ((9, 0), ["target.precision=fp8", "target.fast=false"], "target.precision=fp8 .* target.fast=false"),
     ],
 )
 def test_fp8_is_refused_where_it_cannot_run(capability, overrides, said, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     settings = settings_from(*small, *overrides)
     with pytest.raises(UserError, match=said):
         check_precision(settings, planned_spec(settings), torch.device("cuda"))

@@ -117,7 +117,7 @@ def test_cfg_job_prints_what_would_run_and_that_can_be_run(monkeypatch, capsys):
     assert (shown["recipe"], shown["train"]["loss"], shown["output_dir"]) == ("qwen3_8b", "dspark", "runs/model")
     write("again.yaml", text)
     assert asdict(settings_from("-cd", "my", "-cn", "again")) == shown
-    assert yaml.safe_load(printed(monkeypatch, capsys, "-c", "job", "-p", "train"))["optimizer"] == "muon"
+    assert yaml.safe_load(printed(monkeypatch, capsys, "-c", "job", "-p", "train"))["optimizer"] == "normuon"
     assert not Path("runs").exists()
 
 

@@ -14,7 +14,7 @@ def assert_orthogonalizes(rows, columns, seed, size, device="cpu"):
         1 / torch.arange(1, len(right) + 1, device=device) ** 0.5
     )
     in_their_basis = left.T @ orthogonalized((left * values @ right)[None])[0].float() @ right.T
-    assert 0.6 < in_their_basis.diag().min() and torch.linalg.matrix_norm(in_their_basis, 2) < 1.42
+    assert in_their_basis.diag().min() > 0.6 and torch.linalg.matrix_norm(in_their_basis, 2) < 1.42
     assert (in_their_basis - in_their_basis.diag().diag()).norm() < 0.1 * in_their_basis.norm()
 
 

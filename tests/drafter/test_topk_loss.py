@@ -1,5 +1,8 @@
 """Against autograd through all logits, with the weights worked out slot by slot."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
 from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
@@ -25,12 +28,12 @@ def plain_loss(logits, teacher_logits, blocks, rescore=None):
             loss = torch.nn.functional.kl_div(ours.log_softmax(0), p, reduction="sum")
             if rescore:
                 scores = scores + rescore(block, slot, candidates)
-                loss = loss - p[candidates] @ scores.log_softmax(0)
+                loss = loss - p[candidates] @ scores.log_softmax(0) + (1 - p[candidates].sum()) * math.log(16)
             losses.append(loss)
             chances.append(
                 0.5 + 0.5 * torch.minimum(p[candidates], scores.softmax(0)).sum().item() if valid[slot] else 1
             )
-            reached.append(reached[-1] * float(p[blocks.label[block, slot]] / p.max()))
+            reached.append(reached[-1] * max(0.5, float(p[blocks.label[block, slot]] / p.max())))
         runs = torch.tensor(chances).cumprod(0) * torch.tensor(valid)
         total += sum(loss * runs[slot:].sum() * reached[slot] for slot, loss in enumerate(losses) if valid[slot])
     return total
@@ -60,16 +63,17 @@ def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, lo
         return selector.successor_codebook[candidates] @ (asking * selector.hidden_projection(hidden[block, slot]))
 
     expected = plain_loss(vocabulary.logits(hidden), vocabulary.logits(states)[places], blocks, selector and rescore)
-    ours, *_ = TopKLoss(learner.drafter, learner.head, compiled=False)(hidden, blocks, states)
+    topk = TopKLoss(learner.drafter, learner.head, compiled=False)
+    ours, *_ = topk(hidden, blocks, topk.teacher(blocks, states), blocks.real)
     inputs = [hidden, *(selector.parameters() if selector else ())]
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(expected, inputs))
 
 
-def test_slots_after_a_token_that_the_target_would_not_choose_weigh_less_or_nothing():
-    teacher = Teacher(torch.tensor([5, 7]).expand(3, 4, 2), torch.tensor([0.8, 0.2]).log().expand(3, 4, 2))
+def test_slots_after_a_token_that_the_target_would_not_choose_weigh_less():
+    teacher = Teacher(torch.tensor([5, 7]).expand(3, 4, 2), torch.tensor([0.6, 0.4]).log().expand(3, 4, 2))
     label = torch.tensor([[5, 5, 5, 9], [5, 7, 7, 5], [5, 9, 5, 5]])
-    expected = torch.tensor([[1, 1, 1, 1], [1, 1, 1 / 4, 1 / 16], [1, 1, 0, 0]])
+    expected = torch.tensor([[1, 1, 1, 1], [1, 1, 2 / 3, 4 / 9], [1, 1, 0.5, 0.5]])
     torch.testing.assert_close(on_policy(teacher, label), expected)
 
 
@@ -83,11 +87,14 @@ def test_a_vocabulary_with_no_tail_and_a_row_with_no_answer_give_finite_gradient
 
 @pytest.mark.gpu
 def test_compiled_in_bf16_it_equals_eager_float32():
-    spec = make_spec(**KINDS["dflash2"], hidden_size=64, vocab_size=112, candidates=112)
+    spec = make_spec(
+        **KINDS["dflash2"], hidden_size=64, vocab_size=16, mask_token_id=15
+    )  # Rounding cannot change the top 16.
     ours = make_learner(spec, 51, torch.bfloat16, "cuda", compiled=True, loss="topk_kl")
     exact = make_learner(spec, 51, torch.float32, "cuda", loss="topk_kl")
     for learner in (ours, exact):
-        learn(learner, make_row([(9, 60), (5, 40)], 123))
+        row = make_row([(9, 60), (5, 40)], 123)
+        learn(learner, replace(row, token_ids=row.token_ids % 16))
     assert Totals.read(ours.totals).loss == pytest.approx(Totals.read(exact.totals).loss, rel=0.02)
     for (name, gradient), expected in zip(gradients(ours).items(), gradients(exact).values(), strict=True):
         assert (gradient - expected).norm() < 0.15 * expected.norm(), name
@@ -120,7 +127,8 @@ def test_in_fp8_the_heads_gradient_keeps_a_tail_that_is_spread_over_248k_tokens(
             hidden.clone().requires_grad_(),
         )
         blocks = Blocks(*(each.cpu() for each in vars(blocks).values()))
-        total, *_ = TopKLoss(Drafter(make_spec(vocab_size=size, block_size=5)), head, on_gpu)(ours, blocks, states)
+        topk = TopKLoss(Drafter(make_spec(vocab_size=size, block_size=5)), head, on_gpu)
+        total, *_ = topk(ours, blocks.to(ours.device), topk.teacher(blocks, states), 4)
         return torch.autograd.grad(total, ours)[0][..., -1]
 
     cast = fp8.cast(matrix)

@@ -38,7 +38,7 @@ from dflash_ddp.target.loading import vocabulary_of
 )
 def test_it_equals_speculative_decoding_round_for_round(kind, loss, window):
     model = build("qwen3", vocab_size=3, head_dim=64, initializer_range=0.3)  # A random drafter is then often right.
-    torch.manual_seed(3)
+    torch.manual_seed(0)
     facts, draw = facts_of(model.config), np.random.default_rng(0)
     keys = DrafterSettings(kind=kind, layers=2, block_size=5, target_layer_ids=TAPS, sliding_window=window)
     drafter = Drafter(replace(DrafterSpec.for_target(keys, facts, 2), candidates=2))

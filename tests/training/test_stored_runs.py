@@ -2,6 +2,7 @@
 
 run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 and was exported there. losses.json is
 from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
+run_v3 is another run on that target, by recipe=auto, with losses of its own.
 """
 
 import json
@@ -44,10 +45,10 @@ def test_an_export_of_format_1_decodes_and_can_be_trained_further():
     [("checkpoints/step_2/state.json", lambda: train_here("run")), ("drafter/provenance.json", evaluate_export)],
 )
 def test_a_newer_format_is_refused_and_left_alone(name, opens):
-    Path("run", name).write_text('{"format_version": 3}')
+    Path("run", name).write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="newer dflash_ddp; upgrade"):
         opens()
-    assert Path("run", name).read_text() == '{"format_version": 3}'
+    assert Path("run", name).read_text() == '{"format_version": 99}'
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_a_run_of_format_1_keeps_its_corpus_when_the_reader_changes(with_its_cor
     unchanged = train_here(shutil.copytree("run", "unchanged"), "train.steps=5")
     change_the_reader(monkeypatch)
     crash_after(3, "run", "checkpoint.every=1", "target.name=./target/")
-    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 2
+    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 3
     assert_same_run(train_here("run"), unchanged, 5)
 
 
@@ -86,3 +87,15 @@ def test_a_checkpoint_of_format_2_resumes_whatever_the_reader_has_become(monkeyp
     train_here("second")
     assert "Resuming from step 2" in capsys.readouterr().out
     assert column("second", "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-4)
+
+
+def test_a_key_that_came_after_a_run_began_cannot_change_it():
+    with pytest.raises(UserError, match=r"train\.initialization=target would change the run"):
+        train_here("run", "train.initialization=target")
+
+
+def test_a_checkpoint_of_format_3_resumes_with_its_feature_scale_and_optimizer_state(capsys):
+    shutil.copytree(ROOT / "tests/fixtures/run_v3", "third")
+    train_here("third")
+    assert "Resuming from step 2" in capsys.readouterr().out
+    assert column("third", "loss") == pytest.approx(json.loads(Path("third/losses.json").read_text()), rel=1e-4)

@@ -1,0 +1,178 @@
+"""recipe=auto: what it chooses, and that the choices stay with the run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import Launched, assert_same_run, column, crash_after, settings_from, startup, the_error, train_here
+from omegaconf import OmegaConf
+from tiny import run
+from transformers import LlamaConfig, MistralConfig, Qwen3Config
+
+from dflash_ddp.config.keys import walk
+from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.target.checking import accept_fp8
+from dflash_ddp.training import auto
+from dflash_ddp.training.schedule import total_steps
+
+H100, A100, RTX_4090 = Gpu((9, 0), 79 * 2**30), Gpu((8, 0), 79 * 2**30), Gpu((8, 9), 23 * 2**30)
+QWEN3_8B = dict(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, vocab_size=151936)
+SMOLLM2 = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, vocab_size=49152)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    def values(*overrides, gpu=H100, config=None):
+        monkeypatch.setattr("dflash_ddp.core.devices.first_gpu", lambda: gpu)
+        (config or Qwen3Config(**QWEN3_8B)).save_pretrained("model")
+        return {name: value for name, value, _ in walk(settings_from("recipe=auto", "target.name=model", *overrides))}
+
+    return values
+
+
+@pytest.mark.parametrize(
+    ("gpu", "overrides", "expected"),
+    [
+        (H100, [], ("fp8", "fp8", 2, 2048)),
+        (A100, [], ("bf16", "bf16", 2, 2048)),
+        (RTX_4090, [], ("fp8", "fp8", 1, 1024)),
+        (None, [], ("bf16", "bf16", 1, 256)),
+        (H100, ["device=cpu"], ("bf16", "bf16", 1, 256)),
+        (H100, ["target.gpus=2"], ("bf16", "fp8", 2, 2048)),
+        (H100, ["target.precision=bf16", "drafter.block_size=16"], ("bf16", "fp8", 2, 1024)),
+        (H100, ["data.max_length=32768"], ("fp8", "fp8", 1, 2048)),
+    ],
+)
+def test_precision_replay_and_anchors_follow_the_gpu_and_the_users_keys(chosen, gpu, overrides, expected):
+    got = chosen(*overrides, gpu=gpu)
+    assert (
+        got["target.precision"],
+        got["train.precision"],
+        got["train.replay"],
+        got["train.anchors_per_row"],
+    ) == expected
+
+
+def test_fp8_is_left_off_where_the_target_does_not_allow_it(chosen):
+    slow, odd = chosen(config=MistralConfig()), chosen(config=Qwen3Config(**QWEN3_8B | {"vocab_size": 151937}))
+    assert (slow["target.precision"], slow["train.precision"]) == ("bf16", "fp8")
+    assert (odd["target.precision"], odd["train.precision"]) == ("bf16", "bf16")
+
+
+def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
+    small = LlamaConfig(**SMOLLM2)
+    assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6e-3
+    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.2e-2
+    assert chosen()["train.lr"] == 2.1e-3
+    assert chosen("train.lr=1e-4")["train.lr"] == 1e-4
+
+
+def test_the_split_changes_nothing_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
+    alone, on_cpu = chosen(), chosen(gpu=None)
+    monkeypatch.setenv("WORLD_SIZE", "64")
+    assert chosen("topology.drafters=7") == alone | {"topology.drafters": 7}
+    assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
+
+
+def test_one_length_given_brings_the_other_with_it(chosen):
+    assert chosen("data.max_length=20000")["data.row_tokens"] == 20000
+    assert chosen("data.row_tokens=1000")["data.max_length"] == 1000
+
+
+@pytest.mark.parametrize("layers", [2, 3, 6, 30, 64, 126])
+def test_its_taps_are_ones_that_engines_can_serve(layers):
+    taps = auto.deep_taps(layers)
+    assert taps == sorted(set(taps)) and (taps[0], taps[-1]) == (0, layers - 2) and len(taps) <= 10
+
+
+def test_dspark_keeps_its_own_loss(chosen):
+    assert chosen("drafter.kind=dspark")["train.loss"] == "dspark"
+    with pytest.raises(UserError, match=r"set train\.loss=dspark"):
+        chosen("drafter.kind=dspark", "train.loss=topk_kl")
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(60, 60), (2400, 2400), (3000, 2000), (60_000, 20_000)])
+def test_small_data_is_repeated_for_at_most_six_passes_unless_the_epochs_are_given(chosen, rows, steps):
+    def train(values):
+        return TrainSettings(**{name[6:]: value for name, value in values.items() if name.startswith("train.")})
+
+    assert total_steps(train(chosen()), rows) == steps
+    assert total_steps(train(chosen("train.epochs=1")), rows) == rows // 3
+
+
+def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_theirs(chosen):
+    Path("my/recipe").mkdir(parents=True)
+    Path("my/recipe/own.yaml").write_text("# @package _global_\ndefaults: [auto, _self_]\ntrain: {replay: 3}")
+    assert chosen("-cd", "my", "recipe=own") == chosen("train.replay=3") | {"recipe": "own"}
+    Path("my/recipe/auto.yaml").write_text("# @package _global_\ntrain: {replay: 3}")
+    assert chosen("-cd", "my")["train.loss"] == "ce"
+
+
+def test_only_the_run_with_no_target_data_or_recipe_takes_the_method_unasked(chosen):
+    demo = {name: value for name, value, _ in walk(settings_from())}
+    method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
+    derived = chosen(config=LlamaConfig(**SMOLLM2))
+    assert all(demo[name] == derived[name] for name in (*method, "drafter.kind", "drafter.target_layer_ids"))
+    for earlier in (settings_from("data.path=mine.jsonl"), settings_from("recipe=smollm2")):
+        assert (earlier.recipe, earlier.train.loss, earlier.train.optimizer) == ("smollm2", "kl", "muon")
+    assert settings_from("target.name=model").train.loss == "kl"
+
+
+def test_a_run_keeps_its_choices_when_a_later_release_would_make_others(tiny_target, tiny_chats, monkeypatch, capsys):
+    keys = "recipe=auto", f"target.name={tiny_target}", f"data.path={tiny_chats}", "device=cpu", "compile.enabled=false"
+    keys += "data.row_tokens=128", "drafter.layers=1", "train.steps=4", "train.rows_per_step=1", "evaluate.prompts=0"
+    unbroken = train_here("unbroken", *keys)
+    crash_after(3, "run", *keys, "checkpoint.every=2")
+    monkeypatch.setattr(auto, "RATE", 1.0)
+    monkeypatch.setitem(auto.METHOD, "drafter.block_size", 3)
+    assert_same_run(train_here("run", *keys), unbroken, 4)
+    assert OmegaConf.load("run/config.yaml").drafter.block_size == 8
+    assert "recipe=auto has" not in capsys.readouterr().out
+
+
+def test_other_recipes_point_to_it_once(small, capsys):
+    train_here("run", *small, "train.steps=1")
+    train_here("run", "train.steps=2")
+    assert capsys.readouterr().out.count("recipe=auto has") == 1
+
+
+def test_it_takes_the_architecture_and_the_weights_of_drafter_init(small, unbroken):
+    keys = [key for key in small if not key.startswith(("drafter.", "train.l", "train.o"))]
+    seed = shutil.copytree(unbroken / "drafter", "seed")
+    folder = train_here("run", "recipe=auto", *keys, f"drafter.init={seed}", "train.steps=1", "train.lr=1e-12")
+    assert json.loads((folder / "drafter/config.json").read_text()) == json.loads(Path("seed/config.json").read_text())
+    assert (folder / "drafter/model.safetensors").read_bytes() == Path("seed/model.safetensors").read_bytes()
+
+
+def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys(chosen):
+    limit = chosen()["target.fp8_tolerance"]
+    assert "up to 14.7%" in accept_fp8(0.147, limit) and "up to 79.0%" in accept_fp8(0.79, None)
+    with pytest.raises(UserError, match=r"51\.0%.* target\.fp8_tolerance=0\.3\. Set target\.precision=bf16"):
+        accept_fp8(0.51, limit)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_warmup_reaches_the_choices_of_a_run_that_learns_in_fp8_on_any_split(tiny_target, tiny_chats):
+    keys = (
+        "recipe=auto",
+        f"target.name={tiny_target}",
+        "data.row_tokens=128",
+        "drafter.layers=2",
+        "compile.cache_dir=cache",
+    )
+    run("warmup", *keys)
+    keys += f"data.path={tiny_chats}", "train.steps=24", "evaluate.prompts=2", "distributed.share_gpu=true"
+    stopped = Launched(Path("stopped").resolve(), *keys, "target.fp8_tolerance=0.01", ranks=1).finish(fails=True)
+    assert "Set target.precision=bf16" in the_error(stopped)
+    folder = Path("run").resolve()
+    output = Launched(folder, *keys, "target.fp8_tolerance=0.6", "topology.drafters=2", ranks=3).finish()
+    assert output.count(" in fp8, ") == 2 and [rank["cache_misses"] for rank in startup(folder)] == [0] * 3
+    assert column(folder, "recompiles") == [0] * 24 and column(folder, "loss")[-1] < 0.8 * column(folder, "loss")[0]
