@@ -4,7 +4,7 @@ They read no sys.argv, install no signal handler and never exit the process: a m
 
     from dflash_ddp import api
 
-    settings = api.load_settings("target.name=./my-model", "data.path=answers.jsonl", "output_dir=runs/mine")
+    settings = api.load_settings("recipe=auto", "target.name=./my-model", "data.path=answers.jsonl")
     print(api.train(settings).drafter)
 """
 

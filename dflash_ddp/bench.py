@@ -1,7 +1,8 @@
-"""Run the documented benchmarks, on random weights. All but `preparation` need a GPU, and most an 80 GB one.
+"""Run the documented benchmarks. All but `preparation` and `acceptance` need a GPU, and most an 80 GB one.
 
 python -m dflash_ddp.bench
 python -m dflash_ddp.bench 'bench.only=[drafter_27b,saving]'
+python -m dflash_ddp.bench 'bench.only=[acceptance]' output_dir=runs/mine data.path=unseen-answers.jsonl
 """
 
 from dflash_ddp.cli.arguments import Reads

@@ -1,6 +1,6 @@
 """Fill the compile cache ahead of a run, for any split. It needs the target's config.json, and no weights or data.
 
-python -m dflash_ddp.warmup recipe=qwen3_6_27b
+python -m dflash_ddp.warmup recipe=auto target.name=Qwen/Qwen3-8B
 python -m dflash_ddp.warmup recipe=qwen3_8b compile.cache_dir=/scratch/compiled
 """
 
@@ -9,7 +9,7 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
 KEYS = ("recipe", "device", "target", "data.row_tokens", "drafter", "compile")
-KEYS_OF_TRAINING = ("train.anchors_per_row", "train.loss", "train.precision")
+KEYS_OF_TRAINING = ("train.anchors_per_row", "train.loss", "train.precision", "train.initialization")
 
 
 def main(settings: Settings) -> None:

@@ -11,4 +11,4 @@ train:
   weight_decay: 0.1
   schedule: linear
   initialization: target
-  lr: 2.0e-3
+  lr: 3.7e-3

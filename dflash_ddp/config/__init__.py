@@ -32,7 +32,7 @@ from dflash_ddp.core.run_dir import RunDir
 
 @dataclass
 class Settings:
-    recipe: str = key("smollm2", "A file in conf/recipe. Unset: the one nearest to the target in size.")
+    recipe: str = key("smollm2", "auto, or another file in conf/recipe. Unset: the nearest in size.")
     output_dir: str | None = key(None, "Where the run's files go. Unset: runs/ and the target's name.")
     seed: int = key(0, "Decides initial weights, row order, anchors and sampling.", least=0, most=2**32 - 1, fixed=True)
     device: str = key("auto", "auto is the GPU on a machine that has one.", among=("auto", "cuda", "cpu"))

@@ -40,7 +40,7 @@ class TrainSettings:
     rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
     anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
     lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
-    schedule: str = key("cosine", "wsd holds the peak until the decay.", among=SCHEDULES, fixed=True)
+    schedule: str = key("cosine", "How the rate falls; wsd first holds its peak.", among=SCHEDULES, fixed=True)
     decay_share: float = key(0.2, "With wsd, the share of the steps in which the rate falls.", above=0, most=1)
     warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
     weight_decay: float = key(0.0, "Weight decay on matrices.", least=0, fixed=True)

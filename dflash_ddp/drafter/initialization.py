@@ -13,11 +13,12 @@ from dflash_ddp.drafter.projection import STD, Projection
 CODE_STD = 0.3  # of the selector's tables
 _CHUNK = 8192  # rows of the head in float32 at a time
 
+# From a target layer's index, and shapes by name, to those of its matrices that fit.
+ReadLayer = Callable[[int, Mapping[str, torch.Size]], Mapping[str, Tensor]]
+
 
 @torch.no_grad()
-def start_from_target(
-    drafter: Drafter, vocabulary: Vocabulary, feature_rms: Tensor, read_layer: Callable[[int], Mapping[str, Tensor]]
-) -> int:
+def start_from_target(drafter: Drafter, vocabulary: Vocabulary, feature_rms: Tensor, read_layer: ReadLayer) -> int:
     """`feature_rms` has each column of the features. Returns how many of the target's matrices fitted the layers."""
     spec, head = drafter.spec, vocabulary.head
     cast(Tensor, drafter.feature_scale).copy_(1 / feature_rms[: spec.feature_size])
@@ -32,21 +33,28 @@ def start_from_target(
     # A random state then gives logits with a spread of 1.
     drafter.norm.weight.fill_(1 / (spec.as_drafted(vocabulary).logit_scale * covariance.trace().sqrt()))
     if selector := drafter.candidate_selector:
-        variances, directions = torch.linalg.eigh(covariance)
-        leading = -1 - torch.arange(spec.rank, device=head.device) % len(mean)
-        whitening = directions[:, leading] * CODE_STD / variances[leading].clamp_min(1e-6 * variances[-1]).sqrt()
-        codes = torch.cat([(rows - mean) @ whitening for rows in head.split(_CHUNK)])
+        codes = CODE_STD * _principal_components(head, mean, covariance, spec.rank)
         selector.predecessor_codebook.copy_(codes)
         selector.successor_codebook.copy_(codes)
         selector.hidden_projection.weight.zero_()
+    return _copy_layers(drafter, read_layer)
 
+
+def _principal_components(head: Tensor, mean: Tensor, covariance: Tensor, count: int) -> Tensor:
+    """[vocabulary, count], each of unit variance. A head that has too few repeats them."""
+    variances, directions = torch.linalg.eigh(covariance)
+    leading = -1 - torch.arange(count, device=head.device) % len(mean)
+    whitening = directions[:, leading] / variances[leading].clamp_min(1e-6 * variances[-1]).sqrt()
+    return torch.cat([(rows - mean) @ whitening for rows in head.split(_CHUNK)])
+
+
+def _copy_layers(drafter: Drafter, read_layer: ReadLayer) -> int:
+    """From evenly spaced depths that end at the last layer, and at the size of a new matrix."""
     copied = 0
     for number, layer in enumerate(drafter.layers, 1):
-        theirs = read_layer(max(0, round(number * spec.target_layers / len(drafter.layers)) - 1))
-        for name, module in layer.named_modules():
-            matrix = theirs.get(f"{name}.weight")
-            if isinstance(module, Projection) and matrix is not None and matrix.shape == module.weight.shape:
-                module.weight.copy_(matrix)
-                module.weight.mul_(STD / module.weight.std())
-                copied += 1
+        depth = max(0, round(number * drafter.spec.target_layers / len(drafter.layers)) - 1)
+        ours = {f"{name}.weight": each.weight for name, each in layer.named_modules() if isinstance(each, Projection)}
+        for name, matrix in read_layer(depth, {name: weight.shape for name, weight in ours.items()}).items():
+            ours[name].copy_(matrix).mul_(STD / ours[name].std().clamp_min(1e-12))
+            copied += 1
     return copied

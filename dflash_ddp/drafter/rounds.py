@@ -4,6 +4,8 @@ Greedy speculative decoding gives the target's own answer, whatever is drafted. 
 where in that answer it starts, and all starts can be drafted side by side.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from dflash_ddp.core.row import Row
@@ -11,11 +13,14 @@ from dflash_ddp.drafter.blocks import eligible_anchors, place_blocks
 from dflash_ddp.drafter.learner import Learner
 
 
-def decoded_rounds(learner: Learner, row: Row, features: Tensor) -> list[int]:
+def decoded_rounds(
+    learner: Learner, row: Row, features: Tensor, before_pass: Callable[[], None] = lambda: None
+) -> list[int]:
     """The tokens that each round gains, answer after answer. The answers must be the target's greedy ones."""
     anchors, count = eligible_anchors(row), learner.train.anchors_per_row
     accepted: dict[int, int] = {}
     for part in anchors.split(count) if len(anchors) else ():
+        before_pass()
         drafts = learner.accepted(row, place_blocks(row, part, count, learner.spec), features)
         accepted |= zip(part.tolist(), drafts[: len(part)].tolist(), strict=True)
 

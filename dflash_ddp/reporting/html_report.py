@@ -20,6 +20,7 @@ from dflash_ddp.reporting.metrics import read_metrics
 CURVES = {
     "Loss": {"loss": "training", "validation_loss": "held out"},
     "Estimated acceptance length": {"acceptance": "training", "validation_acceptance": "held out"},
+    "Acceptance length on held-out answers": {"validation_acceptance_length": ""},
     "Throughput, tokens/s": {"tokens_per_second": ""},
     "Share of the time spent waiting": {"drafter_wait": "drafters", "target_wait": "targets"},
     "Learning rate": {"lr": ""},

@@ -109,9 +109,13 @@ def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
 
 def feature_rms(readings: Sequence[Reading]) -> Tensor:
     """[taps * hidden]: each channel's usual size. All tokens count alike, though the first is often huge."""
-    features = torch.cat([reading.features for reading in readings]).float()
-    sizes = features.square().mean(-1, keepdim=True).sqrt().clamp_min(1e-12)
-    return ((features / sizes).square().mean(0).sqrt().clamp_min(0.1) * sizes.median(0).values).flatten()
+    sizes, shares = [], []
+    for reading in readings:
+        squares = reading.features.float().square()
+        sizes.append(squares.mean(-1, keepdim=True).clamp_min(1e-24))
+        shares.append((squares / sizes[-1]).sum(0))
+    share = torch.stack(shares).sum(0) / sum(map(len, sizes))
+    return (share.clamp_min(0.01) * torch.cat(sizes).median(0).values).sqrt().flatten()
 
 
 @torch.no_grad()

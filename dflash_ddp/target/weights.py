@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,16 +75,16 @@ def read_vocabulary(target: TargetSettings, facts: TargetFacts) -> Vocabulary:
     return Vocabulary(embedding, head, facts.embedding_scale, facts.logit_scale, facts.logit_cap)
 
 
-def read_layer(target: TargetSettings, index: int) -> dict[str, Tensor]:
-    """The matrices of one layer of the text model, on the host, by their names within the layer."""
-    matrices: dict[str, Tensor] = {}
+def read_layer(target: TargetSettings, index: int, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    """Those of a layer's tensors that have these names within the layer, and these shapes. They stay on the host."""
+    found: dict[str, Tensor] = {}
     for file in weight_files(target):
         stored = map_tensors(target, file)
         for name, tensor in stored.items():
-            model, found, within = name.partition(f"layers.{index}.")
-            if found and name.endswith(".weight") and tensor.ndim == 2 and not re.search("vis|audio|mtp", model):
-                matrices[within] = _dequantized(tensor, stored.get(f"{name}_scale_inv"))
-    return matrices
+            model, _, within = name.partition(f"layers.{index}.")
+            if tensor.shape == shapes.get(within) and not re.search("vis|audio|mtp", model):  # Those have layers too.
+                found[within] = _dequantized(tensor, stored.get(f"{name}_scale_inv"))
+    return found
 
 
 def _dequantized(weight: Tensor, scales: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """recipe=auto: the best known settings for a target and a kind of GPU. docs/recipes.md gives the evidence."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
+from dflash_ddp.distributed.topology import Split
+from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.training.compile_warmup import why_not_fp8
 
@@ -29,7 +32,7 @@ METHOD = {
     "target.fp8_tolerance": 0.3,
 }
 TAPS, ROW_TOKENS = 10, 8192
-RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # the best rate, and where it was found
+RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # near the best rate, and where that was found
 REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
 
 
@@ -46,13 +49,12 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
     # Rows do not follow the GPU, so a corpus that was prepared on another machine fits.
     longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
     row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest))
-    slots = 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384
-    anchors = choose(
-        "train.anchors_per_row", max(1, min(slots, 2 * row_tokens) // max(1, chosen["drafter.block_size"]))
-    )
+    slots = min(2 * row_tokens, 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384)
+    anchors = choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
     rows = settings.train.rows_per_step
     choose("train.lr", learning_rate_for(facts, rows * anchors))
-    held = (2 * rows + 1) * row_tokens * (len(taps) + 1) * facts.hidden_size * 2
+    row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
+    held = row_bytes * drafter_buffers(replace(settings.train, replay=2), Split(1, 1))
     choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
 
     if gpu and not why_not_fp8(facts, gpu.capability):
@@ -68,6 +70,6 @@ def deep_taps(layers: int) -> list[int]:
 
 
 def learning_rate_for(facts: TargetFacts, anchors_per_step: int) -> float:
-    """It falls with the width, and rises with the root of the batch."""
-    rate = RATE * AT_WIDTH / max(AT_WIDTH, facts.hidden_size) * (anchors_per_step / AT_ANCHORS) ** 0.5
+    """It falls with the width, and rises slowly with the batch."""
+    rate = RATE * AT_WIDTH / max(AT_WIDTH, facts.hidden_size) * (anchors_per_step / AT_ANCHORS) ** 0.25
     return float(f"{rate:.2g}")

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.distributed.job import Job
@@ -86,10 +88,8 @@ class DrafterLoop:
             learner.accumulate(
                 row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward
             )
-            if batch.held_out and self.greedy_held_out and features.isfinite().all():
-                rounds, counted = decoded_rounds(learner, row, features), Sums.viewing(learner.totals)
-                counted.decoded_tokens.add_(sum(rounds))
-                counted.rounds.add_(len(rounds))
+            if batch.held_out and self.greedy_held_out:
+                self._count_rounds(batch, features)
             tokens += 0 if batch.replayed_in else row.tokens
         if backward and not mine:
             for gradient in learner.gradients:
@@ -103,6 +103,14 @@ class DrafterLoop:
         self.sync.wait()
         totals, counts = sums.cpu().split([len(learner.totals), len(own)])
         return Totals.read(totals), Counts(*counts.tolist())
+
+    def _count_rounds(self, batch: MicroBatch, features: Tensor) -> None:
+        if torch.stack(features.aminmax()).isfinite().all():
+            still_working = partial(self.job.watchdog.enter, f"validating on row {batch.place}", "busy")
+            rounds = decoded_rounds(self.learner, self.row_of(batch), features, still_working)
+            counted = Sums.viewing(self.learner.totals)
+            counted.decoded_tokens.add_(sum(rounds))
+            counted.rounds.add_(len(rounds))
 
     def _mine(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         return [batch for batch in batches if self.routing.receiver(batch) == self.job.rank]

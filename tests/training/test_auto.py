@@ -70,8 +70,8 @@ def test_fp8_is_left_off_where_the_target_does_not_allow_it(chosen):
 def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
     small = LlamaConfig(**SMOLLM2)
     assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6e-3
-    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.2e-2
-    assert chosen()["train.lr"] == 2.1e-3
+    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 8.5e-3
+    assert chosen()["train.lr"] == 1.3e-3
     assert chosen("train.lr=1e-4")["train.lr"] == 1e-4
 
 
@@ -119,8 +119,10 @@ def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_th
 def test_only_the_run_with_no_target_data_or_recipe_takes_the_method_unasked(chosen):
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
-    derived = chosen(config=LlamaConfig(**SMOLLM2))
-    assert all(demo[name] == derived[name] for name in (*method, "drafter.kind", "drafter.target_layer_ids"))
+    derived = chosen("train.rows_per_step=3", "train.anchors_per_row=96", config=LlamaConfig(**SMOLLM2))
+    assert all(
+        demo[name] == derived[name] for name in (*method, "train.lr", "drafter.kind", "drafter.target_layer_ids")
+    )
     for earlier in (settings_from("data.path=mine.jsonl"), settings_from("recipe=smollm2")):
         assert (earlier.recipe, earlier.train.loss, earlier.train.optimizer) == ("smollm2", "kl", "muon")
     assert settings_from("target.name=model").train.loss == "kl"
