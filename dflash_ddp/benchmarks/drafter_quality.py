@@ -17,7 +17,10 @@ from dflash_ddp.target.capture import checked_target
 from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, are_greedy
 from dflash_ddp.target.loading import load_model
 
+ANCHORS = 128  # in a pass, at most: uncompiled attention is dense
 
+
+@torch.no_grad()
 def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, Any]:
     """Of drafter.path on all of data.path. Nothing is compiled or in FP8, so it judges all drafters alike."""
     facts = load_facts(settings.target)
@@ -34,7 +37,7 @@ def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, An
             )
         layout = drafter.spec.feature_layout("ce", model.dtype)
         target, vocabulary = checked_target(model, facts, layout.layers, corpus.conversations(SAMPLES))
-        train = replace(Settings().train, anchors_per_row=min(512, settings.train.anchors_per_row))
+        train = replace(Settings().train, anchors_per_row=min(ANCHORS, settings.train.anchors_per_row))
         learner, features = (
             Learner(drafter, vocabulary, train, compiled=False),
             layout.buffer(corpus.row_tokens, device),

@@ -131,9 +131,8 @@ class TopKLoss:
 
     def teacher(self, blocks: Blocks, final_state: Tensor) -> Teacher:
         """For each slot. `blocks` is on the host."""
-        places, place_of_slot = (
-            to_device(each, final_state.device) for each in blocks.teacher.unique(return_inverse=True)
-        )
+        distinct = blocks.teacher.unique(return_inverse=True)
+        places, place_of_slot = (to_device(each, final_state.device) for each in distinct)
         found = _in_chunks(partial(self._teacher, self.head), final_state, places, self._chunk(blocks), len(places))
         return Teacher(*(each[place_of_slot] for each in found))
 
@@ -141,10 +140,8 @@ class TopKLoss:
         self, hidden: Tensor, blocks: Blocks, teacher: Teacher, real_blocks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted loss, the sum of the weights, and the token that each slot drafts."""
-        flat, slots = (
-            hidden.detach().flatten(0, 1),
-            torch.arange(max(1, real_blocks) * self.spec.drafts, device=hidden.device),
-        )
+        flat = hidden.detach().flatten(0, 1)
+        slots = torch.arange(max(1, real_blocks) * self.spec.drafts, device=hidden.device)
         found = _in_chunks(self._student, flat, slots, self._chunk(blocks), len(flat))
         student = Student(*(each.unflatten(0, blocks.valid.shape) for each in found))
         codes = self.selector.codes(blocks.previous, student.tokens) if self.selector else ()

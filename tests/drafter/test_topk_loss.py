@@ -109,26 +109,24 @@ def test_in_fp8_the_heads_gradient_keeps_a_tail_that_is_spread_over_248k_tokens(
     matrix = torch.randn(size, 32) * 0.1
     matrix[:, 0], matrix[:, -1] = 0, 1
     matrix[:16, 0], matrix[:16, -1] = 2, 0
-    hidden = (torch.randn(4, 4, 32) * 0.5).index_fill(2, torch.tensor(0), 6).index_fill(2, torch.tensor(31), 0)
+    hidden = torch.randn(4 if on_gpu else 1, 4, 32) * 0.5  # A CPU emulates FP8 slowly.
+    hidden[..., 0], hidden[..., -1] = 6, 0
     matrix, hidden = (each.to(device, torch.bfloat16 if on_gpu else torch.float32) for each in (matrix, hidden))
     vocabulary, states = Vocabulary(matrix, matrix), 3 * hidden.flatten(0, 1)
     q = (hidden.float() @ matrix.float().T).softmax(-1)
     assert 0.06 < q[..., 16:].sum(-1).mean() < 0.15 and q[..., 16:].max() < 2e-6
 
+    label = (states @ matrix.T).argmax(-1).view(-1, 4).cpu()
+    on_host = Blocks(label, label, label, label, torch.arange(len(states)).view(-1, 4), label >= 0)
+    blocks = on_host.to(hidden.device)
+
     def last_channel(in_fp8):
-        head = Head(vocabulary, vocabulary, loss, hidden.new_ones(4), 1, in_fp8=in_fp8)
-        label, valid = (states @ matrix.T).argmax(-1).view(4, 4), torch.ones(4, 4, dtype=torch.bool, device=device)
+        head, ours = Head(vocabulary, vocabulary, loss, hidden.new_ones(4), 1, in_fp8=in_fp8), hidden.clone()
         if loss == "kl":
-            return score_chunk(head, Slots(hidden, label, valid, states.view_as(hidden)), None)[0].hidden_gradient[
-                ..., -1
-            ]
-        blocks, ours = (
-            Blocks(label, label, label, label, torch.arange(16).view(4, 4), valid),
-            hidden.clone().requires_grad_(),
-        )
-        blocks = Blocks(*(each.cpu() for each in vars(blocks).values()))
+            scores, _ = score_chunk(head, Slots(ours, blocks.label, blocks.valid, states.view_as(ours)), None)
+            return scores.hidden_gradient[..., -1]
         topk = TopKLoss(Drafter(make_spec(vocab_size=size, block_size=5)), head, on_gpu)
-        total, *_ = topk(ours, blocks.to(ours.device), topk.teacher(blocks, states), 4)
+        total, *_ = topk(ours.requires_grad_(), blocks, topk.teacher(on_host, states), len(ours))
         return torch.autograd.grad(total, ours)[0][..., -1]
 
     cast = fp8.cast(matrix)

@@ -11,6 +11,7 @@ from harness import (
     column,
     recorded,
     startup,
+    the_error,
     train_here,
     until,
 )
@@ -93,3 +94,17 @@ def test_on_a_gpu_no_rank_misses_after_warmup_and_a_damaged_triton_file_is_found
     assert [rank["cache_misses"] for rank in startup(tmp_path / "warm")] == [0] * 8
     next((tmp_path / "cache").glob("*/triton/*/*.json")).write_text("")
     assert "set aside" in Launched(tmp_path / "rebuilt", *gpu, ranks=1).finish()
+
+
+@pytest.mark.gpu
+def test_warmup_reaches_the_choices_of_an_auto_run_which_learns_in_fp8_on_any_split(tiny_target, tiny_chats, tmp_path):
+    keys = "recipe=auto", f"target.name={tiny_target}", "data.row_tokens=128", "drafter.layers=2"
+    keys += (f"compile.cache_dir={tmp_path / 'cache'}",)
+    run("warmup", *keys)
+    keys += f"data.path={tiny_chats}", "train.steps=24", "evaluate.prompts=2", "distributed.share_gpu=true"
+    stopped = Launched(tmp_path / "stopped", *keys, "target.fp8_tolerance=0.01", ranks=1).finish(fails=True)
+    assert "Set target.precision=bf16" in the_error(stopped)
+    folder = tmp_path / "run"
+    output = Launched(folder, *keys, "target.fp8_tolerance=0.6", "topology.drafters=2", ranks=3).finish()
+    assert output.count(" in fp8, ") == 2 and [rank["cache_misses"] for rank in startup(folder)] == [0] * 3
+    assert column(folder, "recompiles") == [0] * 24 and column(folder, "loss")[-1] < 0.8 * column(folder, "loss")[0]

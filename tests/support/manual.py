@@ -2,8 +2,10 @@
 
 import re
 import shlex
+from unittest import mock
 
 from tiny import ROOT
+from transformers import Qwen3Config
 
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
@@ -20,6 +22,7 @@ def check_commands(text):
         assert command in (*COMMANDS, "NAME") if command else (ROOT / script).exists()
         if command != "NAME" and " -sc " not in rest:
             words = shlex.split(rest.partition("&&")[0], comments=True)
-            # Naming another target would send for its config.json, unless a recipe is named too.
-            assert load_runs(Composer(["recipe=qwen3_8b", *words]), Reads())
+            # recipe=auto would send for the target's config.json.
+            with mock.patch("dflash_ddp.core.pretrained.from_pretrained", return_value=Qwen3Config()):
+                assert load_runs(Composer(["recipe=qwen3_8b", *words]), Reads())
     return len(found)

@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import Launched, assert_same_run, column, crash_after, settings_from, startup, the_error, train_here
+from harness import assert_same_run, crash_after, settings_from, train_here
 from omegaconf import OmegaConf
-from tiny import run
 from transformers import LlamaConfig, MistralConfig, Qwen3Config
 
 from dflash_ddp.config.keys import walk
@@ -116,6 +115,12 @@ def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_th
     assert chosen("-cd", "my")["train.loss"] == "ce"
 
 
+def test_a_defaults_list_may_choose_it(chosen):
+    expected = chosen()
+    Path("mine.yaml").write_text("defaults: [recipe: auto, _self_]\ntarget: {name: model}")
+    assert {name: value for name, value, _ in walk(settings_from("-cd", ".", "-cn", "mine"))} == expected
+
+
 def test_only_the_run_with_no_target_data_or_recipe_takes_the_method_unasked(chosen):
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
@@ -159,22 +164,3 @@ def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys(chosen):
     assert "up to 14.7%" in accept_fp8(0.147, limit) and "up to 79.0%" in accept_fp8(0.79, None)
     with pytest.raises(UserError, match=r"51\.0%.* target\.fp8_tolerance=0\.3\. Set target\.precision=bf16"):
         accept_fp8(0.51, limit)
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_warmup_reaches_the_choices_of_a_run_that_learns_in_fp8_on_any_split(tiny_target, tiny_chats):
-    keys = (
-        "recipe=auto",
-        f"target.name={tiny_target}",
-        "data.row_tokens=128",
-        "drafter.layers=2",
-        "compile.cache_dir=cache",
-    )
-    run("warmup", *keys)
-    keys += f"data.path={tiny_chats}", "train.steps=24", "evaluate.prompts=2", "distributed.share_gpu=true"
-    stopped = Launched(Path("stopped").resolve(), *keys, "target.fp8_tolerance=0.01", ranks=1).finish(fails=True)
-    assert "Set target.precision=bf16" in the_error(stopped)
-    folder = Path("run").resolve()
-    output = Launched(folder, *keys, "target.fp8_tolerance=0.6", "topology.drafters=2", ranks=3).finish()
-    assert output.count(" in fp8, ") == 2 and [rank["cache_misses"] for rank in startup(folder)] == [0] * 3
-    assert column(folder, "recompiles") == [0] * 24 and column(folder, "loss")[-1] < 0.8 * column(folder, "loss")[0]
