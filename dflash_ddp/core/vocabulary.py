@@ -23,12 +23,15 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., hidden] to float32 [..., vocabulary]."""
-        return soft_cap(F.linear(hidden, self.head).float() * self.logit_scale, self.logit_cap)
+        return self.as_logits(F.linear(hidden, self.head))
 
     def logits_of(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         """Of `tokens` [..., count] alone, in float32. Compiled, their rows of the head are never gathered."""
-        raw = (self.head[tokens].float() * hidden[..., None, :]).sum(-1)
-        return soft_cap(raw * self.logit_scale, self.logit_cap)
+        return self.as_logits((self.head[tokens].float() * hidden[..., None, :]).sum(-1))
+
+    def as_logits(self, products: Tensor) -> Tensor:
+        """Products with the head's rows, scaled and capped in float32."""
+        return soft_cap(products.float() * self.logit_scale, self.logit_cap)
 
     def checksum(self) -> str:
         """Of a sample of both matrices. Rounded to bf16, it is the same on any device."""

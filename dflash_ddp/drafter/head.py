@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core import fp8
-from dflash_ddp.core.vocabulary import Vocabulary, soft_cap
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.losses import dpace_weights, objective
 
@@ -66,7 +66,7 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Scores
     """Loss and gradient in one pass. The gradient of DSpark's matrix `markov` comes beside the scores."""
     flat, frozen, valid = _each(slots, lambda each: each.flatten(0, 1)), head.student, slots.valid
     dtype = frozen.head.dtype
-    logits = soft_cap(head.product(flat.hidden).float() * frozen.logit_scale, frozen.logit_cap)
+    logits = frozen.as_logits(head.product(flat.hidden))
     if markov is not None and flat.code is not None:
         logits = logits + flat.code @ markov.T
     ours = Grouped.of(logits)

@@ -23,6 +23,11 @@ from dflash_ddp.drafter.topk_loss import TopKLoss
 from dflash_ddp.drafter.totals import Sums, zero_sums
 
 
+def all_finite(features: Tensor) -> Tensor:
+    """It makes no mask of the features' size, and stays on their device."""
+    return torch.stack(features.aminmax()).isfinite().all()
+
+
 def added_loss(
     drafter: Drafter, frozen: Vocabulary, hidden: Tensor, codes: tuple[Tensor, ...], label: Tensor, scores: Scores
 ) -> tuple[Tensor, Tensor]:
@@ -84,7 +89,7 @@ class Learner:
         `features`, in `layout`, are only read. A row with a non-finite one is skipped and counted. Validation passes
         `backward=False`, and so runs the very graphs that training does.
         """
-        finite, on_device = torch.stack(features.aminmax()).isfinite().all(), blocks.to(self.device)
+        finite, on_device = all_finite(features), blocks.to(self.device)
         hidden = self._hidden(row, on_device, features)
         if not finite:  # The host waits here, with the layers queued, so the GPU hardly does.
             self._stages.forget()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
-from dflash_ddp.core.vocabulary import Vocabulary, soft_cap
+from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.blocks import Blocks
 from dflash_ddp.drafter.dflash2 import Selector
 from dflash_ddp.drafter.head import Head, chunk_blocks
@@ -58,7 +58,7 @@ def _teacher(head: Head, final_state: Tensor) -> Teacher:
 def _tail(head: Head, raw: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
     """`raw` is -inf at the top-k. Measured against the last of those, even a faint tail fills FP8's range."""
     frozen = head.student
-    logits, top = (soft_cap(each.float() * frozen.logit_scale, frozen.logit_cap) for each in (raw, last))
+    logits, top = frozen.as_logits(raw), frozen.as_logits(last)
     share = (logits - top).exp() * (raw > -torch.inf)
     total = share.sum(1, True).clamp_min(1e-30)
     if frozen.logit_cap is not None:
@@ -95,7 +95,7 @@ def _loss(
     # Each slot's tail, as a function of `hidden` that has the right value and gradient here.
     tail = student.tail + ((hidden - hidden.detach()).float() * student.tail_gradient).sum(-1)
     raw = _Products.apply(hidden, frozen.head, torch.cat([student.tokens, teacher.tokens], -1))
-    logits = soft_cap(raw * frozen.logit_scale, frozen.logit_cap)
+    logits = frozen.as_logits(raw)
     scores, taught = logits.split([student.tokens.shape[-1], teacher.tokens.shape[-1]], -1)
     log_q = taught - torch.logaddexp(scores.logsumexp(-1), tail)[..., None]
     p = teacher.log_p.exp()

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core.devices import synchronize
+from dflash_ddp.core.row import Row
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.learner import Learner, all_finite
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.rounds import decoded_rounds
 from dflash_ddp.drafter.totals import Sums, Totals
@@ -88,8 +89,8 @@ class DrafterLoop:
             learner.accumulate(
                 row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward
             )
-            if batch.held_out and self.greedy_held_out:
-                self._count_rounds(batch, features)
+            if batch.held_out and self.greedy_held_out and all_finite(features):
+                self._count_rounds(batch, row, features)
             tokens += 0 if batch.replayed_in else row.tokens
         if backward and not mine:
             for gradient in learner.gradients:
@@ -104,13 +105,12 @@ class DrafterLoop:
         totals, counts = sums.cpu().split([len(learner.totals), len(own)])
         return Totals.read(totals), Counts(*counts.tolist())
 
-    def _count_rounds(self, batch: MicroBatch, features: Tensor) -> None:
-        if torch.stack(features.aminmax()).isfinite().all():
-            still_working = partial(self.job.watchdog.enter, f"validating on row {batch.place}", "busy")
-            rounds = decoded_rounds(self.learner, self.row_of(batch), features, still_working)
-            counted = Sums.viewing(self.learner.totals)
-            counted.decoded_tokens.add_(sum(rounds))
-            counted.rounds.add_(len(rounds))
+    def _count_rounds(self, batch: MicroBatch, row: Row, features: Tensor) -> None:
+        still_working = partial(self.job.watchdog.enter, f"validating on row {batch.place}", "busy")
+        rounds = decoded_rounds(self.learner, row, features, still_working)
+        counted = Sums.viewing(self.learner.totals)
+        counted.decoded_tokens.add_(sum(rounds))
+        counted.rounds.add_(len(rounds))
 
     def _mine(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         return [batch for batch in batches if self.routing.receiver(batch) == self.job.rank]
