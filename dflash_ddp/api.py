@@ -49,7 +49,7 @@ def prepare(settings: Settings) -> PrepareResult:
 
 
 def train(settings: Settings) -> TrainResult:
-    """Prepare, train, export and evaluate, with both roles in this process. Called again, it does what is missing."""
+    """Generate, prepare, train, export and evaluate, all in this process. Called again, it does what is missing."""
     with _calling(settings):
         return run.train(settings)
 

@@ -1,7 +1,8 @@
 """Write a data set again with the target's own answers. Run it again to go on after an interruption.
 
 python -m dflash_ddp.regenerate data.path=prompts.jsonl regenerate.out=answers.jsonl
-torchrun --nproc_per_node 8 -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl
+torchrun --nproc_per_node 8 -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl \\
+    regenerate.engine=vllm
 python -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl \\
     regenerate.url=http://localhost:8000/v1
 
@@ -12,7 +13,16 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
-KEYS = ("regenerate", "data.path", "data.thinking", "data.template_kwargs", "target.name", "seed", "device")
+KEYS = (
+    "regenerate",
+    "data.path",
+    "data.holdout",
+    "data.thinking",
+    "data.template_kwargs",
+    "target.name",
+    "seed",
+    "device",
+)
 
 
 def main(settings: Settings) -> None:

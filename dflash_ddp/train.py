@@ -1,6 +1,6 @@
-"""Prepare the data, warm up, train, export and evaluate. Run it again to resume.
+"""Generate any missing answers, prepare the data, warm up, train, export and evaluate. Run it again to resume.
 
-torchrun --nproc_per_node 8 -m dflash_ddp.train recipe=auto target.name=Qwen/Qwen3-8B data.path=answers.jsonl
+torchrun --nproc_per_node 8 -m dflash_ddp.train recipe=auto target.name=Qwen/Qwen3-8B data.path=prompts.jsonl
 python -m dflash_ddp.train recipe=auto target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
 """
 
@@ -9,7 +9,16 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
 KEYS = ("recipe", "output_dir", "seed", "device", "target", "data", "drafter", "train")
-KEYS_OF_THE_JOB = ("validation", "monitor", "topology", "compile", "checkpoint", "distributed", "evaluate")
+KEYS_OF_THE_JOB = (
+    "validation",
+    "monitor",
+    "topology",
+    "compile",
+    "checkpoint",
+    "distributed",
+    "regenerate",
+    "evaluate",
+)
 
 
 def main(settings: Settings) -> None:

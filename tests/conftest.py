@@ -69,6 +69,21 @@ def expected(opinionated):
     return rows
 
 
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The length of each text that a tokenizer is given from now on."""
+    from transformers import PreTrainedTokenizerBase
+
+    lengths, call = [], PreTrainedTokenizerBase.__call__
+
+    def counting(tokenizer, text, *more, **options):
+        lengths.append(len(text))
+        return call(tokenizer, text, *more, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", counting)
+    return lengths
+
+
 @pytest.fixture(autouse=True)
 def no_graphs_from_other_tests(request):
     """torch allows one function only so many compiled forms in a process."""

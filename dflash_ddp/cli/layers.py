@@ -70,6 +70,8 @@ def _implied(layer: Layer, below: dict[str, Any], merged: dict[str, Any]) -> Ite
     if "train.epochs" in layer.values:
         yield "train.steps", None
         yield "train.min_steps", 0
+    if layer.values.get("regenerate.share") is not None:
+        yield "regenerate.in_train", True
     if _resolved(merged, "drafter.kind") == "dspark" != _resolved(below, "drafter.kind"):
         yield "train.loss", "dspark"
     if _resolved(merged, "target.name") != _resolved(below, "target.name"):

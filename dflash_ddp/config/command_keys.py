@@ -14,15 +14,27 @@ class PrepareSettings:
 
 @dataclass
 class RegenerateSettings:
-    out: str | None = key(None, "The JSON Lines file to write, or to go on with.")
+    out: str | None = key(None, "The JSON Lines file to write, or to go on with. Unset in train: in output_dir.")
+    share: float | None = key(
+        None,
+        "The share of the answered conversations that get the target's answers. Unset: all, but none in train.",
+        least=0,
+        most=1,
+    )
+    in_train: bool | None = key(
+        None, "Whether train generates first. Unset: if the data has prompts alone. Giving a share turns it on."
+    )
+    engine: str = key("transformers", "What generates, unless url is set.", among=("transformers", "vllm"))
+    vllm_args: list[str] = key([], "Further arguments for each vllm serve. They override ours.")
+    vllm_concurrency: int = key(256, "Requests in flight to each vLLM server that is started for you.", least=1)
     max_new_tokens: int = key(2048, "Longest answer in tokens.", least=1)
     temperature: float = key(0.0, "0 is greedy.", least=0)
     top_p: float = key(1.0, "Nucleus sampling: keep the top tokens with this much probability.", above=0, most=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
-    batch_size: int = key(32, "Answers that each process generates at once, without a server.", least=1)
+    batch_size: int = key(32, "Answers that each process generates at once through transformers.", least=1)
     url: Any = key(None, "An OpenAI-compatible server, or a list of them. Unset: load the target here.")
     model: str | None = key(None, "The name under which the servers know the target. Unset: target.name.")
-    concurrency: int = key(64, "Requests in flight, over all servers.", least=1)
+    concurrency: int = key(64, "Requests in flight, over all servers in url.", least=1)
     timeout_s: float = key(900.0, "How long to wait for one answer from a server.", above=0)
     retries: int = key(12, "Further tries of a failed request, after pauses that double up to 30 s.", least=0)
 

@@ -70,7 +70,7 @@ def one_run() -> Iterator[None]:
 def keep_log(path: Path) -> None:
     """Inside `one_run`: from now on lines go to this file too."""
     for held in log_file.handlers:
-        if isinstance(held, MemoryHandler):
+        if isinstance(held, MemoryHandler) and not held.target:
             file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(_Lines("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             held.setTarget(file)

@@ -33,6 +33,7 @@ class _Index:
     trained: array = field(default_factory=lambda: array("q"))
     openings: array = field(default_factory=lambda: array("Q"))
     prompts: dict[int, Prompt] = field(default_factory=dict)  # of the lowest openings: a sample to hold out from
+    marked: dict[int, Prompt] = field(default_factory=dict)  # the same, of those that the data marks as held out
     used_ids: set[int] = field(default_factory=set)
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
@@ -48,17 +49,21 @@ def _write_tokens(folder: Path, batches: Iterable[Batch], holdout: int) -> _Inde
             index.lengths.extend(batch.lengths)
             index.trained.extend(batch.loss_mask.count(1, *span) for span in zip([0, *stops], stops, strict=False))
             index.openings.extend(batch.openings)
-            for opening, prompt in zip(batch.openings, batch.prompts, strict=True):
-                index.prompts.setdefault(opening, prompt)
-            if len(index.prompts) > 2 * sample:
-                index.prompts = {opening: index.prompts[opening] for opening in heapq.nsmallest(sample, index.prompts)}
+            for opening, prompt, marked in zip(batch.openings, batch.prompts, batch.marked, strict=True):
+                (index.marked if marked else index.prompts).setdefault(opening, prompt)
+            if len(index.prompts) + len(index.marked) > 3 * sample:
+                index.prompts, index.marked = _lowest(index.prompts, sample), _lowest(index.marked, sample)
             index.used_ids.update(np.unique(np.frombuffer(batch.token_ids, "<u4")).tolist())
             index.skipped.extend(batch.skipped)
             index.noted.extend(batch.noted)
             progress.advance(len(batch.lengths) + batch.skipped.counts.total())
     # The pruning above depends on where batches end; this does not.
-    index.prompts = {opening: index.prompts[opening] for opening in heapq.nsmallest(sample, index.prompts)}
+    index.prompts = _lowest(index.marked or index.prompts, sample)
     return index
+
+
+def _lowest(prompts: dict[int, Prompt], count: int) -> dict[int, Prompt]:
+    return {opening: prompts[opening] for opening in heapq.nsmallest(count, prompts)}
 
 
 def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, date: str | None) -> None:
@@ -121,4 +126,4 @@ def _nothing_usable(skipped: Tally, settings: Settings) -> str:
     given |= {f"+data.template_kwargs.{name}": value for name, value in data.template_kwargs.items()}
     given |= {"target.name": settings.target.name, "regenerate.out": "answers.jsonl"}
     command = command_line("regenerate", {name: value for name, value in given.items() if value is not None})
-    return f"{message}\nLet the target answer the prompts, then train with data.path=answers.jsonl:\n  {command}"
+    return f"{message}\nThe target has to answer these prompts first. This writes data.path=answers.jsonl:\n  {command}"

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from dflash_ddp.core.errors import UserError
+
+HELD_OUT_MARK = "dflash_held_out"  # the column by which regenerate names the conversations to hold out
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Conversation:
     token_ids: list[int] | None = None
     loss_mask: list[int] | None = None
     notes: tuple[str, ...] = ()  # what the reader left out or chose, for the report
+    held_out: bool = False
+    extras: dict[str, Any] = field(default_factory=dict)  # columns such as an id; read only to be copied
 
 
 class Unusable(UserError):

@@ -15,7 +15,7 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable
 from dflash_ddp.data.readers.containers import Record
 from dflash_ddp.data.readers.shapes import read_conversation
-from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.data.templates.chat_template import Template, template_variables, tokenize_start
 from dflash_ddp.data.templates.spans import Rendered, render_chat, render_text
 
 Prompt = str | list[int]  # Text is tokenized only if its conversation is held out.
@@ -30,6 +30,7 @@ class Batch:
     lengths: list[int] = field(default_factory=list)
     prompts: list[Prompt] = field(default_factory=list)
     openings: list[int] = field(default_factory=list)  # a hash, equal for conversations with the same first prompt
+    marked: list[bool] = field(default_factory=list)  # by the data, as held out
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
 
@@ -65,6 +66,7 @@ class Encoder:
             batch.loss_mask += mask[:longest]
             batch.lengths.append(min(len(ids), longest))
             batch.prompts.append(prompt)
+            batch.marked.append(conversation.held_out)
             batch.openings.append(self._opening(prompt))
         return batch
 
@@ -105,18 +107,10 @@ class Encoder:
         return ids, bytes(mask)
 
     def _tokenize(self, text: str, add_special_tokens: bool = False) -> Any:
-        """Of a long text, only enough to be sure of the tokens that are kept."""
-        enough = self.data.max_length + 64
-        characters = 8 * enough
-        while True:
-            try:
-                # The batch form lets other threads run meanwhile.
-                [encoding] = self._backend.encode_batch([text[:characters]], add_special_tokens=add_special_tokens)
-            except TypeError:
-                raise Unusable("the text holds half of a surrogate pair") from None
-            if characters >= len(text) or len(encoding) > enough:
-                return encoding
-            characters *= 4
+        def encode(part: str) -> Any:  # The batch form lets other threads run meanwhile.
+            return self._backend.encode_batch([part], add_special_tokens=add_special_tokens)[0]
+
+        return tokenize_start(encode, text, self.data.max_length)
 
     def _beginning(self, ids: list[int]) -> list[int]:
         """What stands in for a prompt when every token has loss."""

@@ -1,17 +1,18 @@
 """The prompts to evaluate on: a file's, or the held-out ones."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
-from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import read_config
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.data.cache import prepare_corpus, stored_corpora
-from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids
@@ -37,19 +38,27 @@ def evaluation_prompts(settings: Settings, corpus: Corpus | None = None) -> list
         if corpus is None and (settings.data.path is not None or settings.target.name == DEFAULT_TARGET):
             corpus = prepare_corpus(settings, load_tokenizer(settings.target))
         return [] if corpus is None else corpus.held_out_prompts()[:count]
-    tokenizer = load_tokenizer(settings.target)
     try:
-        found = (_prompt_of(chat, tokenizer, settings) for chat in read_conversations(path, settings.data))
-        prompts = list(islice(filter(None, found), count))
+        prompts = list(islice(_prompts_in_file(settings), count))
     except UserError as error:
         raise UserError(f"evaluate.path: {error}") from error
     if not prompts:
-        raise UserError(f"evaluate.path={path} holds no prompt: it needs conversations with a user's message.")
+        raise UserError(
+            f"evaluate.path={path} holds no prompt: it needs conversations with a user's message that fits the target."
+        )
     return prompts
 
 
-def _prompt_of(chat: Conversation, tokenizer: Any, settings: Settings) -> list[int]:
-    """The conversation through its last question. Of several questions in a row, only the first can be asked."""
-    roles = [message["role"] for message in chat.messages]
-    ends = [index + 1 for index, role in enumerate(roles) if role == "user" and roles[index - 1 : index] != ["user"]]
-    return prompt_ids(tokenizer, chat.messages[: ends[-1]], chat.tools, settings.data) if ends else []
+def _prompts_in_file(settings: Settings) -> Iterator[list[int]]:
+    """Each conversation through its last question. Of several questions in a row, only the first can be asked."""
+    tokenizer, longest = load_tokenizer(settings.target), load_facts(settings.target).max_positions - 1
+    for chat in read_conversations(settings.evaluate.path, settings.data):
+        roles = [message["role"] for message in chat.messages]
+        ends = [
+            place + 1 for place, role in enumerate(roles) if role == "user" and roles[place - 1 : place] != ["user"]
+        ]
+        try:
+            if ends:
+                yield prompt_ids(tokenizer, chat.messages[: ends[-1]], chat.tools, settings.data, longest)
+        except Unusable as error:
+            log.warning(f"Skipping {chat.origin}: {error}")

@@ -1,11 +1,16 @@
 """Answers from the target loaded in this process, a padded batch at a time."""
 
+from collections import deque
+from collections.abc import Generator, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
@@ -13,8 +18,32 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.chat_template import prompt_ids
-from dflash_ddp.generation.turns import Question, assistant_message
+from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
 from dflash_ddp.target.loading import load_model, stop_token_ids
+
+# cuDNN's attention makes a new plan for each length, and so at every token.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def answer_locally(
+    settings: Settings, device: torch.device, dialogues: Iterator[Dialogue]
+) -> Generator[Dialogue, None, None]:
+    """Each batch holds the next turn of the oldest conversations."""
+    target, size, window = LocalTarget(settings, device), settings.regenerate.batch_size, deque[Dialogue]()
+    while True:
+        asking = [dialogue for dialogue in window if dialogue.question]
+        while len(asking) < size and len(window) < WINDOW * size and (fresh := next(dialogues, None)):
+            window.append(fresh)
+            asking += [fresh] if fresh.question else []
+        if not window:
+            return
+        # The oldest dialogue and its length name the batch, so no two batches draw the same random numbers.
+        seed = xxhash.xxh32_intdigest(f"{settings.seed}/{window[0].place}/{len(window[0].messages)}".encode())
+        replies = target.answer([dialogue.question for dialogue in asking if dialogue.question], seed)
+        for dialogue, reply in zip(asking, replies, strict=True):
+            dialogue.hear(reply)
+        while window and window[0].question is None:
+            yield window.popleft()
 
 
 class LocalTarget:
@@ -43,7 +72,8 @@ class LocalTarget:
 
     def answer(self, questions: list[Question], seed: int) -> list[dict | Unusable]:
         prompts = [self._prompt(question) for question in questions]
-        generated = iter(self._generate([prompt for prompt in prompts if isinstance(prompt, list)], seed))
+        usable = [(each, ids) for each, ids in zip(questions, prompts, strict=True) if isinstance(ids, list)]
+        generated = iter(self._generate([ids for _, ids in usable], [each.greedy for each, _ in usable], seed))
         return [
             self._message(question, prompt, next(generated)) if isinstance(prompt, list) else prompt
             for question, prompt in zip(questions, prompts, strict=True)
@@ -51,23 +81,28 @@ class LocalTarget:
 
     def _prompt(self, question: Question) -> list[int] | Unusable:
         try:
-            prompt = prompt_ids(self.tokenizer, question.messages, question.tools, self.settings.data)
+            return prompt_ids(
+                self.tokenizer, question.messages, question.tools, self.settings.data, self.max_positions - 1
+            )
         except Unusable as refusal:
             return refusal
-        if len(prompt) >= self.max_positions:
-            return Unusable("too long for the target", f"{len(prompt):,} tokens, of {self.max_positions:,} at most.")
-        return prompt
 
-    def _generate(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
+    def _generate(self, prompts: list[list[int]], greedy: list[bool], seed: int) -> list[list[int]]:
         if not prompts:
             return []
         width, asked = max(map(len, prompts)), self.settings.regenerate
         room = [min(asked.max_new_tokens, self.max_positions - len(prompt)) for prompt in prompts]
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
         real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
+        processors = []
+        if asked.temperature and any(greedy):
+            processors.append(partial(_leave_the_top_token, torch.tensor(greedy, device=self.device)))
         torch.manual_seed(seed)
         try:
-            generated = self.model.generate(input_ids=ids, attention_mask=real, max_new_tokens=max(room))
+            with sdpa_kernel(_WITHOUT_CUDNN):
+                generated = self.model.generate(
+                    input_ids=ids, attention_mask=real, max_new_tokens=max(room), logits_processor=processors
+                )
         except torch.OutOfMemoryError:
             raise UserError(
                 f"The GPU's memory does not hold {len(prompts)} answers to prompts of up to {width:,} tokens. "
@@ -108,6 +143,12 @@ class LocalTarget:
 
     def _text(self, tokens: list[int], **options: Any) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False, **options)
+
+
+def _leave_the_top_token(greedy: Tensor, _: Tensor, logits: Tensor) -> Tensor:
+    """Sampling is then greedy in those rows. `greedy` is [batch] bool, and `logits` [batch, vocabulary]."""
+    others = torch.ones_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, keepdim=True), False)
+    return logits.masked_fill(others & greedy[:, None], -torch.inf)
 
 
 def _share_keys_while_decoding(model: Any) -> None:

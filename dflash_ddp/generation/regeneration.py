@@ -1,87 +1,150 @@
 """Writing a data set again with the target's own answers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from fnmatch import fnmatch
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import Progress, log, speak
+from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.data.readers.sources import data_path, read_conversations
 from dflash_ddp.data.templates.chat_template import template_variables
-from dflash_ddp.distributed.job import join
+from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.journal import AnswerFile
-from dflash_ddp.generation.replicas import Replicas
-from dflash_ddp.generation.servers import Servers
-from dflash_ddp.generation.turns import Dialogue
-
-Answer = Callable[[Iterator[Dialogue], int, Callable[[list[Dialogue]], None]], None]
+from dflash_ddp.generation.replicas import Replicas, check_replicas
+from dflash_ddp.generation.selection import Selection, select, share_of
+from dflash_ddp.generation.servers import given_servers
+from dflash_ddp.generation.turns import Dialogue, Engine
 
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
+    """The `regenerate` command."""
     launch, asked = Launch.from_environment(), settings.regenerate
     if not asked.out:
         raise UserError("Set regenerate.out to the JSON Lines file to write.")
-    out = Path(asked.out).expanduser()
-    _refuse_to_write_into_input(out, data_path(settings))
+    if asked.url is not None and launch.world > 1:
+        raise UserError("With regenerate.url one process drives all servers: use plain python, not torchrun.")
     if asked.url is not None:
-        if launch.world > 1:
-            raise UserError("With regenerate.url one process drives all servers: use plain python, not torchrun.")
-        servers = Servers(settings)
-        _rewrite(settings, out, lambda dialogues, _, write: servers.answer(dialogues, write))
+        _rewrite(settings, _survey(settings), given_servers(settings).answer)
         return
-    if settings.target.gpus > 1:
-        raise UserError(
-            f"regenerate loads a whole target on each GPU, but target.gpus={settings.target.gpus}. "
-            "Set it to 1, or serve the target and set regenerate.url."
-        )
     with join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job:
-        replicas = Replicas(job, settings)
-        if job.rank > 0:
-            replicas.serve()
-        else:
-            job.watchdog.enter("reading the data", "slow")
-            _rewrite(settings, out, replicas.answer)
-            replicas.dismiss()
+        answer_together(job, settings)
 
 
-def _rewrite(settings: Settings, out: Path, answer: Answer) -> None:
-    speak(False)  # The reader's warnings come in the second pass.
-    total = sum(1 for _ in read_conversations(data_path(settings), settings.data))  # Finds a bad line before any work.
-    speak(True)
-    conversations = read_conversations(data_path(settings), settings.data)
-    with closing(AnswerFile(out, _what_decides_answers(settings))) as output:
-        output.resume(conversations)
-        if output.read:
-            log.info(f"Resuming after {output.read:,} of {total:,} conversations.")
-        progress = Progress("Answered", total, output.read)
+def answer_together(job: Job, settings: Settings) -> None:
+    """All ranks call this. Rank 0 alone reads the data and writes regenerate.out."""
+    job.watchdog.enter("reading the data", "slow")
+    if settings.regenerate.url is not None:
+        if job.rank == 0:
+            _rewrite(settings, _survey(settings), given_servers(settings).answer)
+        return
+    check_replicas(settings, job.launch)
+    if job.rank == 0:
+        selection = _survey(settings)
+        job.post("the data", selection.has_tools)
+        _rewrite(settings, selection, Replicas(job, settings, selection.has_tools).answer)
+    else:
+        Replicas(job, settings, *job.read("the data", [0])).serve()
 
-        def write(finished: list[Dialogue]) -> None:
-            for dialogue in finished:
-                output.write(dialogue)
-            progress.advance(len(finished))
 
-        answer(map(Dialogue, conversations), output.read, write)
+def what_decides_answers(settings: Settings) -> dict[str, Any]:
+    """Beside the target and the data. Where and how fast they are generated may change at any time."""
+    sampling = ("max_new_tokens", "temperature", "top_p", "top_k")
+    keys = {f"regenerate.{name}": getattr(settings.regenerate, name) for name in sampling}
+    return keys | {"regenerate.share": share_of(settings)}
+
+
+def _survey(settings: Settings) -> Selection:
+    """It reads all the data, and so finds a bad line before any work."""
+    _refuse_to_write_into_input(_out(settings), data_path(settings))
+    return select(read_conversations(data_path(settings), settings.data), settings)
+
+
+def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:
+    """The engine has a reader of its own, so that the conversations which it passes over need not wait in memory."""
+    asked = selection.asked.copy()
+
+    def read() -> Iterator[Conversation]:
+        return islice(read_conversations(data_path(settings), settings.data, extras=True, quiet=True), len(asked))
+
+    with closing(AnswerFile(_out(settings), _journal_header(settings))) as output:
+        unwritten = read()
+        output.resume(unwritten)
+        asked[: output.read] = False
+        asked[output.refused] = True
+        _introduce(output, len(asked), int(asked.sum()), settings)
+        dialogues = (selection.dialogue(each, place) for place, each in enumerate(read()) if asked[place])
+        with closing(engine(dialogues if asked.any() else iter([]))) as finished:
+            answered = _with_progress(finished, int(asked.sum()))
+            if output.refused:
+                output.replace_refused(answered)
+            for place, conversation in enumerate(unwritten, output.read):
+                if asked[place]:
+                    output.write(next(answered))
+                else:
+                    output.keep(conversation)
+            if next(finished, None):  # Only at its end does an engine dismiss the other ranks.
+                raise _data_changed()
+    _conclude(output, settings)
+
+
+def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogue]:
+    progress = Progress("Answered", total)
+    for dialogue in finished:
+        progress.advance()
+        yield dialogue
+    raise _data_changed()
+
+
+def _data_changed() -> UserError:
+    return UserError("The data changed while it was read; run again when nothing writes to it.")
+
+
+def _introduce(output: AnswerFile, total: int, to_answer: int, settings: Settings) -> None:
+    if output.read:
+        again = f", and asking again for the {len(output.refused):,} that were refused" if output.refused else ""
+        log.info(f"Resuming after {output.read:,} of {total:,} conversations{again}.")
+    kept = total - output.read - to_answer + len(output.refused)
+    if to_answer:
+        log.info(
+            f"Answering {to_answer:,} conversations, with up to {settings.regenerate.max_new_tokens:,} tokens a turn."
+            + (f" {kept:,} keep their answers (regenerate.share={share_of(settings):g})." if kept else "")
+        )
+
+
+def _conclude(output: AnswerFile, settings: Settings) -> None:
     for problem, times in output.problems.items():
-        log.warning(f"{times:,} of {total:,} conversations {problem}. {output.journal_path} names each.")
+        log.warning(f"{times:,} of {output.read:,} conversations {problem}. {output.journal_path} names each.")
+    if 2 * len(output.refused) > output.read - output.kept:
+        raise UserError(
+            f"The server refused {len(output.refused):,} of {output.read - output.kept:,} conversations. "
+            f"The last: {output.last_refusal}\nFix the server, regenerate.max_new_tokens or the data. "
+            "The same command then asks for those again, and keeps the other answers."
+        )
     if output.written == 0:
         raise UserError(f"No conversation of data.path={data_path(settings)} could be answered.")
-    log.info(f"{out} holds {output.written:,} conversations; {output.cut:,} answers were cut at the length limit.")
+    log.info(
+        f"{output.path} holds {output.written:,} conversations; {output.cut:,} answers were cut at the length limit."
+    )
 
 
-def _what_decides_answers(settings: Settings) -> dict[str, Any]:
-    """A file is continued only under the same values. Where and how fast it is answered may change."""
+def _out(settings: Settings) -> Path:
+    return Path(str(settings.regenerate.out)).expanduser()
+
+
+def _journal_header(settings: Settings) -> dict[str, Any]:
+    """A file is continued only under the same values."""
     asked, target = settings.regenerate, settings.target
-    model = asked.model if asked.url is not None and asked.model else target.name
-    sampling = ("max_new_tokens", "temperature", "top_p", "top_k")
     return {
-        "target.name (or regenerate.model)": model,
+        "target.name (or regenerate.model)": asked.model if asked.url is not None and asked.model else target.name,
         "target.revision": target.revision,
         "data.thinking and data.template_kwargs": template_variables(settings.data),
-        **{f"regenerate.{name}": getattr(asked, name) for name in sampling},
+        **what_decides_answers(settings),
         "seed": settings.seed,
     }
 

@@ -1,82 +1,101 @@
-"""One copy of the target on each rank. Rank 0 alone reads and writes, and deals the questions out in rounds."""
+"""Copies of the target that each answer their own conversations, at their own pace. Rank 0 deals and collects.
+
+Conversation n goes to replica n modulo their number, so a sampled run can be repeated. A replica waits for another
+only when it is a whole window ahead.
+"""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
-
-import torch.distributed as dist
-import xxhash
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import chain, count
 
 from dflash_ddp.config import Settings
-from dflash_ddp.distributed.groups import make_groups
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.distributed.topology import Split
-from dflash_ddp.generation.local import LocalTarget
-from dflash_ddp.generation.turns import Dialogue, Question
+from dflash_ddp.distributed.mailbox import Mailbox
+from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.engines.vllm_process import vllm_program
+from dflash_ddp.generation.local import answer_locally
+from dflash_ddp.generation.own_server import answer_through_vllm
+from dflash_ddp.generation.turns import WINDOW, Dialogue, Engine
 
-Share = tuple[list[Question], int]  # one rank's questions in a round, and the seed to sample them with
+
+def check_replicas(settings: Settings, launch: Launch) -> None:
+    gpus = settings.target.gpus
+    if settings.regenerate.engine == "vllm":
+        vllm_program()
+        if launch.world > 1 and launch.local_world % gpus:
+            raise UserError(f"target.gpus={gpus} must divide the {launch.local_world} ranks of a node for vLLM.")
+    elif gpus > 1:
+        raise UserError(
+            f"regenerate.engine=transformers loads a whole target on each GPU, but target.gpus={gpus}. "
+            "Set regenerate.engine=vllm, or serve the target and set regenerate.url."
+        )
 
 
 class Replicas:
-    def __init__(self, job: Job, settings: Settings) -> None:
-        self.job, self.settings, self.launch = job, settings, job.launch
-        self._target: LocalTarget | None = None  # Loaded at the first question: a finished file needs none.
-        make_groups(job, Split(job.launch.world, drafters=0))
+    def __init__(self, job: Job, settings: Settings, has_tools: bool) -> None:
+        asked, gpus = settings.regenerate, settings.target.gpus
+        self._job, self._count = job, max(1, job.launch.world // gpus)
+        self._own = None if job.rank % gpus else job.rank // gpus  # The other ranks only lend their GPUs.
+        self._questions, self._answers = Mailbox(job.store, "questions"), Mailbox(job.store, "answers")
+        self._engine: Engine
+        if asked.engine == "vllm":
+            self._engine = partial(answer_through_vllm, settings, job.device, job.rank, has_tools)
+        else:
+            self._engine = partial(answer_locally, settings, job.device)
+        self._window = WINDOW * self._count * (asked.vllm_concurrency if asked.engine == "vllm" else asked.batch_size)
 
-    def answer(self, dialogues: Iterator[Dialogue], done: int, write: Callable[[list[Dialogue]], None]) -> None:
-        """On rank 0: answer every turn of `dialogues`, which follow `done` others, and write them in order."""
-        world, seed = self.launch.world, self.settings.seed
-        window: deque[Dialogue] = deque()  # The oldest is in every round, so at most its turns' worth of rounds wait.
-        while True:
-            asking = [dialogue for dialogue in window if dialogue.question]
-            while len(asking) < world * self.settings.regenerate.batch_size and (fresh := next(dialogues, None)):
-                window.append(fresh)
-                asking += [fresh] if fresh.question else []
-            if not window:
-                return
-            # The oldest dialogue and its length name the round, so no two rounds draw the same random numbers.
-            name = f"{seed}/{done}/{len(window[0].messages)}"
-            groups = [asking[rank::world] for rank in range(world)]
-            shares = [
-                ([each.question for each in group if each.question], xxhash.xxh32_intdigest(name.encode(), rank))
-                for rank, group in enumerate(groups)
-            ]
-            for group, replies in zip(groups, self._gather(self._work(self._scatter(shares))), strict=True):
-                for dialogue, reply in zip(group, replies, strict=True):
-                    dialogue.hear(reply)
-            finished = []
-            while window and window[0].question is None:
-                finished.append(window.popleft())
-            write(finished)
-            done += len(finished)
+    def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
+        """On rank 0, which works too. Its engine reads a window past its next conversation, so two are dealt."""
+        dealing, dealt, own_next = self._deal(dialogues), deque[Dialogue](), 0
+        with closing(self._work()) as work:
+            for oldest in count():
+                while len(dealt) < 2 * self._window and (fresh := next(dealing, None)):
+                    dealt.append(fresh)
+                if not dealt:
+                    return
+                while own_next < oldest + min(self._window, len(dealt)) and not self._answers.has(oldest):
+                    next(work)
+                    own_next += self._count
+                self._job.watchdog.enter("waiting for another rank's answers", "waiting")
+                messages, failure = self._answers.take(oldest)
+                self._job.watchdog.enter("generating", "slow")
+                dealt[0].conclude(messages, failure and Unusable(*failure))
+                yield dealt.popleft()
 
     def serve(self) -> None:
-        """On the other ranks: answer until rank 0 dismisses them."""
-        while share := self._scatter(None):
-            self._gather(self._work(share))
+        """On the other ranks: answer until nothing is left."""
+        for _ in self._work():
+            pass
 
-    def dismiss(self) -> None:
-        if self.launch.world > 1:
-            self._scatter([None] * self.launch.world)
+    def _deal(self, dialogues: Iterator[Dialogue]) -> Iterator[Dialogue]:
+        numbers = count()
+        for dialogue in dialogues:
+            source = dialogue.source
+            told = {name: getattr(source, name) for name in ("messages", "tools", "origin", "held_out")}
+            self._questions.put(next(numbers), [told, dialogue.place])
+            yield dialogue
+        for _ in range(self._count):
+            self._questions.put(next(numbers), None)
 
-    def _work(self, share: Share) -> list:
-        self.job.watchdog.enter("loading the target", "slow")
-        self._target = self._target or LocalTarget(self.settings, self.job.device)
-        self.job.watchdog.enter("generating", "slow")
-        return self._target.answer(*share)
+    def _work(self) -> Generator[None, None, None]:
+        """One step for each conversation that this rank hands in. The target is loaded only if there is one."""
+        if self._own is None or not (first := next(mine := self._receive(self._own), None)):
+            return
+        with closing(self._engine(chain([first], mine))) as finished:
+            for number, dialogue in zip(count(self._own, self._count), finished, strict=False):
+                failure = dialogue.failure
+                self._answers.put(number, [dialogue.messages, failure and [failure.reason, failure.detail]])
+                yield
 
-    def _scatter(self, shares: list | None) -> Any:
-        if shares and self.launch.world == 1:
-            return shares[0]
-        self.job.watchdog.enter("waiting for the next questions", "waiting")
-        mine = [None]
-        dist.scatter_object_list(mine, shares, src=0)
-        return mine[0]
-
-    def _gather(self, replies: list) -> list:
-        gathered = [replies] * self.launch.world
-        if self.launch.world > 1:
-            self.job.watchdog.enter("waiting for all answers", "waiting")
-            dist.gather_object(replies, gathered if self.launch.rank == 0 else None, dst=0)
-        self.job.watchdog.enter("writing answers", "slow")
-        return gathered
+    def _receive(self, replica: int) -> Iterator[Dialogue]:
+        for number in count(replica, self._count):
+            self._job.watchdog.enter("waiting for the next conversation", "waiting")
+            told = self._questions.take(number)
+            self._job.watchdog.enter("generating", "slow")
+            if told is None:
+                return
+            yield Dialogue(Conversation(**told[0]), told[1])

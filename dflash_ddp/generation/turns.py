@@ -1,15 +1,20 @@
 """Walking through a conversation, with the target's answers in place of the recorded ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
-from dflash_ddp.data.conversation import Conversation, Unusable
+from dflash_ddp.data.conversation import HELD_OUT_MARK, Conversation, Unusable
+
+WINDOW = 16  # times the answers in flight: how far finished conversations may run ahead of a slow one
+# Why a server gave no answer. Journals hold these words.
+REFUSALS = REFUSED, FILTERED, EMPTY = "the server refused it", "the server filtered it", "the answer stayed empty"
 
 
 @dataclass(frozen=True)
 class Question:
     messages: list[dict]
     tools: list[dict] | None
+    greedy: bool = False  # whatever the sampling keys say
 
 
 def assistant_message(content: str, reasoning: str | None, calls: list[dict], cut: bool) -> dict:
@@ -25,8 +30,8 @@ def assistant_message(content: str, reasoning: str | None, calls: list[dict], cu
 class Dialogue:
     """One conversation being answered anew: `hear` a reply to `question` until that is None."""
 
-    def __init__(self, source: Conversation) -> None:
-        self.source = source
+    def __init__(self, source: Conversation, place: int = 0) -> None:
+        self.source, self.place = source, place  # among the conversations of the data
         self.messages: list[dict] = []
         self.failure: Unusable | None = None
         self._calls = 0
@@ -45,13 +50,18 @@ class Dialogue:
         self.messages.append(reply)
         self.question = next(self._questions, None)
 
+    def conclude(self, messages: list[dict], failure: Unusable | None = None) -> None:
+        """Take all its turns from elsewhere: from another rank, or as they were recorded."""
+        self.messages, self.failure, self.question = messages, failure, None
+
     def record(self) -> dict | None:
         """The conversation up to the target's last answer; None if there is no answer."""
         answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
         if not answers:
             return None
         tools = {"tools": self.source.tools} if self.source.tools else {}
-        return {"messages": self.messages[: answers[-1] + 1], **tools}
+        mark = {HELD_OUT_MARK: True} if self.source.held_out else {}
+        return {"messages": self.messages[: answers[-1] + 1], **tools, **mark, **self.source.extras}
 
     def _walk(self) -> Iterator[Question]:
         recorded, place = list(self.source.messages), 0
@@ -63,7 +73,7 @@ class Dialogue:
                 place += 1
                 if not _awaits_answer(recorded, place):
                     continue
-            yield Question(list(self.messages), self.source.tools)
+            yield Question(list(self.messages), self.source.tools, greedy=self.source.held_out)
 
             old_calls: list[dict] = []
             while place < len(recorded) and _is_answer(recorded[place]):
@@ -83,6 +93,15 @@ class Dialogue:
                     self.failure = Unusable("the target called tools whose results the data does not hold")
                 return
             recorded, place = [*results, *recorded[place:]], 0
+
+
+# Answers every turn of the dialogues, and yields them in the same order.
+Engine = Callable[[Iterator[Dialogue]], Generator[Dialogue, None, None]]
+
+
+def has_answers(conversation: Conversation) -> bool:
+    roles = [message["role"] for message in conversation.messages]
+    return "user" in roles and any(map(_is_answer, conversation.messages[roles.index("user") :]))
 
 
 def _is_answer(message: dict) -> bool:

@@ -30,6 +30,8 @@ METHOD = {
     "train.epochs": 1,
     "train.min_steps": 2000,
     "target.fp8_tolerance": 0.3,
+    "regenerate.share": 0.5,
+    "regenerate.in_train": None,  # Answers that are all there may be the target's already, so train leaves them.
 }
 TAPS, ROW_TOKENS = 10, 8192
 RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # near the best rate, and where that was found

@@ -1,4 +1,4 @@
-"""All that is checked and decided before the expensive part. It may build a corpus, and writes nothing else."""
+"""All that is checked and decided before training. It may generate answers and build a corpus."""
 
 import shutil
 from dataclasses import replace
@@ -12,6 +12,7 @@ from dflash_ddp.core.pretrained import canonical_name, load_config, load_tokeniz
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.inputs import survey
+from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
@@ -19,7 +20,7 @@ from dflash_ddp.evaluation.prompts import evaluation_prompts
 from dflash_ddp.reporting.trackers import check_installed
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
-from dflash_ddp.training import resume
+from dflash_ddp.training import answering, resume
 from dflash_ddp.training.checkpoints import half_written
 from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
@@ -28,20 +29,30 @@ from dflash_ddp.training.run_state import RunState
 from dflash_ddp.training.schedule import total_steps
 
 
-def preflight(settings: Settings, device: torch.device) -> RunPlan:
+def preflight(job: Job, settings: Settings) -> RunPlan:
+    """On rank 0."""
     check_installed(settings)
-    found = resume.resume_point(settings.run_dir)
-    return _resumed_run(settings, device, *found) if found else _new_run(settings, device)
+    if found := resume.resume_point(settings.run_dir):
+        answering.generate_nothing(job)
+        return _resumed_run(settings, job.device, *found)
+    return _new_run(job, settings)
 
 
-def _new_run(asked: Settings, device: torch.device) -> RunPlan:
+def _new_run(job: Job, asked: Settings) -> RunPlan:
     """The quick checks come first, and reading the target's weights last."""
-    settings = replace(asked, target=pinned(asked.target))
+    settings, device = replace(asked, target=pinned(asked.target)), job.device
     spec = planned_spec(settings)
     _check_can_train(settings, spec, device)
     tokenizer = load_tokenizer(settings.target)
-    inputs = survey(settings, tokenizer)
-    corpus = prepare_corpus(settings, tokenizer, inputs)
+    if answering.needs_answers(settings):
+        if settings.evaluate.path is not None:
+            evaluation_prompts(settings)  # A mistake in them should not wait for hours of generation.
+        generated, on_data = answering.generate(job, settings), answering.on_answers(settings)
+    else:
+        answering.generate_nothing(job)
+        generated, on_data = None, settings
+    inputs = survey(on_data, tokenizer)
+    corpus = prepare_corpus(on_data, tokenizer, inputs)
     if max(corpus.used_token_ids) >= spec.vocab_size:
         raise UserError(f"The corpus in {corpus.folder} has token ids past the target's {spec.vocab_size} embeddings.")
     if settings.drafter.mask_token_id is None:
@@ -57,6 +68,7 @@ def _new_run(asked: Settings, device: torch.device) -> RunPlan:
         corpus=corpus.fingerprint,
         target=identify(settings.target),
         data=replace(inputs, date=corpus.manifest.get("date")),
+        generated=generated,
         init=settings.drafter.init,
         warmup_steps=round(settings.train.warmup_share * steps),
         steps=steps,
@@ -69,7 +81,10 @@ def _resumed_run(asked: Settings, device: torch.device, checkpoint: CheckpointDi
     resume.check_same_settings(saved, asked)
     target, identity = resume.same_target(saved, asked.target)
     settings = replace(asked, target=target)
-    corpus, inputs = resume.same_corpus(saved, settings, load_tokenizer(target))
+    if saved.generated:
+        answering.check_same_prompts(saved.generated, settings)
+    on_data = answering.on_answers(settings) if saved.generated else settings
+    corpus, inputs = resume.same_corpus(saved, on_data, load_tokenizer(target))
     steps = total_steps(settings.train, len(corpus))
     resume.check_new_length(checkpoint, saved, steps, settings)
     if steps > saved.step:

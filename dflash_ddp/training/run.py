@@ -19,6 +19,7 @@ from dflash_ddp.evaluation.acceptance import evaluate_together
 from dflash_ddp.evaluation.results import Evaluation, read_evaluation
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.reporting.metrics import read_metrics
+from dflash_ddp.training.answering import help_generate
 from dflash_ddp.training.checkpoints import clear_after
 from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.locking import own_output_dir
@@ -52,7 +53,11 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
     role = routing.split.role(launch.rank)
     to_save_memory = f"{_TO_SAVE_MEMORY[role]}. Raise train.rows_per_step to keep the size of a step"
     with join(settings, launch, role, to_save_memory, owns_process) as job, own_output_dir(job, settings.run_dir):
-        plan = _plan_and_record(job, settings) if job.rank == 0 else receive_plan(job, settings)
+        if job.rank == 0:
+            plan = _plan_and_record(job, settings)
+        else:
+            help_generate(job, settings)
+            plan = receive_plan(job, settings)
         corpus, steps = plan.corpus, range(plan.state.step + 1, plan.state.steps + 1)
         validation = len(corpus.held_out_rows), settings.validation.every
         schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation)
@@ -78,9 +83,9 @@ def _result(folder: RunDir, steps: int) -> TrainResult:
 
 
 def _plan_and_record(job: Job, settings: Settings) -> RunPlan:
-    """On rank 0. The run's folder changes only once every check has passed."""
+    """On rank 0. The run's results change only once every check has passed."""
     job.watchdog.enter("checking the settings, the data and the target", "slow")
-    plan, folder = preflight(settings, job.device), settings.run_dir
+    plan, folder = preflight(job, settings), settings.run_dir
     keep_log(folder.log)
     clear_after(folder, plan.state.step)
     write_text(folder.config, to_yaml(plan.pin(settings)))

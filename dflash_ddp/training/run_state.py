@@ -7,7 +7,7 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-FORMAT_VERSION = 3  # It is format 2, whose weights may now hold a feature_scale.
+FORMAT_VERSION = 3  # It is format 2, with a feature_scale among the weights and `generated` in the state.
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,14 @@ class SampledChecksums:
 
     files: str  # empty unless target.name was a folder of safetensors
     vocabulary: str
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What a run that generated its own answers made them from."""
+
+    prompts: DataInputs
+    keys: dict[str, Any]
 
 
 @dataclass
@@ -29,6 +37,7 @@ class RunState:
     target: TargetIdentity | None = None
     data: DataInputs | None = None
     sampled: SampledChecksums | None = None
+    generated: Generated | None = None  # With it, `data` describes the file of answers.
     init: str | None = None  # the drafter that it started from
     warmup_steps: int = 0  # fixed at the start, so that a run made longer does not warm up again
     steps: int = 0
@@ -48,6 +57,8 @@ class RunState:
             "data": fields["data"] and DataInputs.from_json(fields["data"]),
             "sampled": fields["sampled"] and SampledChecksums(**fields["sampled"]),
         }
+        if generated := fields.get("generated"):
+            records["generated"] = Generated(DataInputs.from_json(generated["prompts"]), generated["keys"])
         return cls(**fields | records)
 
 

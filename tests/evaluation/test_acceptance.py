@@ -115,6 +115,16 @@ def test_without_a_file_the_held_out_conversations_are_used(settings, tiny_chats
     assert evaluation_prompts(settings) == []
 
 
+def test_a_prompt_that_does_not_fit_the_target_is_skipped_at_once(settings, tmp_path, tokenized):
+    rows = [{"prompt": "x" * 40_000}, {"prompt": "word " * 4_000_000}, {"prompt": "Hi"}]
+    settings.target, settings.evaluate.path = saved("qwen3"), str(write_jsonl(tmp_path / "prompts.jsonl", rows))
+    [prompt] = make_tokenizer().batch_decode(evaluation_prompts(settings))
+    assert "Hi" in prompt and max(tokenized) < 20_000
+    write_jsonl(tmp_path / "prompts.jsonl", rows[:2])
+    with pytest.raises(UserError, match="fits the target"):
+        evaluation_prompts(settings)
+
+
 def test_an_empty_file_of_prompts_is_refused(settings, tmp_path):
     settings.evaluate.path = str(write_jsonl(tmp_path / "empty.jsonl", []))
     with pytest.raises(UserError, match=r"evaluate\.path"):

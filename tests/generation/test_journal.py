@@ -1,10 +1,12 @@
 """Going on after an interruption, and refusing to touch what is not this run's."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
-from regenerating import answer_file, asked, echo, echoed, numbered_prompts, serving
-from tiny import write_jsonl
+from regenerating import answer_file, asked, echo, echoed, numbered_prompts, serving, user
+from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp.core.errors import UserError
 
@@ -48,6 +50,39 @@ def test_a_kill_at_any_point_of_the_writing_resumes_to_the_same_bytes(tmp_path, 
             assert not kept & set(map(asked, server.bodies))
 
 
+def test_a_stored_file_of_format_1_goes_on_and_its_refused_row_is_asked_again(tmp_path, server):
+    folder = shutil.copytree(ROOT / "tests/fixtures/answers_v1", tmp_path / "stored")
+    assert answer_file(numbered_prompts(folder, 4), folder / "answers.jsonl", url=server.url) == echoed(4)
+    assert sorted(map(asked, server.bodies)) == ["q1", "q3"]
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_a_crash_while_refused_rows_are_replaced_loses_nothing(tmp_path, server, monkeypatch, renames):
+    server.script = lambda body: (400, {}) if asked(body) == "q1" else echo(body)
+    prompts, out, rename, left = numbered_prompts(tmp_path, 3), tmp_path / "a.jsonl", Path.replace, [None] * renames
+    before = answer_file(prompts, out, url=server.url)
+    server.script, server.bodies = echo, []
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr(Path, "replace", lambda *paths: left.pop() or rename(*paths))
+        answer_file(prompts, out, url=server.url)
+    assert read_jsonl(out) == before
+    assert answer_file(prompts, out, url=server.url) == echoed(3)
+    assert list(map(asked, server.bodies)) == ["q1"] * (2 - renames)
+    assert set(contents(tmp_path)) == {"prompts.jsonl", "a.jsonl", ".a.jsonl.journal"}
+
+
+def test_a_conversation_that_was_refused_halfway_is_finished_and_never_gets_worse(tmp_path, server):
+    rows = [{"messages": [user("a"), user("b")]}, {"prompt": "c"}, {"prompt": "d"}]
+    prompts, out = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "a.jsonl"
+
+    def turns_when_refusing(question):
+        server.script = lambda body: (400, {}) if asked(body) == question else echo(body)
+        return [len(row["messages"]) for row in answer_file(prompts, out, url=server.url)]
+
+    assert turns_when_refusing("b") == turns_when_refusing("a") == [2, 2, 2]
+    assert turns_when_refusing(None) == [4, 2, 2]
+
+
 def test_a_finished_file_asks_nothing_and_loads_no_model(finished):
     assert answer_file(*finished) == echoed(4)  # No folder or hub model has this target's name.
 
@@ -75,6 +110,7 @@ def test_deleting_the_file_starts_afresh(finished, server):
         {"target": "other"},
         {"thinking": True},
         {"seed": 1},
+        {"share": 0.5},
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -39,6 +39,26 @@ def test_sampling_follows_the_keys_and_the_seed(tmp_path, opinionated):
     assert set(answers("d", top_k=1)) == set(answers("e", top_p=1e-6)) == {greedy}
 
 
+def test_held_out_conversations_are_greedy_in_a_batch_that_samples(tmp_path, opinionated):
+    turns = [[f"Question {number}?"] for number in range(15)]
+    rows = answer_file(
+        data(tmp_path, turns), tmp_path / "out.jsonl", opinionated, max_new_tokens=6, temperature=3.0, holdout=3
+    )
+    greedy = [row["messages"] for row in greedy_rows(opinionated, turns, 6)]
+    same = {True: [], False: []}
+    for row, expected in zip(rows, greedy, strict=True):
+        same["dflash_held_out" in row].append(row["messages"] == expected)
+    assert same[True] == [True] * 3 and sum(same[False]) < 3
+
+
+def test_a_huge_prompt_is_skipped_without_being_tokenized_whole(tmp_path, opinionated, tokenized):
+    rows = answer_file(
+        data(tmp_path, [["word " * 4_000_000], ["Hi"]]), tmp_path / "out.jsonl", opinionated, max_new_tokens=3
+    )
+    assert rows == greedy_rows(opinionated, [["Hi"]], 3)
+    assert 2048 < max(tokenized) < 20_000
+
+
 def test_the_context_limit_cuts_an_answer_or_skips_its_row(tmp_path):
     short = make_target(tmp_path / "short", num_hidden_layers=1, max_position_embeddings=32)
     rows = answer_file(data(tmp_path, [["x" * 40], ["x" * 10], ["x"]]), tmp_path / "out.jsonl", short, max_new_tokens=8)

@@ -1,5 +1,6 @@
 """Against scripted servers: order, limits, faults, and the key."""
 
+import asyncio
 import json
 import threading
 import traceback
@@ -140,7 +141,11 @@ def test_a_lasting_fault_stops_the_run_and_the_next_run_fills_the_gap(tmp_path, 
         assert answer_file(prompts, out, url=server.url) == echoed(6)
 
 
-ROW_FAULTS = [((400, {"message": "longer than the context"}), "longer than the context"), (completion(""), "empty")]
+ROW_FAULTS = [
+    ((400, {"message": "longer than the context"}), "longer than the context"),
+    (completion(""), "empty"),
+    (completion("I cannot", "content_filter"), "content_filter"),
+]
 
 
 @pytest.mark.parametrize(("reply", "why"), ROW_FAULTS)
@@ -163,13 +168,82 @@ def test_a_server_that_turns_to_refusing_everything_skips_nothing(tmp_path, out,
         assert answer_file(prompts, out, url=server.url) == echoed(4)
 
 
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+
+
+def test_a_server_without_a_tool_parser_stops_the_run_with_its_message_and_the_flag(tmp_path, out):
+    rows = [{"prompt": "q0"}, {"prompt": "q1", "tools": TOOLS}, {"prompt": "q2"}]
+    prompts = write_jsonl(tmp_path / "in.jsonl", rows)
+    with serving(lambda body: (400, {"message": "no parser here"}) if "tools" in body else echo(body)) as server:
+        with pytest.raises(UserError, match=r"(?s)line 2.*no parser here.*--tool-call-parser"):
+            answer_file(prompts, out, url=server.url)
+        assert read_jsonl(out) == echoed(1)
+        server.script = echo
+        assert [row["messages"] for row in answer_file(prompts, out, url=server.url)] == [
+            row["messages"] for row in echoed(3)
+        ]
+
+
+def test_one_conversations_bad_tools_cost_only_that_one(tmp_path, out):
+    prompts = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "q0"}, {"prompt": "q1", "tools": TOOLS}])
+    with serving(lambda body: (400, {}) if body.get("tools") == TOOLS else echo(body)) as server:
+        assert answer_file(prompts, out, url=server.url) == echoed(1)
+
+
+def test_a_server_that_refuses_99_of_100_fails_the_run_and_the_next_run_asks_for_those(tmp_path, out):
+    prompts = numbered_prompts(tmp_path, 100)
+
+    def script(body):
+        return echo(body) if asked(body) in ("q40", "Say hello.") else (400, {"message": "context is 16 tokens"})
+
+    with serving(script) as server:
+        with pytest.raises(UserError, match=r"refused 99 of 100.*context is 16 tokens"):
+            answer_file(prompts, out, url=server.url)
+        server.script, server.bodies = echo, []
+        assert answer_file(prompts, out, url=server.url) == echoed(100)
+    assert sorted(map(asked, server.bodies)) == sorted(f"q{number}" for number in range(100) if number != 40)
+
+
+@pytest.mark.parametrize("finish", ["length", "max_tokens", "model_length", "repetition", None])
+def test_only_a_real_end_is_stored_as_one(tmp_path, out, finish):
+    with serving(lambda body: completion("It is", finish)) as server:
+        [row] = answer_file(numbered_prompts(tmp_path, 1), out, url=server.url)
+    assert row["messages"][1] == assistant("It is", finish_reason="length")
+
+
+def test_the_timeout_covers_a_reply_that_trickles(tmp_path, out):
+    over = threading.Event()
+
+    def spaces():
+        while not over.wait(0.01):
+            yield b" "
+
+    with serving(lambda body: (200, spaces())) as server:
+        with pytest.raises(UserError, match=r"no reply within regenerate\.timeout_s=0\.3"):
+            answer_file(numbered_prompts(tmp_path, 1), out, url=server.url, timeout_s=0.3, retries=0)
+        over.set()
+
+
+def test_an_error_under_http_200_is_shown(tmp_path, out):
+    with serving(lambda body: (200, {"error": "quota spent"})) as server, pytest.raises(UserError, match="quota spent"):
+        answer_file(numbered_prompts(tmp_path, 1), out, url=server.url, retries=0)
+
+
+def test_it_works_where_an_event_loop_runs_already_as_in_a_notebook(tmp_path, out):
+    async def cell():
+        return answer_file(numbered_prompts(tmp_path, 2), out, url=server.url)
+
+    with serving() as server:
+        assert asyncio.run(cell()) == echoed(2)
+
+
 def test_every_sampling_option_is_spelt_out(tmp_path, out):
     with serving() as server:
         keys = dict(model="served", max_new_tokens=7, temperature=0.5, top_p=0.9, thinking=False)
         answer_file(numbered_prompts(tmp_path, 1), out, url=server.url, **keys)
     [body] = server.bodies
     assert body.pop("chat_template_kwargs")["enable_thinking"] is False
-    neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     assert (
         body
         == {"model": "served", "messages": [user("q0")], "max_tokens": 7, "temperature": 0.5, "top_p": 0.9} | neutral
@@ -182,7 +256,7 @@ def test_calls_reasoning_and_cut_answers_make_the_round_trip(tmp_path, out, fiel
     def call(arguments, **more):
         return [{"type": "function", "function": {"name": "tide", "arguments": arguments}, **more}]
 
-    tools = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+    tools = TOOLS
     low = {"role": "tool", "content": "low"}
     recorded = [user("Tide?"), assistant("", tool_calls=call({"day": 1})), low, assistant("Low."), user("Thanks")]
     replies = {

@@ -154,6 +154,17 @@ class Launched:
         self._look()
         return psutil.Process(self.process.pid).children()
 
+    def until(self, condition, what):
+        """Wait for it while the job runs."""
+
+        def holds():
+            assert self.process.poll() is None, self.output
+            return condition()
+
+        found = until(holds, what)
+        self._look()
+        return found
+
     def reach(self, step):
         """Wait until this attempt has reported the step, and return the pids of its ranks."""
 
@@ -184,6 +195,14 @@ class Launched:
     def _look(self):
         if self.process.poll() is None:
             self.seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+
+
+def all_end(processes):
+    until(lambda: not any(map(_runs, processes)), "the job's processes to end", 60)
+
+
+def lines_in(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def _runs(process):

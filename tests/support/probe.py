@@ -10,6 +10,7 @@ hang_rank        this rank's main thread hangs at its third row, while its heart
 oom_rank         this rank runs out of memory at its third row
 broken_link      transfers from this rank never start
 die_saving       rank 0 kills itself while it writes this step's optimizer state
+die_in           a stage and a count: a rank kills itself at that answer, step or decoded prompt
 slow_save_s      each file of a checkpoint takes this much longer
 """
 
@@ -93,6 +94,12 @@ def save_file(inner, tensors, path):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def dying(inner, *args, count=itertools.count(1)):  # noqa: B008
+    if next(count) == OPTIONS["die_in"][1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return inner(*args)
+
+
 def slowly(inner, *args):
     time.sleep(OPTIONS["slow_prepare_s"])
     return inner(*args)
@@ -118,6 +125,17 @@ def main(settings):
         from dflash_ddp.training import preflight
 
         wrap(preflight, "prepare_corpus", slowly)
+    if "die_in" in OPTIONS:
+        from dflash_ddp.evaluation import acceptance
+        from dflash_ddp.generation.journal import AnswerFile
+        from dflash_ddp.training.step_logger import StepLogger
+
+        stages = {
+            "generation": (AnswerFile, "write"),
+            "training": (StepLogger, "record"),
+            "evaluation": (acceptance, "decode_speculatively"),
+        }
+        wrap(*stages[OPTIONS["die_in"][0]], dying)
     train.main(settings)
     if "record" in OPTIONS:
         weights = [each.double().sum().item() for learner in learners for each in learner.drafter.parameters()]

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,7 +11,6 @@ from tiny import read_jsonl, write_jsonl
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.command_keys import RegenerateSettings
-from dflash_ddp.generation.regeneration import regenerate
 
 
 def user(text):
@@ -25,13 +25,21 @@ def numbered_prompts(folder, count):
     return write_jsonl(folder / "prompts.jsonl", [{"prompt": f"q{number}"} for number in range(count)])
 
 
+def numbered_chats(folder, count):
+    chats = [{"messages": [user(f"q{number}"), assistant("theirs")]} for number in range(count)]
+    return write_jsonl(folder / "chats.jsonl", chats)
+
+
 def echoed(count):
     return [{"messages": [user(f"q{number}"), assistant(f"re: q{number}")]} for number in range(count)]
 
 
-def answer_file(data, out, target="a-model", seed=0, thinking=None, **keys):
+def answer_file(data, out, target="a-model", seed=0, thinking=None, holdout=0, **keys):
+    from dflash_ddp.generation.regeneration import regenerate  # Late, so that a mock server starts without torch.
+
     settings = Settings(device="cpu", seed=seed, regenerate=RegenerateSettings(out=str(out), **keys))
     settings.target.name, settings.data.path, settings.data.thinking = str(target), str(data), thinking
+    settings.data.holdout = holdout
     regenerate(settings)
     return read_jsonl(out)
 
@@ -59,7 +67,12 @@ class _Handler(BaseHTTPRequestHandler):
             for header in headers:
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+            for piece in reply if isinstance(reply, Iterator) else [reply]:
+                self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode())
+
+    def do_GET(self):
+        self.send_response(200 if self.path == "/v1/models" else 404)
+        self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -70,9 +83,9 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(script=echo):
-    """`script` maps a request's body to a status, a reply and any headers."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+def serving(script=echo, port=0):
+    """`script` maps a request's body to a status, a reply (or an iterator of its pieces) and any headers."""
+    with _Server(("127.0.0.1", port), _Handler) as server:
         server.script, server.bodies, server.keys = script, [], set()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -32,13 +32,16 @@ class Record(NamedTuple):
     size: int
 
 
-def read_records(path: Path, used: Collection[str]) -> Iterator[Record]:
-    """The format is told by content. `used` names the columns that matter, in `column_name`'s spelling."""
+def read_records(path: Path, used: Collection[str], whole: bool = False) -> Iterator[Record]:
+    """The format is told by content. `used` names the columns that matter, in `column_name`'s spelling.
+
+    Of Parquet and Arrow only those are read, unless the records are wanted `whole`.
+    """
     try:
         with path.open("rb") as file:
             magic = file.read(8)
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            yield from _columnar(path, magic, used)
+            yield from _columnar(path, magic, used, whole)
             return
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ")):
             raise UserError(f"{path} is a workbook or an archive; unpack it, or save it as CSV or JSON Lines.")
@@ -175,21 +178,23 @@ def _cell(column: str, cell: str) -> Any:
     return cell or None
 
 
-def _columnar(path: Path, magic: bytes, used: Collection[str]) -> Iterator[Record]:
+def _columnar(path: Path, magic: bytes, used: Collection[str], whole: bool) -> Iterator[Record]:
     with pa.OSFile(str(path)) as file:
         if magic.startswith(b"PAR1"):
             reader = pq.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
-            names = reader.schema_arrow.names
-            batches = reader.iter_batches(256, columns=[name for name in names if column_name(name) in used])
+            schema = reader.schema_arrow
+            batches = reader.iter_batches(256, columns=_wanted(schema, used, whole))
         elif magic.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(file)
-            names, batches = reader.schema.names, map(reader.get_batch, range(reader.num_record_batches))
+            schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
-            names = batches.schema.names
-        number = 0
-        for whole in batches:
-            batch = whole.select([name for name in names if column_name(name) in used])
+            schema = batches.schema
+        number, names, wanted = 0, schema.names, _wanted(schema, used, whole)
+        if whole and (left_out := [name for name in names if name not in wanted]):
+            log.warning(f"These columns of {path} hold bytes, and are not copied: {', '.join(left_out)}.")
+        for stored in batches:
+            batch = stored.select(wanted)
             with_json = [column for column in batch.schema if "arrow.json" in str(column.type)]
             for first in range(0, batch.num_rows, 256):
                 part = batch.slice(first, 256)
@@ -200,6 +205,15 @@ def _columnar(path: Path, magic: bytes, used: Collection[str]) -> Iterator[Recor
                         raise _too_large(f"{path}, record {number}")
                     record |= {column.name: _with_json_read(record[column.name], column.type) for column in with_json}
                     yield Record(dict.fromkeys(names) | record, f"{path}, record {number}", size // part.num_rows)
+
+
+def _wanted(schema: pa.Schema, used: Collection[str], whole: bool) -> list[str]:
+    return [each.name for each in schema if column_name(each.name) in used or (whole and not _holds_bytes(each.type))]
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    inner = (kind.field(place).type for place in range(kind.num_fields))
+    return any(map(_holds_bytes, inner)) if kind.num_fields else "binary" in str(kind)
 
 
 def _with_json_read(value: Any, kind: pa.DataType) -> Any:

@@ -1,9 +1,10 @@
 """Telling a record's shape by its columns, and reading it as a conversation."""
 
+from dataclasses import replace
 from typing import Any
 
 from dflash_ddp.config.data_keys import DataSettings
-from dflash_ddp.data.conversation import Conversation, Unusable
+from dflash_ddp.data.conversation import HELD_OUT_MARK, Conversation, Unusable
 from dflash_ddp.data.readers.messages import (
     as_text,
     column_name,
@@ -21,7 +22,7 @@ _ANSWERS = ("completion", "response", "output", "solution", "answer")
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "response"), ("question", "answer"))
 _MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
 _SETTING = ("system", "system_prompt", "tools", "functions")
-_OTHERS = ("input_ids", "attention_mask", "chosen", "label", "turns", "history", "context", "text")
+_OTHERS = ("input_ids", "attention_mask", "chosen", "label", "turns", "history", "context", "text", HELD_OUT_MARK)
 
 
 def used_columns(data: DataSettings) -> frozenset[str]:
@@ -29,9 +30,20 @@ def used_columns(data: DataSettings) -> frozenset[str]:
     return frozenset([*_CHATS, *_PROMPTS, *_ANSWERS, *_MASKS, *_SETTING, *_OTHERS, *named])
 
 
+def extra_columns(raw: dict, used: frozenset[str]) -> dict[str, Any]:
+    """Those that hold no part of the conversation. A `label` that rules a record out never gets this far."""
+    spare = fields(raw).keys() - (used - {"label"})
+    return {name: value for name, value in raw.items() if column_name(name) in spare}
+
+
 def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation:
     if not isinstance(raw, dict):
         raise Unusable("the record is not an object with named fields", repr(raw))
+    conversation = _by_shape(raw, origin, data)
+    return replace(conversation, held_out=True) if raw.get(HELD_OUT_MARK) is True else conversation
+
+
+def _by_shape(raw: dict, origin: str, data: DataSettings) -> Conversation:
     record, notes = fields(raw), []
     if data.columns and set(map(column_name, data.columns.values())) <= set(map(column_name, raw)):
         named = {ours: record.get(column_name(theirs)) for ours, theirs in data.columns.items()}

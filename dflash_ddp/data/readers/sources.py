@@ -13,7 +13,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable
 from dflash_ddp.data.readers.containers import Record, read_records
 from dflash_ddp.data.readers.paths import data_files
-from dflash_ddp.data.readers.shapes import read_conversation, used_columns
+from dflash_ddp.data.readers.shapes import extra_columns, read_conversation, used_columns
 
 EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
 
@@ -26,34 +26,37 @@ def data_path(settings: Settings) -> Any:
     return str(EMBEDDED)
 
 
-def records_of(files: list[Path], data: DataSettings) -> Iterator[Record]:
+def records_of(files: list[Path], data: DataSettings, whole: bool = False) -> Iterator[Record]:
     for file in files:
         empty = True
-        for record in read_records(file, used_columns(data)):
+        for record in read_records(file, used_columns(data), whole):
             empty = False
             yield record
         if empty:
             log.warning(f"{file} holds no records.")
 
 
-def read_conversations(path: Any, data: DataSettings) -> Iterator[Conversation]:
+def read_conversations(
+    path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False
+) -> Iterator[Conversation]:
     """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
-    skipped, usable = Tally(), False
-    for record, origin, _ in records_of(data_files(path, data), data):
+    skipped, usable, used = Tally(), False, used_columns(data)
+    for record, origin, _ in records_of(data_files(path, data), data, whole=extras):
         try:
             conversation = read_conversation(record, origin, data)
             if conversation.token_ids is not None:
                 raise Unusable("it holds tokens, and a prompt has to be text")
         except Unusable as error:
             skipped.add(error.reason, origin, error.detail)
-            if skipped.counts[error.reason] == 1:  # At once, since the caller may never read to the end.
+            if skipped.counts[error.reason] == 1 and not quiet:  # At once, since the caller may never read to the end.
                 log.warning(f"Skipping {origin}, and any record like it: {error}")
             continue
         if conversation.text is not None:
             conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
         usable = True
-        yield conversation
+        yield replace(conversation, extras=extra_columns(record, used)) if extras else conversation
     if not usable:
         raise UserError("\n  ".join([f"{path} holds no usable record.", *skipped.lines()]))
-    for line in skipped.lines():
-        log.warning(f"Skipped {line}")
+    if not quiet:
+        for line in skipped.lines():
+            log.warning(f"Skipped {line}")

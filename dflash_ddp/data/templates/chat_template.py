@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.errors import UserError
@@ -19,6 +20,7 @@ _CALL = {"type": "function", "function": {"name": "probe_tool", "arguments": {"k
 _CALLING: list[dict] = [_ASK, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
+Tokens = TypeVar("Tokens", bound=Sized)
 
 
 class CallStyle(NamedTuple):
@@ -35,11 +37,30 @@ def template_variables(data: DataSettings) -> dict[str, Any]:
     return thinking | data.template_kwargs
 
 
-def prompt_ids(tokenizer: Any, messages: list[dict], tools: list[dict] | None, data: DataSettings) -> list[int]:
-    """What a server would feed the target for these messages. Raises `Unusable` when the template refuses them."""
+def prompt_ids(
+    tokenizer: Any, messages: list[dict], tools: list[dict] | None, data: DataSettings, longest: int = 2**31
+) -> list[int]:
+    """What a server would feed the target for these messages. Raises `Unusable` if that is refused or too long."""
     template = _template(tokenizer, str(tokenizer.chat_template), json.dumps(template_variables(data)))
     text = template.ready_prompt(messages) or template.render(template.adapt(messages), tools, prompt=True)
-    return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    ids = tokenize_start(lambda part: tokenizer(part, add_special_tokens=False, verbose=False).input_ids, text, longest)
+    if len(ids) > longest:
+        raise Unusable("too long for the target", f"Its prompt has more than {longest:,} tokens.")
+    return ids
+
+
+def tokenize_start(tokenize: Callable[[str], Tokens], text: str, wanted: int) -> Tokens:
+    """Of a long text, only enough to be sure of the first `wanted` tokens, and that more follow."""
+    enough = wanted + 64
+    characters = 8 * enough
+    while True:
+        try:
+            tokens = tokenize(text[:characters])
+        except TypeError:
+            raise Unusable("the text holds half of a surrogate pair") from None
+        if characters >= len(text) or len(tokens) > enough:
+            return tokens
+        characters *= 4
 
 
 @lru_cache(maxsize=4)

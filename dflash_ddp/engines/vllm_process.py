@@ -1,0 +1,125 @@
+"""A vLLM server that belongs to this process: it listens on loopback only, and ends when this process does."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import writing
+
+# When our end of the pipe closes, as it does however we end, this kills the server's whole process group.
+_TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
+# With these, vLLM's own process group would try to join torchrun's.
+_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "NCCL_HOSTID")
+
+
+@dataclass(frozen=True)
+class VllmServer:
+    url: str  # its root
+    key: dict[str, str]  # the header that it wants, so that no other user of this machine can use it
+
+
+def vllm_program() -> str:
+    """The one on PATH comes first, since vLLM often has an environment of its own."""
+    program = shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
+    if program is None:
+        raise UserError(
+            "regenerate.engine=vllm needs the vllm command. Install the extra, as in pip install '.[vllm]', "
+            "put vllm on PATH, or set regenerate.engine=transformers."
+        )
+    return program
+
+
+@contextmanager
+def vllm_server(arguments: list[str], log_path: Path, patience_s: float) -> Iterator[VllmServer]:
+    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without a word in the log."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    key = secrets.token_hex()
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    with writing(log_path):
+        log_path.parent.mkdir(parents=True, exist_ok=True)
+        log = log_path.open("ab")
+    line = [vllm_program(), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    with (
+        log,
+        subprocess.Popen(
+            ["sh", "-c", _TIED_TO_US, "sh", *line],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=inherited | {"VLLM_API_KEY": key},
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            server = VllmServer(f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"})
+            _await_start(process, server, log_path, patience_s)
+            yield server
+        finally:
+            _end_group(process.pid)
+
+
+def last_words(log_path: Path, since: int = 0) -> str:
+    """vLLM's last error only says to look further up, so this gives the last few, or else the last lines."""
+    with log_path.open("rb") as log:
+        log.seek(max(since, log_path.stat().st_size - 2**20))
+        lines = [line.strip()[:400] for line in log.read().decode(errors="replace").splitlines()]
+    errors = [line for line in lines if "error: " in line.lower()]
+    return "\n  ".join([f"From its log, {log_path}:", *(errors or lines)[-5:]])
+
+
+def _await_start(process: subprocess.Popen, server: VllmServer, log_path: Path, patience_s: float) -> None:
+    first = size = log_path.stat().st_size
+    spoke = time.monotonic()
+    with httpx.Client(headers=server.key, trust_env=False) as client:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                if client.get(f"{server.url}/v1/models").is_success:
+                    return
+            if size != (size := log_path.stat().st_size):
+                spoke = time.monotonic()
+            if time.monotonic() > spoke + patience_s:
+                raise UserError(
+                    f"vLLM has not started, and has been silent for regenerate.timeout_s={patience_s:g}. "
+                    + last_words(log_path, first)
+                )
+            time.sleep(0.2)
+    raise UserError(
+        f"vLLM ended with status {process.returncode} before it served; regenerate.vllm_args gives it further "
+        f"arguments. {last_words(log_path, first)}"
+    )
+
+
+def _end_group(leader: int) -> None:
+    """Its GPUs are free only once all its processes are gone, workers that outlived it too."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+    deadline = time.monotonic() + 120
+    while any(_runs_in(leader, each) for each in psutil.process_iter()):
+        if time.monotonic() > deadline:
+            raise UserError(f"vLLM's process group {leader} outlives SIGKILL, so a GPU or a disk may be hung.")
+        time.sleep(0.1)
+
+
+def _runs_in(group: int, process: psutil.Process) -> bool:
+    """A process shows as a zombie once its first thread has ended, though the others may still hold its memory."""
+    try:
+        return os.getpgid(process.pid) == group and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except (OSError, psutil.Error):
+        return False

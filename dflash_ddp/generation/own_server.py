@@ -1,0 +1,120 @@
+"""Answers from a vLLM server that one replica starts, starts again if it dies, and stops."""
+
+import json
+import os
+import shlex
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.engines.vllm_process import last_words, vllm_server
+from dflash_ddp.generation.servers import NoAnswer, Servers
+from dflash_ddp.generation.turns import Dialogue
+
+FUTILE_STARTS = 3  # in a row, each without one finished conversation
+
+# vLLM's parsers of calls and of reasoning, by a mark in the chat template. The first that fits is taken.
+_CALL_PARSERS = {
+    "<|channel|>": "openai",
+    "<|tool_call>": "gemma4",
+    "<|tool_calls_section_begin|>": "kimi_k2",
+    "<minimax:tool_call>": "minimax_m2",
+    "<seed:tool_call>": "seed_oss",
+    "[TOOL_CALLS]": "mistral",
+    "<arg_key>": "glm45",
+    "<parameter=": "qwen3_coder",
+    "<tool_call>": "hermes",
+    "ipython": "llama3_json",
+}
+_REASONING_PARSERS = {"<|channel|>": "openai_gptoss", "<|channel>": "gemma4", "<arg_key>": "glm45"}
+
+
+def answer_through_vllm(
+    settings: Settings, device: torch.device, rank: int, has_tools: bool, dialogues: Iterator[Dialogue]
+) -> Generator[Dialogue, None, None]:
+    asked, arguments = settings.regenerate, serve_arguments(settings, device, has_tools)
+    out = Path(str(asked.out)).expanduser()
+    log_path = out.with_name(f".{out.name}.vllm{rank}.log")
+    client = replace(settings, regenerate=replace(asked, model=None, concurrency=asked.vllm_concurrency, retries=1))
+    unfinished, futile = deque[Dialogue](), 0
+
+    def fresh() -> Iterator[Dialogue]:
+        for dialogue in dialogues:
+            unfinished.append(dialogue)
+            yield dialogue
+
+    log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
+    while True:
+        with vllm_server(arguments, log_path, asked.timeout_s) as server:
+            servers = Servers(client, [f"{server.url}/v1/chat/completions"], server.key, ours=True)
+            try:
+                with closing(servers.answer(chain(list(unfinished), fresh()))) as finished:
+                    for _ in finished:
+                        futile = 0
+                        yield unfinished.popleft()
+                return
+            except NoAnswer as failure:
+                if (futile := futile + 1) == FUTILE_STARTS:
+                    raise UserError(
+                        f"The vLLM of rank {rank} failed {futile} times in a row; finished conversations are kept. "
+                        f"{failure.what}\n{last_words(log_path)}"
+                    ) from None
+                log.warning(f"The vLLM of rank {rank} no longer answers, and is started again. {failure.what}")
+
+
+def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -> list[str]:
+    target, asked = settings.target, settings.regenerate
+    template = Template(load_tokenizer(target), template_variables(settings.data))
+    options = {
+        "--served-model-name": target.name,
+        "--revision": target.revision,
+        "--tensor-parallel-size": str(target.gpus),
+        "--dtype": "float32" if device.type == "cpu" else None,
+        "--max-model-len": "auto",  # the target's, or as much of it as the memory holds
+        "--seed": str(settings.seed),
+        "--generation-config": "vllm",
+        "--override-generation-config": json.dumps({"max_new_tokens": asked.max_new_tokens}),
+        "--reasoning-parser": _reasoning_parser(template),
+        "--tool-call-parser": _call_parser(str(template.tokenizer.chat_template), asked.vllm_args)
+        if has_tools
+        else None,
+    }
+    switches = {"--trust-remote-code": target.trust_remote_code, "--enable-auto-tool-choice": has_tools}
+    return [
+        os.path.expanduser(target.name),
+        *(word for name, value in options.items() if value for word in (name, value)),
+        *(name for name, on in switches.items() if on),
+        *asked.vllm_args,
+    ]
+
+
+def _reasoning_parser(template: Template) -> str | None:
+    """The parsers of <think> take a whole answer without tags for reasoning, so they suit only a target that thinks."""
+    source = str(template.tokenizer.chat_template)
+    if "</think>" in template.lead_in:  # Thinking is off.
+        return None
+    if parser := next((name for mark, name in _REASONING_PARSERS.items() if mark in source), None):
+        return parser
+    if "enable_thinking" in source and "think>" in source:
+        return "qwen3"
+    return "deepseek_r1" if "<think>" in template.lead_in else None  # Training reads a pair of tags in the text too.
+
+
+def _call_parser(template: str, given: list[str]) -> str | None:
+    parser = next((name for mark, name in _CALL_PARSERS.items() if mark in template), None)
+    if parser is None and not any(word.startswith("--tool-call-parser") for word in given):
+        raise UserError(
+            "The data has tools, and the target's chat template does not show which of vLLM's parsers reads its "
+            "calls. Name it: 'regenerate.vllm_args=[\"--tool-call-parser=NAME\"]'."
+        )
+    return parser

@@ -1,0 +1,38 @@
+"""From a file of prompts to an evaluated drafter under torchrun, with a kill in each stage."""
+
+import json
+
+import pytest
+from greedy import data, greedy_rows
+from harness import SMALL, Launched, column, lines_in
+from tiny import read_jsonl
+
+TURNS = [[f"Question {number}?"] for number in range(30)]
+STEPS = 12
+ON_GPU = ("device=cuda", "distributed.share_gpu=true")
+
+
+@pytest.mark.parametrize("where", [(), pytest.param(ON_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_path, opinionated, where):
+    run, keys = tmp_path / "run", [*SMALL, *where, f"target.name={opinionated}", f"data.path={data(tmp_path, TURNS)}"]
+    keys += ["regenerate.max_new_tokens=12", "regenerate.batch_size=2", f"train.steps={STEPS}", "checkpoint.every=5"]
+    keys += ["drafter.layers=1", "drafter.target_layer_ids=[0]", "evaluate.prompts=4", "evaluate.max_new_tokens=8"]
+    answers, evaluation = run / "answers.jsonl", run / "evaluation.json"
+
+    def killed_in(stage, count):
+        return Launched(run, *keys, probe={"die_in": [stage, count], "calls": False}).finish(fails=True)
+
+    killed_in("generation", 8)
+    assert lines_in(answers) == 7
+    assert "Answering 23 conversations" in killed_in("training", 9)
+    assert column(run, "step")[-1] == 8
+    assert "Answering" not in killed_in("evaluation", 2)
+    assert (run / "drafter").exists() and not evaluation.exists()
+    output = Launched(run, *keys).finish()
+
+    rows = read_jsonl(answers)
+    assert [[row["messages"][0]["content"]] for row in rows] == TURNS
+    if not where:  # A GPU's bf16 may choose other tokens.
+        assert rows == greedy_rows(opinionated, TURNS, 12)
+    assert "Answering" not in output and column(run, "step") == list(range(1, STEPS + 1))
+    assert json.loads(evaluation.read_text())["rounds"] > 0

@@ -1,0 +1,108 @@
+"""Starting, restarting and ending vLLM, with a mock in its place. test_vllm.py has the real one."""
+
+import json
+import os
+import shlex
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from harness import Launched, all_end, lines_in
+from regenerating import answer_file, echoed, numbered_prompts
+from tiny import ROOT, command_line, read_jsonl, write_jsonl
+
+from dflash_ddp.core.errors import UserError
+
+
+class Mocks:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def starts(self):
+        return [json.loads(file.read_text()) for file in self.folder.glob("*.json")]
+
+    @property
+    def processes(self):
+        found = []
+        for pid in (pid for start in self.starts for pid in start["pids"]):
+            with suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(pid))
+        return found
+
+
+@pytest.fixture
+def mocks(tmp_path, monkeypatch):
+    (folder := tmp_path / "mock programs").mkdir()
+    command = shlex.join([sys.executable, str(ROOT / "tests/support/mock_vllm.py")])
+    (folder / "vllm").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    (folder / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("MOCK_FOLDER", str(folder))
+    yield Mocks(folder)
+    all_end(Mocks(folder).processes)
+
+
+def launch(tmp_path, target, *more, ranks=2):
+    keys = [f"target.name={target}", f"data.path={numbered_prompts(tmp_path, 40)}", "device=cpu"]
+    keys += [f"regenerate.out={tmp_path}/out.jsonl", "regenerate.engine=vllm", "regenerate.vllm_concurrency=2"]
+    return Launched(tmp_path / "run", *keys, *more, line=command_line("regenerate", ranks=ranks))
+
+
+def test_each_rank_has_a_server_and_starts_it_again_when_it_dies(tmp_path, tiny_target, mocks):
+    for held in ("q10", "q11"):
+        (mocks.folder / held).touch()
+    with launch(tmp_path, tiny_target) as job:
+        job.until(lambda: len(list(mocks.folder.glob("held *"))) == 2, "a request in each server")
+        first = mocks.starts
+        for start in first:
+            psutil.Process(start["pids"][0]).kill()
+        job.finish()
+    assert read_jsonl(tmp_path / "out.jsonl") == echoed(40)
+    assert (len(first), len(mocks.starts)) == (2, 4)
+    for start in first:
+        assert start["arguments"][-4:-2] == ["--host", "127.0.0.1"]
+        assert not start["environment"].keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"}
+
+
+def test_ranks_that_hold_one_copy_share_one_server(tmp_path, tiny_target, mocks):
+    launch(tmp_path, tiny_target, "target.gpus=2").finish()
+    [start] = mocks.starts
+    assert "--tensor-parallel-size 2" in " ".join(start["arguments"])
+    assert read_jsonl(tmp_path / "out.jsonl") == echoed(40)
+
+
+def test_no_process_outlives_a_job_that_is_killed(tmp_path, tiny_target, mocks):
+    (mocks.folder / "q10").touch()
+    with launch(tmp_path, tiny_target, ranks=1) as job:
+        job.until(lambda: lines_in(tmp_path / "out.jsonl") == 10, "ten answers")
+        assert len(mocks.processes) == 2
+        job.process.kill()
+        all_end(job.seen)
+
+
+def test_a_prompt_that_always_kills_the_server_is_named(tmp_path, tiny_target, mocks):
+    prompts, out = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "q0"}, {"prompt": "poison"}]), tmp_path / "out.jsonl"
+    with pytest.raises(UserError, match=r"(?s)failed 3 times.*line 2.*RuntimeError: poisoned"):
+        answer_file(prompts, out, tiny_target, engine="vllm", vllm_concurrency=1)
+    assert read_jsonl(out) == echoed(1) and len(mocks.starts) == 3
+
+
+@pytest.mark.parametrize(
+    ("argument", "timeout_s", "message"),
+    [("--mistake", 300, "(?s)status 1.*unrecognized arguments: --mistake"), ("--hang", 1, "has been silent")],
+)
+def test_a_server_that_does_not_start_is_explained(tmp_path, tiny_target, mocks, argument, timeout_s, message):
+    keys = dict(engine="vllm", vllm_args=[argument], timeout_s=timeout_s)
+    with pytest.raises(UserError, match=message):
+        answer_file(numbered_prompts(tmp_path, 1), tmp_path / "out.jsonl", tiny_target, **keys)
+
+
+def test_a_finished_file_starts_no_server_and_a_missing_vllm_is_named(tmp_path, tiny_target, mocks, monkeypatch):
+    given = numbered_prompts(tmp_path, 2), tmp_path / "out.jsonl", tiny_target
+    assert answer_file(*given, engine="vllm") == answer_file(*given, engine="vllm") == echoed(2)
+    assert len(mocks.starts) == 1
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    with pytest.raises(UserError, match=r"pip install '\.\[vllm\]'"):
+        answer_file(*given, engine="vllm")
