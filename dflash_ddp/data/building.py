@@ -121,9 +121,9 @@ def _nothing_usable(skipped: Tally, settings: Settings) -> str:
     message = "\n  ".join([f"data.path={path} holds nothing to train on.", *skipped.lines()])
     if NO_ANSWER not in skipped.counts:
         return message
-    data = settings.data
+    data, answers = settings.data, settings.run_dir.answers.name
     given = {f"data.{name}": getattr(data, name) for name in ("path", "subset", "split", "columns", "thinking")}
     given |= {f"+data.template_kwargs.{name}": value for name, value in data.template_kwargs.items()}
-    given |= {"target.name": settings.target.name, "regenerate.out": "answers.jsonl"}
+    given |= {"target.name": settings.target.name, "regenerate.out": answers}
     command = command_line("regenerate", {name: value for name, value in given.items() if value is not None})
-    return f"{message}\nThe target has to answer these prompts first. This writes data.path=answers.jsonl:\n  {command}"
+    return f"{message}\nThe target has to answer these prompts first. This writes data.path={answers}:\n  {command}"
