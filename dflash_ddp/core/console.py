@@ -81,6 +81,11 @@ def speak(on: bool) -> None:
     log.setLevel(logging.INFO if on else logging.ERROR)
 
 
+def warn_from_any_rank(message: str) -> None:
+    """For what only this rank knows, whether or not it is the one that speaks."""
+    log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, message, (), None))
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 

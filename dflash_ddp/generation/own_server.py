@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import log
+from dflash_ddp.core.console import log, warn_from_any_rank
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.templates.chat_template import Template, template_variables
@@ -69,7 +69,7 @@ def answer_through_vllm(
                         f"The vLLM of rank {rank} failed {futile} times in a row; finished conversations are kept. "
                         f"{failure.what}\n{last_words(log_path)}"
                     ) from None
-                log.warning(f"The vLLM of rank {rank} no longer answers, and is started again. {failure.what}")
+                warn_from_any_rank(f"The vLLM of rank {rank} no longer answers, and is started again. {failure.what}")
 
 
 def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -> list[str]:

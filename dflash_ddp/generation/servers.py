@@ -63,11 +63,12 @@ class Servers:
     def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
         """Requests go on in a thread of their own while this one reads, writes or waits."""
         window: deque[Future[Dialogue]] = deque()
+        turns = asyncio.Semaphore(self.asked.concurrency)  # Unlike a queue of clients, it serves the oldest first.
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(self._clients()) as idle:
             try:
                 while True:
                     for dialogue in islice(dialogues, WINDOW * self.asked.concurrency - len(window)):
-                        window.append(portal.start_task_soon(self._finish, dialogue, idle))
+                        window.append(portal.start_task_soon(self._finish, dialogue, turns, idle))
                     if not window:
                         return
                     yield window.popleft().result()
@@ -75,21 +76,24 @@ class Servers:
                 portal.call(_cancel, window)
 
     @asynccontextmanager
-    async def _clients(self) -> AsyncIterator[asyncio.Queue[httpx.AsyncClient]]:
+    async def _clients(self) -> AsyncIterator[list[httpx.AsyncClient]]:
         """One for each request in flight: a shared pool scans all its connections at every request."""
-        idle: asyncio.Queue[httpx.AsyncClient] = asyncio.Queue()
+        idle = []
         timeout, tls = httpx.Timeout(None, connect=10), httpx.create_ssl_context()
         async with AsyncExitStack() as clients:
             for _ in range(self.asked.concurrency):
                 client = httpx.AsyncClient(headers=self._headers, timeout=timeout, verify=tls, trust_env=not self._ours)
-                idle.put_nowait(await clients.enter_async_context(client))
+                idle.append(await clients.enter_async_context(client))
             yield idle
 
-    async def _finish(self, dialogue: Dialogue, idle: asyncio.Queue[httpx.AsyncClient]) -> Dialogue:
-        client = await idle.get()
-        while dialogue.question:
-            dialogue.hear(await self._reply(client, dialogue.question, dialogue.source.origin))
-        idle.put_nowait(client)
+    async def _finish(self, dialogue: Dialogue, turns: asyncio.Semaphore, idle: list[httpx.AsyncClient]) -> Dialogue:
+        async with turns:
+            client = idle.pop()
+            try:
+                while dialogue.question:
+                    dialogue.hear(await self._reply(client, dialogue.question, dialogue.source.origin))
+            finally:
+                idle.append(client)
         return dialogue
 
     async def _reply(self, client: httpx.AsyncClient, question: Question, origin: str) -> dict | Unusable:

@@ -58,7 +58,8 @@ def test_each_rank_has_a_server_and_starts_it_again_when_it_dies(tmp_path, tiny_
         first = mocks.starts
         for start in first:
             psutil.Process(start["pids"][0]).kill()
-        job.finish()
+        output = job.finish()
+    assert all(f"Warning: The vLLM of rank {rank} no longer answers" in output for rank in (0, 1))
     assert read_jsonl(tmp_path / "out.jsonl") == echoed(40)
     assert (len(first), len(mocks.starts)) == (2, 4)
     for start in first:

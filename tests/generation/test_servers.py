@@ -21,8 +21,11 @@ from regenerating import (
 )
 from tiny import read_jsonl, write_jsonl
 
+from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.generation import servers
+from dflash_ddp.generation.turns import Dialogue
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +74,28 @@ def test_exactly_the_asked_concurrency_is_spread_over_the_servers(tmp_path, out)
         assert answer_file(numbered_prompts(tmp_path, 12), out, url=urls, concurrency=4) == echoed(12)
     assert max(seen) == 4
     assert min(len(one.bodies), len(two.bodies)) >= 2
+
+
+def test_a_newer_conversation_never_takes_an_older_ones_turn(monkeypatch):
+    """Else the oldest, which the writer waits for, could starve. Here each arrives just as a client comes free."""
+    settings, started, arrive = Settings(), [], threading.Semaphore(2)
+    settings.regenerate.concurrency = 1
+
+    async def reply(_, client, question, origin):
+        started.append(int(origin))
+        arrive.release()
+        for _ in range(len(started) % 40):
+            await asyncio.sleep(0)
+        return assistant("done")
+
+    def dialogues():
+        for number in range(2000):
+            assert arrive.acquire(timeout=60)
+            yield Dialogue(Conversation([user("q")], origin=str(number)))
+
+    monkeypatch.setattr(servers.Servers, "_reply", reply)
+    assert len(list(servers.Servers(settings, [], {}).answer(dialogues()))) == 2000
+    assert started == list(range(2000))
 
 
 FAULTS = {

@@ -74,10 +74,9 @@ def test_own_columns_name_the_prompts_and_not_the_answers(keys, tmp_path):
 
 def test_a_run_goes_on_in_each_stage_and_asks_nothing_twice(keys, server, tmp_path):
     keys, run = (*keys, "checkpoint.every=2", "regenerate.concurrency=1", "regenerate.retries=0"), tmp_path / "run"
-    server.script = lambda body: (500, {}) if asked(body) == "q12" else echo(body)
-    with pytest.raises(UserError, match="line 13"):
-        train_here(run, *keys)
-    server.script, server.bodies = echo, []
+    failing = serving(lambda body: (500, {}) if asked(body) == "q12" else echo(body))
+    with failing as first, pytest.raises(UserError, match="line 13"):
+        train_here(run, *keys, f"regenerate.url={first.url}")
     crash_after(1, run, *keys)
     crash_after(3, run, *keys)
     moved = shutil.move(run, tmp_path / "moved")
