@@ -70,6 +70,15 @@ def expected(opinionated):
 
 
 @pytest.fixture
+def server():
+    """A chat server that echoes."""
+    from regenerating import serving
+
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that a tokenizer is given from now on."""
     from transformers import PreTrainedTokenizerBase

@@ -1,6 +1,5 @@
 """How every measurement keeps time and counts memory."""
 
-import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from functools import partial
 import torch
 
 from dflash_ddp.core import fp8
+from dflash_ddp.core.devices import free_memory
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -63,9 +63,8 @@ def matmul_tflops(precision: str, device: torch.device) -> float:
 
 
 def start_afresh() -> None:
-    gc.collect()
+    free_memory()
     if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
 

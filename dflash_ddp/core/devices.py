@@ -1,5 +1,6 @@
 """What differs between a GPU and a CPU."""
 
+import gc
 import subprocess
 import sys
 from functools import cache
@@ -47,3 +48,9 @@ def synchronize(device: torch.device) -> None:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Through pinned memory, so that the host does not wait for the work already queued on a GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def free_memory() -> None:
+    """Give back to the GPU all that nothing refers to any more."""
+    gc.collect()
+    torch.cuda.empty_cache()

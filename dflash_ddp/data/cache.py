@@ -16,7 +16,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.building import build
 from dflash_ddp.data.corpus import MANIFEST, Corpus
 from dflash_ddp.data.inputs import DataInputs, survey
-from dflash_ddp.data.readers.sources import data_path
+from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path
 from dflash_ddp.data.templates.chat_template import template_variables
 
 
@@ -76,7 +76,7 @@ def _build_anew(folder: Path, inputs: DataInputs, tokenizer: Any, settings: Sett
     with atomic_folder(folder) as scratch:
         build(scratch, [file for file, _ in inputs.files], tokenizer, settings, date)
         if any(checksum(file) != content for file, content in inputs.files):
-            raise UserError("The data changed while it was read; run again when nothing writes to it.")
+            raise UserError(DATA_CHANGED)
         _expect(expected, Corpus(scratch))
     return Corpus(folder)
 

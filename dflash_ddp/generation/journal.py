@@ -106,19 +106,18 @@ class AnswerFile:
         """`answered` gives one dialogue for each place in `refused`. One that gets no answer keeps what it had."""
         with closing(AnswerFile(self._scratch, self._header)) as new:
             new.resume(iter([]))
+            self._count_afresh()
             for entry, line in self._entries_and_lines():
                 if _was_refused(entry):
                     again = _entry_and_line(next(answered))
                     entry, line = again if again[0]["row"] or not line else (entry, line)
                 new._add(entry, line)
+                self._count(entry)
             with writing(self.path):
                 new._sync()
                 new.journal_path.replace(self.journal_path)
                 new.path.replace(self.path)
             self._file, new._file, self._journal, new._journal = new._file, self._file, new._journal, self._journal
-        self._count_afresh()
-        for entry, _ in self._entries_and_lines():
-            self._count(entry)
 
     def close(self) -> None:
         with writing(self.path), self._file, self._journal:

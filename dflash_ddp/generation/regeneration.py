@@ -11,7 +11,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
-from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path, read_conversations
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch
@@ -30,7 +30,7 @@ def regenerate(settings: Settings, owns_process: bool = False) -> None:
     if asked.url is not None and launch.world > 1:
         raise UserError("With regenerate.url one process drives all servers: use plain python, not torchrun.")
     if asked.url is not None:
-        _rewrite(settings, _survey(settings), given_servers(settings).answer)
+        _ask_given_servers(settings)
         return
     with join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job:
         answer_together(job, settings)
@@ -41,7 +41,7 @@ def answer_together(job: Job, settings: Settings) -> None:
     job.watchdog.enter("reading the data", "slow")
     if settings.regenerate.url is not None:
         if job.rank == 0:
-            _rewrite(settings, _survey(settings), given_servers(settings).answer)
+            _ask_given_servers(settings)
         return
     check_replicas(settings, job.launch)
     if job.rank == 0:
@@ -57,6 +57,11 @@ def what_decides_answers(settings: Settings) -> dict[str, Any]:
     sampling = ("max_new_tokens", "temperature", "top_p", "top_k")
     keys = {f"regenerate.{name}": getattr(settings.regenerate, name) for name in sampling}
     return keys | {"regenerate.share": share_of(settings)}
+
+
+def _ask_given_servers(settings: Settings) -> None:
+    servers = given_servers(settings)  # A bad address is refused before the data is read.
+    _rewrite(settings, _survey(settings), servers.answer)
 
 
 def _survey(settings: Settings) -> Selection:
@@ -89,7 +94,7 @@ def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:
                 else:
                     output.keep(conversation)
             if next(finished, None):  # Only at its end does an engine dismiss the other ranks.
-                raise _data_changed()
+                raise UserError(DATA_CHANGED)
     _conclude(output, settings)
 
 
@@ -98,11 +103,7 @@ def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogu
     for dialogue in finished:
         progress.advance()
         yield dialogue
-    raise _data_changed()
-
-
-def _data_changed() -> UserError:
-    return UserError("The data changed while it was read; run again when nothing writes to it.")
+    raise UserError(DATA_CHANGED)
 
 
 def _introduce(output: AnswerFile, total: int, to_answer: int, settings: Settings) -> None:

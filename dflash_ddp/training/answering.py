@@ -1,17 +1,15 @@
 """The stage before training, for data that has prompts without answers."""
 
-import gc
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import keep_log, log
+from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.inputs import change_since, survey
 from dflash_ddp.data.readers.paths import data_files
@@ -38,18 +36,17 @@ def needs_answers(settings: Settings) -> bool:
         for record, origin, _ in islice(records_of([file], settings.data), SAMPLE):
             with suppress(Unusable):
                 conversation = read_conversation(record, origin, settings.data)
-                if (
-                    not conversation.messages
-                ):  # Text and tokens are trained on as they are, which generating would undo.
+                # Text and tokens are trained on as they are, which generating would undo.
+                if not conversation.messages:
                     return False
                 answered.append(any(message["role"] == "assistant" for message in conversation.messages))
         found |= answered.count(False) > UNANSWERED * len(answered)
     return found
 
 
-def generate(job: Job, settings: Settings) -> Generated:
+def generate(job: Job, settings: Settings, tokenizer: Any) -> Generated:
     """On rank 0, while the others `help_generate`. The target is pinned."""
-    prompts = survey(settings, load_tokenizer(settings.target))
+    prompts = survey(settings, tokenizer)
     keep_log(settings.run_dir.log)
     log.info(f"First the target answers {data_path(settings)}, into {_answers(settings)}. Training follows.")
     job.post(_TOPIC, {"revision": settings.target.revision})
@@ -73,7 +70,7 @@ def on_answers(settings: Settings) -> Settings:
     return replace(settings, data=data)
 
 
-def check_same_prompts(then: Generated, settings: Settings) -> None:
+def check_same_prompts(then: Generated, settings: Settings, tokenizer: Any) -> None:
     """Once a run has a checkpoint its answers are final, so what asks for others is refused."""
     changes = [
         f"{name} has changed from {then.keys[name]} to {value}"
@@ -81,7 +78,7 @@ def check_same_prompts(then: Generated, settings: Settings) -> None:
         if then.keys.get(name, value) != value
     ]
     if not _reads_the_answers(settings):
-        changes += filter(None, [change_since(then.prompts, settings.data, load_tokenizer(settings.target))])
+        changes += filter(None, [change_since(then.prompts, settings.data, tokenizer)])
     if changes:
         raise UserError(
             f"The run in {settings.run_dir} is trained on the answers that it generated, but {changes[0]}. "
@@ -92,8 +89,7 @@ def check_same_prompts(then: Generated, settings: Settings) -> None:
 def _answer(job: Job, settings: Settings) -> None:
     answer_together(job, _generating(settings))
     job.watchdog.enter("going on to training", "slow")
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
 
 
 def _generating(settings: Settings) -> Settings:

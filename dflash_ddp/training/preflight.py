@@ -47,7 +47,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     if answering.needs_answers(settings):
         if settings.evaluate.path is not None:
             evaluation_prompts(settings)  # A mistake in them should not wait for hours of generation.
-        generated, on_data = answering.generate(job, settings), answering.on_answers(settings)
+        generated, on_data = answering.generate(job, settings, tokenizer), answering.on_answers(settings)
     else:
         answering.generate_nothing(job)
         generated, on_data = None, settings
@@ -80,11 +80,11 @@ def _resumed_run(asked: Settings, device: torch.device, checkpoint: CheckpointDi
     """The drafter and the corpus are the checkpoint's, whatever this release would make of the same settings."""
     resume.check_same_settings(saved, asked)
     target, identity = resume.same_target(saved, asked.target)
-    settings = replace(asked, target=target)
+    settings, tokenizer = replace(asked, target=target), load_tokenizer(target)
     if saved.generated:
-        answering.check_same_prompts(saved.generated, settings)
+        answering.check_same_prompts(saved.generated, settings, tokenizer)
     on_data = answering.on_answers(settings) if saved.generated else settings
-    corpus, inputs = resume.same_corpus(saved, on_data, load_tokenizer(target))
+    corpus, inputs = resume.same_corpus(saved, on_data, tokenizer)
     steps = total_steps(settings.train, len(corpus))
     resume.check_new_length(checkpoint, saved, steps, settings)
     if steps > saved.step:

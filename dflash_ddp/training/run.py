@@ -1,14 +1,12 @@
 """A run from start to end, as every rank goes through it. Started again, it does only what is missing."""
 
-import gc
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.console import keep_log, log
+from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.files import write_json, write_text
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.groups import check_links, make_groups
@@ -70,8 +68,7 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
             with forgetting_graphs(settings.compile):
                 ROLES[role](run)
                 job.watchdog.enter("freeing its memory", "slow")
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_memory()
         _export_and_evaluate(run, trained=bool(steps))
     return _result(settings.run_dir, plan.state.steps)
 

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import tiny
 from greedy import data, greedy_rows
-from harness import Launched, the_error, until
+from harness import Launched, lines_in, the_error, until
 from regenerating import answer_file
 from tiny import read_jsonl
 
@@ -65,7 +65,7 @@ def test_a_real_server_is_restarted_and_the_command_is_killed(tmp_path, opiniona
     command = tiny.command_line("regenerate", *keys, "regenerate.max_new_tokens=12", "regenerate.concurrency=2")
 
     def rows():
-        return out.read_bytes().count(b"\n") if out.exists() else 0
+        return lines_in(out)
 
     def healthy():
         try:
@@ -94,7 +94,7 @@ def test_a_frozen_rank_is_named_and_the_answers_so_far_are_kept(tmp_path, opinio
     keys = [f"target.name={opinionated}", f"data.path={data(tmp_path, turns)}", f"regenerate.out={out}", "device=cpu"]
     keys += ["regenerate.max_new_tokens=12", "regenerate.batch_size=1", "distributed.timeout_s=4"]
     with Launched(tmp_path / "run", *keys, line=tiny.command_line("regenerate", ranks=2)) as job:
-        until(lambda: job.process.poll() is not None or (out.exists() and out.read_text().count("\n") > 2), "answers")
+        until(lambda: job.process.poll() is not None or lines_in(out) > 2, "answers")
         next(each for each in job.children() if each.environ().get("RANK") == "1").suspend()
         output = job.finish(fails=True, limit_s=90)
     assert re.match(r"Rank 1 \(target, .*\) has been silent for 4 s", the_error(output))

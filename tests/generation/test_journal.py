@@ -5,16 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from regenerating import answer_file, asked, echo, echoed, numbered_prompts, serving, user
+from regenerating import answer_file, asked, echo, echoed, numbered_prompts, user
 from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp.core.errors import UserError
-
-
-@pytest.fixture
-def server():
-    with serving() as server:
-        yield server
 
 
 @pytest.fixture

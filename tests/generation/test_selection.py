@@ -9,7 +9,7 @@ from chat_templates import tokenizer_of
 from hypothesis import given
 from hypothesis import strategies as st
 from preparing import listed, prepare
-from regenerating import answer_file, asked, assistant, echoed, numbered_chats, numbered_prompts, serving, user
+from regenerating import answer_file, asked, assistant, echoed, numbered_chats, numbered_prompts, user
 from tiny import write_jsonl
 
 from dflash_ddp.config import Settings
@@ -17,12 +17,6 @@ from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.generation.selection import select
 
 MARK = "dflash_held_out"
-
-
-@pytest.fixture
-def server():
-    with serving() as server:
-        yield server
 
 
 def answers(rows):

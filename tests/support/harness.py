@@ -169,16 +169,13 @@ class Launched:
         """Wait until this attempt has reported the step, and return the pids of its ranks."""
 
         def pids():
-            assert self.process.poll() is None, self.output
             startup, metrics = self.folder / "startup.json", self.folder / "metrics.jsonl"
-            if not (startup.exists() and metrics.exists() and metrics.read_text().count("\n") >= step):
+            if not (startup.exists() and metrics.exists() and lines_in(metrics) >= step):
                 return None
             listed = [rank["pid"] for rank in json.loads(startup.read_text())]
             return listed if psutil.pid_exists(listed[0]) else None
 
-        found = until(pids, f"step {step}")
-        self._look()
-        return found
+        return self.until(pids, f"step {step}")
 
     def finish(self, fails=False, limit_s=400):
         """Wait for the end, see that no process is left, and return what the job printed."""

@@ -13,12 +13,6 @@ from dflash_ddp.training.answering import needs_answers
 
 
 @pytest.fixture
-def server():
-    with serving() as server:
-        yield server
-
-
-@pytest.fixture
 def keys(small, server, tmp_path):
     return (*small, "train.steps=4", f"data.path={numbered_prompts(tmp_path, 30)}", f"regenerate.url={server.url}")
 

@@ -16,6 +16,7 @@ from dflash_ddp.data.readers.paths import data_files
 from dflash_ddp.data.readers.shapes import extra_columns, read_conversation, used_columns
 
 EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
+DATA_CHANGED = "The data changed while it was read; run again when nothing writes to it."
 
 
 def data_path(settings: Settings) -> Any:
