@@ -11,6 +11,7 @@ import torch
 
 from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
 from dflash_ddp.benchmarks.drafter_speed import measure_auto, measure_drafter, measure_saving
+from dflash_ddp.benchmarks.generation_speed import measure_generation
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
@@ -33,6 +34,8 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
     "dspark_27b": partial(measure_drafter, shape="27b", kind="dspark"),
     "target_27b": partial(measure_target, shape="27b"),
     "target_8b": partial(measure_target, shape="8b"),
+    "generation_27b": partial(measure_generation, shape="27b"),
+    "generation_8b": partial(measure_generation, shape="8b"),
     "one_card_8b": partial(measure_one_gpu, shape="8b"),
     "one_card_4b": partial(measure_one_gpu, shape="4b"),
     "saving": measure_saving,

@@ -31,7 +31,7 @@ class RegenerateSettings:
     temperature: float = key(0.0, "0 is greedy.", least=0)
     top_p: float = key(1.0, "Nucleus sampling: keep the top tokens with this much probability.", above=0, most=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
-    batch_size: int = key(32, "Answers that each process generates at once through transformers.", least=1)
+    batch_size: int = key(0, "Answers that a process generates at once through transformers; 0 is by memory.", least=0)
     url: Any = key(None, "An OpenAI-compatible server, or a list of them. Unset: load the target here.")
     model: str | None = key(None, "The name under which the servers know the target. Unset: target.name.")
     concurrency: int = key(64, "Requests in flight, over all servers in url.", least=1)

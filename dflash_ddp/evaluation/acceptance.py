@@ -30,9 +30,9 @@ from dflash_ddp.evaluation.results import (
     read_evaluation,
     write_evaluation,
 )
-from dflash_ddp.evaluation.sampling import Sampler
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.target.loading import load_model, stop_token_ids, vocabulary_of
+from dflash_ddp.target.sampling import Sampler
 
 SAMPLES, SAMPLE_PROMPT_TOKENS = 4, 400  # that the report shows
 

@@ -10,8 +10,8 @@ import torch
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.evaluation.sampling import Sampler
 from dflash_ddp.evaluation.verifier import Verifier
+from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention
 
 

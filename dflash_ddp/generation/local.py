@@ -1,125 +1,127 @@
-"""Answers from the target loaded in this process, a padded batch at a time."""
+"""Answers from the target loaded in this process."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from functools import partial
+from collections.abc import Collection, Generator, Iterator
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import xxhash
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.chat_template import prompt_ids
+from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity, decodes_as_the_reference, free_bytes
+from dflash_ddp.generation.padded import PaddedBatch
+from dflash_ddp.generation.request import FEW, Batch, Request
+from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
 from dflash_ddp.target.loading import load_model, stop_token_ids
-
-# cuDNN's attention makes a new plan for each length, and so at every token.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from dflash_ddp.target.sampling import Sampler
 
 
 def answer_locally(
     settings: Settings, device: torch.device, dialogues: Iterator[Dialogue]
 ) -> Generator[Dialogue, None, None]:
-    """Each batch holds the next turn of the oldest conversations."""
-    target, size, window = LocalTarget(settings, device), settings.regenerate.batch_size, deque[Dialogue]()
+    if not (first := next(dialogues, None)):
+        return
+    model, dialogues = load_model(settings.target, device), chain([first], dialogues)
+    chat = Chat(settings, model)
+    # The first dialogue names the draws, so no two replicas make the same.
+    seed = xxhash.xxh32_intdigest(f"{settings.seed}/{first.place}".encode())
+    batch = new_batch(model, settings.regenerate, chat.stops, seed)
+    window, waiting, asked = deque[Dialogue](), deque[Request](), dict[Request, tuple[Dialogue, Question]]()
+
+    def next_turn(dialogue: Dialogue) -> list[Request]:
+        if (question := dialogue.question) is None:
+            return []
+        try:
+            request = chat.request(question)
+        except Unusable as refusal:
+            dialogue.hear(refusal)
+            return []
+        asked[request] = dialogue, question
+        return [request]
+
     while True:
-        asking = [dialogue for dialogue in window if dialogue.question]
-        while len(asking) < size and len(window) < WINDOW * size and (fresh := next(dialogues, None)):
+        while len(waiting) < batch.size and len(window) < WINDOW * batch.size and (fresh := next(dialogues, None)):
             window.append(fresh)
-            asking += [fresh] if fresh.question else []
+            waiting.extend(next_turn(fresh))
         if not window:
             return
-        # The oldest dialogue and its length name the batch, so no two batches draw the same random numbers.
-        seed = xxhash.xxh32_intdigest(f"{settings.seed}/{window[0].place}/{len(window[0].messages)}".encode())
-        replies = target.answer([dialogue.question for dialogue in asking if dialogue.question], seed)
-        for dialogue, reply in zip(asking, replies, strict=True):
-            dialogue.hear(reply)
+        for request in _advance(batch, waiting):
+            dialogue, question = asked.pop(request)
+            dialogue.hear(chat.message(question, request))
+            waiting.extendleft(next_turn(dialogue))  # Older conversations go first, since the output waits for them.
         while window and window[0].question is None:
             yield window.popleft()
 
 
-class LocalTarget:
-    def __init__(self, settings: Settings, device: torch.device) -> None:
-        from transformers import GenerationConfig
+def new_batch(
+    model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int, room: Capacity | None = None
+) -> Batch:
+    """A continuous one if the model allows it, with `room` or else as large as the memory holds."""
+    sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
+    reason = why_no_static_cache(model)
+    if not reason and not decodes_as_the_reference(model):
+        reason = "it failed the self-check on this target"
+    if reason:
+        log.warning(
+            f"There is no continuous batching, since {reason}. Padded batches are correct, but many times slower "
+            "on a GPU; regenerate.engine=vllm is the fast way."
+        )
+        return PaddedBatch(model, asked.batch_size or FEW, sampler, stops)
+    room = room or capacity(asked, model.get_decoder(), free_bytes(model.device))
+    log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.")
+    return ContinuousBatch(model, room, sampler, stops)
+
+
+def _advance(batch: Batch, waiting: deque[Request]) -> list[Request]:
+    try:
+        return batch.advance(waiting)
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"The GPU's memory does not hold {batch.size} answers to these prompts. "
+            "Set regenerate.batch_size lower and run again; finished conversations are kept."
+        ) from None
+
+
+class Chat:
+    """From messages to the target's tokens, and back."""
+
+    def __init__(self, settings: Settings, model: Any) -> None:
         from transformers.cli.serving.utils import get_response_template
 
-        self.settings, self.device = settings, device
-        self.tokenizer = load_tokenizer(settings.target)
-        self.model = load_model(settings.target, device)
-        _share_keys_while_decoding(self.model)
-        self.stops = stop_token_ids(self.model, self.tokenizer)
-        self.max_positions = self.model.config.get_text_config().max_position_embeddings
+        self.settings, self.tokenizer = settings, load_tokenizer(settings.target)
+        self.stops = stop_token_ids(model, self.tokenizer)
+        self.max_positions = model.config.get_text_config().max_position_embeddings
         # Some releases of transformers take the model here, and others its config.
-        either = SimpleNamespace(config=self.model.config, model_type=self.model.config.model_type)
+        either = SimpleNamespace(config=model.config, model_type=model.config.model_type)
         self.response_template = get_response_template(self.tokenizer, either)
         self._warned = False
-        asked = settings.regenerate
-        sampling = {"do_sample": True, "temperature": asked.temperature, "top_p": asked.top_p, "top_k": asked.top_k}
-        # Replaced whole: `generate` fills every option that it is not given, penalties too, from this one.
-        self.model.generation_config = GenerationConfig(
-            eos_token_id=self.stops or None,
-            pad_token_id=self.stops[0] if self.stops else 0,
-            **(sampling if asked.temperature else {"do_sample": False}),
+
+    def request(self, question: Question) -> Request:
+        """Raises Unusable."""
+        ids = prompt_ids(self.tokenizer, question.messages, question.tools, self.settings.data, self.max_positions - 1)
+        return Request(
+            ids, min(self.settings.regenerate.max_new_tokens, self.max_positions - len(ids)), question.greedy
         )
 
-    def answer(self, questions: list[Question], seed: int) -> list[dict | Unusable]:
-        prompts = [self._prompt(question) for question in questions]
-        usable = [(each, ids) for each, ids in zip(questions, prompts, strict=True) if isinstance(ids, list)]
-        generated = iter(self._generate([ids for _, ids in usable], [each.greedy for each, _ in usable], seed))
-        return [
-            self._message(question, prompt, next(generated)) if isinstance(prompt, list) else prompt
-            for question, prompt in zip(questions, prompts, strict=True)
-        ]
-
-    def _prompt(self, question: Question) -> list[int] | Unusable:
-        try:
-            return prompt_ids(
-                self.tokenizer, question.messages, question.tools, self.settings.data, self.max_positions - 1
-            )
-        except Unusable as refusal:
-            return refusal
-
-    def _generate(self, prompts: list[list[int]], greedy: list[bool], seed: int) -> list[list[int]]:
-        if not prompts:
-            return []
-        width, asked = max(map(len, prompts)), self.settings.regenerate
-        room = [min(asked.max_new_tokens, self.max_positions - len(prompt)) for prompt in prompts]
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
-        real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=self.device)
-        processors = []
-        if asked.temperature and any(greedy):
-            processors.append(partial(_leave_the_top_token, torch.tensor(greedy, device=self.device)))
-        torch.manual_seed(seed)
-        try:
-            with sdpa_kernel(_WITHOUT_CUDNN):
-                generated = self.model.generate(
-                    input_ids=ids, attention_mask=real, max_new_tokens=max(room), logits_processor=processors
-                )
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"The GPU's memory does not hold {len(prompts)} answers to prompts of up to {width:,} tokens. "
-                f"Lower regenerate.batch_size={asked.batch_size} and run again; finished conversations are kept."
-            ) from None
-        return [tokens[width : width + most] for tokens, most in zip(generated.tolist(), room, strict=True)]
-
-    def _message(self, question: Question, prompt: list[int], tokens: list[int]) -> dict:
-        end = next((place for place, token in enumerate(tokens) if token in self.stops), len(tokens))
-        cut = end == len(tokens)
-        parsed = self._parse(question, prompt, tokens[: end + 1])
+    def message(self, question: Question, request: Request) -> dict:
+        cut = request.answer[-1] not in self.stops
+        said = request.answer if cut else request.answer[:-1]
+        parsed = self._parse(question, request.prompt, request.answer)
         calls = [call["function"] for call in parsed.get("tool_calls") or []]
         if calls or "thinking" in parsed or "reasoning_content" in parsed:
             reasoning = parsed.get("thinking") or parsed.get("reasoning_content")
             return assistant_message(parsed.get("content") or "", reasoning, calls, cut)
-        text = self._text(tokens[:end], skip_special_tokens=True)
-        if text != self._text(tokens[:end]) and not self._warned:
+        text = self._text(said, skip_special_tokens=True)
+        if text != self._text(said) and not self._warned:
             self._warned = True
             log.warning(
                 "An answer holds special tokens, which are dropped. If this target marks its reasoning or calls "
@@ -143,29 +145,3 @@ class LocalTarget:
 
     def _text(self, tokens: list[int], **options: Any) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False, **options)
-
-
-def _leave_the_top_token(greedy: Tensor, _: Tensor, logits: Tensor) -> Tensor:
-    """Sampling is then greedy in those rows. `greedy` is [batch] bool, and `logits` [batch, vocabulary]."""
-    others = torch.ones_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, keepdim=True), False)
-    return logits.masked_fill(others & greedy[:, None], -torch.inf)
-
-
-def _share_keys_while_decoding(model: Any) -> None:
-    """Given a padding mask, transformers copies the whole cache for each query head, at every token."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    reference = AttentionInterface()["sdpa"]
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        batch, heads, length, size = query.shape
-        if length > 1 or attention_mask is None or attention_mask.shape[1] > 1 or "position_bias" in options:
-            return reference(module, query, key, value, attention_mask, **options)
-        grouped = query.reshape(batch, key.shape[1], -1, size)  # Heads that share a key head stand in for positions.
-        output = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
-        return output.reshape(batch, 1, heads, -1), None
-
-    if model.config._attn_implementation == "sdpa":
-        AttentionInterface.register("sdpa_shared_keys", attend)
-        AttentionMaskInterface.register("sdpa_shared_keys", AttentionMaskInterface()["sdpa"])
-        model.set_attn_implementation("sdpa_shared_keys")

@@ -17,6 +17,7 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.mailbox import Mailbox
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.engines.vllm_process import vllm_program
+from dflash_ddp.generation.continuous import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
 from dflash_ddp.generation.own_server import answer_through_vllm
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Engine
@@ -46,7 +47,8 @@ class Replicas:
             self._engine = partial(answer_through_vllm, settings, job.device, job.rank, has_tools)
         else:
             self._engine = partial(answer_locally, settings, job.device)
-        self._window = WINDOW * self._count * (asked.vllm_concurrency if asked.engine == "vllm" else asked.batch_size)
+        in_flight = asked.vllm_concurrency if asked.engine == "vllm" else asked.batch_size or MOST_SLOTS
+        self._window = WINDOW * self._count * in_flight
 
     def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
         """On rank 0, which works too. Its engine reads a window past its next conversation, so two are dealt."""

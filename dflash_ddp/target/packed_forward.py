@@ -31,7 +31,7 @@ class Packing:
         self.decoder, self.stock_attention = decoder, decoder.config._attn_implementation
         decoder.set_attn_implementation(ATTENTION)
         places = [(layer, "linear_attn") for layer in decoder.layers if hasattr(layer, "linear_attn")]
-        if _rope_follows_length(decoder.config):
+        if rope_follows_length(decoder.config):
             places.append((decoder, "rotary_emb"))
         self.wrapped = {(owner, name): EachConversation(getattr(owner, name)) for owner, name in places}
         for (owner, name), wrapper in self.wrapped.items():
@@ -48,7 +48,7 @@ class Packing:
             setattr(owner, name, wrapper.inner)
 
 
-def _rope_follows_length(config: Any) -> bool:
+def rope_follows_length(config: Any) -> bool:
     """Phi-3's long RoPE picks its frequencies by the longest position it is shown, which may be a neighbour's."""
     return config.rope_parameters.get("rope_type") in ("longrope", "dynamic")
 

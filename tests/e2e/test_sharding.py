@@ -10,8 +10,8 @@ from tiny import ROOT, environment
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.evaluation.decoding import decode_plainly
-from dflash_ddp.evaluation.sampling import Sampler
 from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.sampling import Sampler
 
 CHATS, PROMPT = conversations([21, 1, 40]), [5, 6, 7]
 

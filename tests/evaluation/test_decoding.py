@@ -15,8 +15,8 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation import decoding as generation
 from dflash_ddp.evaluation.decoding import decode_plainly, decode_speculatively
-from dflash_ddp.evaluation.sampling import Sampler
 from dflash_ddp.target.loading import load_model, vocabulary_of
+from dflash_ddp.target.sampling import Sampler
 
 PROMPT = conversations([9])[0][0].tolist()
 

@@ -23,7 +23,7 @@ def test_a_hybrid_target_gives_the_plain_greedy_answers(tmp_path):
 
 
 def test_sampling_follows_the_keys_and_the_seed(tmp_path, opinionated):
-    prompts = data(tmp_path, [["Hi"]] * 12)
+    prompts = data(tmp_path, [["Hi"]] * 24)
 
     def answers(name, **keys):
         rows = answer_file(
@@ -82,6 +82,13 @@ SAID = {
 
 def test_reasoning_and_calls_are_taken_out_of_what_the_target_says(tmp_path, tiny_target, monkeypatch):
     said = AutoTokenizer.from_pretrained(tiny_target)(list(SAID)).input_ids
-    monkeypatch.setattr(local.LocalTarget, "_generate", lambda *_: said)
+
+    def recite(_, waiting):
+        ended = [waiting.popleft() for _ in said]
+        for request, tokens in zip(ended, said, strict=True):
+            request.answer = tokens
+        return ended
+
+    monkeypatch.setattr(local.ContinuousBatch, "advance", recite)
     rows = answer_file(data(tmp_path, [["Tide?"]] * len(SAID)), tmp_path / "out.jsonl", tiny_target)
     assert [row["messages"][1] for row in rows] == list(SAID.values())

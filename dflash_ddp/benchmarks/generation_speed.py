@@ -1,0 +1,71 @@
+"""Speed of generating through transformers, in the middle of a long run."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dflash_ddp.benchmarks.timing import peak_gib, profile, seconds, start_afresh
+from dflash_ddp.benchmarks.workloads import WORKLOADS
+from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.generation.local import new_batch
+from dflash_ddp.generation.request import Request
+from dflash_ddp.training.compile_warmup import random_model
+
+PROMPT = ANSWER = 512  # tokens, on average
+BURSTS = 16  # that are timed
+
+
+class SteadyBatch:
+    """Prompts never run out. Random weights that sample meet a stop token at random, so answers vary in length."""
+
+    def __init__(self, model: Any, asked: RegenerateSettings, prompt: float, answer: float) -> None:
+        config, self.random, self.prompt = model.config, np.random.default_rng(0), prompt
+        self.vocab_size, self.context, self.most = (
+            config.vocab_size,
+            config.max_position_embeddings,
+            asked.max_new_tokens,
+        )
+        stops = range(0, self.vocab_size, max(1, round(answer)))
+        self.batch = new_batch(model, replace(asked, temperature=1.0), stops, seed=0)
+        # The first prompts are longer, as if their answers were under way.
+        said = np.minimum(self.random.exponential(answer, self.batch.size), self.most - 1)
+        self.requests = [self._request(int(each)) for each in said]
+        self.waiting = deque(self.requests)
+        for _ in range(3):
+            self.advance()
+
+    def advance(self) -> None:
+        while len(self.waiting) < self.batch.size:
+            self.requests.append(self._request())
+            self.waiting.append(self.requests[-1])
+        self.batch.advance(self.waiting)
+
+    def tokens_per_second(self) -> float:
+        """Of answers. The time includes reading the prompts."""
+        before = self._said()
+        spent = seconds(lambda: [self.advance() for _ in range(BURSTS)])
+        return (self._said() - before) / spent
+
+    def _said(self) -> int:
+        return sum(len(each.answer) for each in self.requests)
+
+    def _request(self, said: int = 0) -> Request:
+        length = min(1 + said + int(self.prompt * self.random.uniform(0.75, 1.25)), self.context - 1)
+        prompt = self.random.integers(self.vocab_size, size=length).tolist()
+        return Request(prompt, min(self.most - said, self.context - length))
+
+
+def measure_generation(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
+    start_afresh()
+    config = WORKLOADS[shape].config()
+    steady = SteadyBatch(random_model(config, config.num_hidden_layers, device), settings.regenerate, PROMPT, ANSWER)
+    return {
+        "tokens_per_second": steady.tokens_per_second(),
+        "batch_size": steady.batch.size,
+        "peak_gib": peak_gib(),
+        "profile": profile(steady.advance),
+    }

@@ -1,0 +1,140 @@
+"""Both kinds of batch against transformers' plain pass over each sequence alone."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from families import FAMILIES, build
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from dflash_ddp.benchmarks.workloads import WORKLOADS
+from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.core.console import console
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.generation import continuous, static_cache
+from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity
+from dflash_ddp.generation.local import new_batch
+from dflash_ddp.generation.padded import PaddedBatch
+from dflash_ddp.generation.request import Request
+
+PADDED = ("phi3", "gpt_oss", "gemma2", "gemma4_text")
+STOPS = range(30, 40)
+SIZES = [(20, 19), (1, 5), (7, 1), (33, 4), (2, 18), (14, 3), (9, 20)]  # of each prompt, and its longest answer
+GIB = 2**30
+
+
+def requests_of(sizes):
+    draw = np.random.default_rng(0)
+    return [Request(draw.integers(4, 260, prompt).tolist(), most) for prompt, most in sizes]
+
+
+def answer_all(batch, requests):
+    """In the order in which they ended."""
+    waiting, ended = deque(requests), []
+    while len(ended) < len(requests):
+        ended += batch.advance(waiting)
+    return ended
+
+
+@torch.no_grad()
+def shortfalls(model, requests):
+    """By how much each token's logit is below the best. All zero means that a plain greedy loop says the same."""
+    gaps = []
+    for request in requests:
+        *before, last = request.answer
+        assert not set(before) & set(STOPS) and len(before) < request.most
+        assert last in STOPS or len(request.answer) == request.most
+        tokens = torch.tensor(request.prompt + request.answer, device=model.device)
+        logits = model(tokens[None, :-1], use_cache=False).logits[0, len(request.prompt) - 1 :].float()
+        gaps.append(logits.amax(1) - logits.gather(1, tokens[len(request.prompt) :, None])[:, 0])
+    return torch.cat(gaps)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gives_the_plain_greedy_answers(family):
+    model, requests = build(family), requests_of(SIZES)
+    batch = new_batch(model, RegenerateSettings(batch_size=3), STOPS, seed=0)
+    assert isinstance(batch, PaddedBatch if family in PADDED else ContinuousBatch)
+    answer_all(batch, requests)
+    assert not shortfalls(build(family), requests).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in PADDED])
+def test_cuda_graphs_give_the_greedy_answers_but_for_near_ties(family):
+    model, requests = build(family, torch.bfloat16).cuda(), requests_of(SIZES * 12)
+    batch = new_batch(model, RegenerateSettings(batch_size=40), STOPS, seed=0)
+    answer_all(batch, requests)
+    assert 40 in batch._graphs
+    assert (shortfalls(model, requests) > 0.25).float().mean() < 0.02
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return build("llama", num_hidden_layers=2)
+
+
+@settings(max_examples=15)
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 24), st.integers(1, 24)), min_size=1, max_size=9),
+    room=st.builds(Capacity, st.integers(1, 4), st.integers(48, 120)),
+)
+def test_sequences_that_take_turns_in_a_tight_cache_never_meet(llama, sizes, room):
+    requests = requests_of(sizes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(continuous, "PREFILL_TOKENS", 20)
+        answer_all(new_batch(llama, RegenerateSettings(), STOPS, 0, room), requests)
+    assert not shortfalls(llama, requests).any()
+
+
+def test_short_answers_pass_a_long_one(llama):
+    long, *short = requests_of([(5, 100)] + [(5, 3)] * 4)
+    assert answer_all(new_batch(llama, RegenerateSettings(batch_size=2), [], 0), [long, *short]) == [*short, long]
+
+
+def test_a_prompt_that_the_cache_can_never_hold_is_an_error(llama):
+    with pytest.raises(UserError, match=r"prompt of 40 tokens .* more than the 48"):
+        answer_all(new_batch(llama, RegenerateSettings(), STOPS, 0, Capacity(2, 48)), requests_of([(40, 9)]))
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "fault"),
+    [
+        ("qwen3_5", static_cache._States, "update_recurrent_state", lambda *_: None),
+        ("llama", static_cache, "_each_slot", lambda query, *_: query),
+    ],
+)
+def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, name, fault, monkeypatch, capsys):
+    monkeypatch.setattr(owner, name, fault)
+    requests = requests_of(SIZES[:2])
+    with console():
+        answer_all(new_batch(build(family), RegenerateSettings(), STOPS, 0), requests)
+    assert "failed the self-check" in "".join(capsys.readouterr())
+    assert not shortfalls(build(family), requests).any()
+
+
+def test_a_padded_batch_samples_all_but_its_greedy_rows():
+    sampled, greedy = requests = requests_of([(8, 12)] * 2)
+    greedy.greedy = True
+    answer_all(new_batch(build("gemma2"), RegenerateSettings(temperature=5.0), STOPS, 0), requests)
+    assert shortfalls(build("gemma2"), [sampled]).any() and not shortfalls(build("gemma2"), [greedy]).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "for_token", "for_slot"),
+    [("8b", 36 * 2 * 8 * 128 * 2, 0), ("27b", 16 * 2 * 4 * 256 * 2, 48 * (48 * 128 * 128 * 4 + 10240 * 4 * 2))],
+)
+def test_the_batch_is_sized_from_memory(shape, for_token, for_slot):
+    with torch.device("meta"):
+        decoder = AutoModelForCausalLM.from_config(WORKLOADS[shape].config(), dtype=torch.bfloat16).get_decoder()
+    for free in (2 * GIB, 25 * GIB, 60 * GIB):
+        slots, tokens = capacity(RegenerateSettings(), decoder, free)
+        assert 0.8 * free < tokens * for_token + slots * for_slot < 0.9 * free
+        assert 2560 <= tokens / slots < 2 * 2560
+    assert capacity(RegenerateSettings(), decoder, 1000 * GIB).slots == 256
+    assert capacity(RegenerateSettings(batch_size=7), decoder, 60 * GIB).slots == 7
+    with pytest.raises(UserError, match="do not hold the cache"):
+        capacity(RegenerateSettings(), decoder, GIB // 4)
