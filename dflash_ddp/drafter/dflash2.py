@@ -26,12 +26,23 @@ class Convolution(nn.Module):
         base = self.base_kernel.unflatten(-1, (self.groups, -1))
 
         def convolve(values: Tensor, side: int) -> Tensor:
+            """A slot's share is weighed before it moves, so the backward pass keeps no moved copy of the values."""
             grouped = values.unflatten(-1, (self.groups, -1))
-            earlier = [F.pad(grouped, (0, 0, 0, 0, lag, 0))[:, : x.shape[1]] for lag in range(self.lags)]
-            terms = [(base[side, lag] + change[:, :, side, lag]) * earlier[lag] for lag in range(self.lags)]
+            terms = [
+                _moved((base[side, lag] + _moved(change[:, :, side, lag], -lag)) * grouped, lag)
+                for lag in range(self.lags)
+            ]
             return sum(terms[1:], terms[0]).flatten(-2).to(x.dtype)
 
         return convolve(sublayer(convolve(x, 0)), 1)
+
+
+def _moved(x: Tensor, slots: int) -> Tensor:
+    """[blocks, slots, groups, channels], that many slots on in each block, or back if negative. Zeros come in."""
+    count = x.shape[1]
+    if slots < 0:
+        return F.pad(x, (0, 0, 0, 0, 0, -slots))[:, -count:]
+    return F.pad(x, (0, 0, 0, 0, slots, 0))[:, :count] if slots else x
 
 
 class Selector(nn.Module):

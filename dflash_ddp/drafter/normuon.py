@@ -38,10 +38,10 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     for first, second in STEPS:
         gram = x @ x.mT
         # The Gram matrix gives a closer bound on the largest singular value than the first division had.
-        bound = _norms(gram).clamp_min(1e-4).to(x.dtype) if first is STEPS[0][0] else x.new_ones(())
-        one = factor(gram.div_(bound), *first)
+        bound = _norms(gram).clamp_min(1e-4).to(x.dtype) if first is STEPS[0][0] else None
+        one = factor(gram if bound is None else gram.div_(bound), *first)
         both = factor(one @ gram @ one, *second) @ one
-        x = both.mul_(bound.rsqrt()) @ x
+        x = (both if bound is None else both.mul_(bound.rsqrt())) @ x
     return x
 
 
