@@ -13,7 +13,7 @@ from dflash_ddp.core.devices import free_memory, to_device
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.generation.request import FEW, Request, next_tokens
-from dflash_ddp.generation.static_cache import EXPERTS, Span, StaticCache, cache_bytes
+from dflash_ddp.generation.static_cache import Span, StaticCache, cache_bytes
 from dflash_ddp.target.checking import relative_error, tolerance
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.sampling import Sampler
@@ -84,7 +84,7 @@ class ContinuousBatch:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by width, with the output
         # Only Hopper's and Blackwell's grouped matmul keeps the experts' token counts on the GPU.
         self._graphed = self.device.type == "cuda" and (
-            self.cache.decoder.config.model_type not in EXPERTS
+            not any(hasattr(each, "experts") for each in model.modules())
             or torch.cuda.get_device_capability(self.device)[0] in (9, 10)
         )
 

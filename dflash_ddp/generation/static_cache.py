@@ -14,25 +14,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_ddp.core.devices import to_device
-from dflash_ddp.target.packed_forward import LARGEST_FLASH_HEAD, packed_attention, rope_follows_length
+from dflash_ddp.target.packed_forward import packed_attention, rope_follows_length
 from dflash_ddp.target.taps import any_length_attention
 
-DENSE = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma3_text", "qwen3_5_text")
-EXPERTS = ("qwen3_moe", "qwen3_5_moe_text")
+FAMILIES = (
+    *("llama", "mistral", "granite", "gemma3_text", "gemma4_text"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+)
 _ATTENTION = "static_spans"
 
 
 def why_no_static_cache(model: Any) -> str | None:
     config = model.config.get_text_config()
-    if config.model_type not in DENSE + EXPERTS or not type(model).__module__.startswith("transformers."):
+    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers."):
         return f"it is not built for {config.model_type} models"
     if rope_follows_length(config):
         return "this target's rotary embedding depends on the length"
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if model.device.type == "cuda" and (
-        torch.cuda.get_device_capability(model.device) < (8, 0) or size > LARGEST_FLASH_HEAD or size % 8
-    ):
-        return f"FlashAttention does not take heads of {size} on this GPU"
+    if model.device.type == "cuda" and torch.cuda.get_device_capability(model.device) < (8, 0):
+        return "this GPU has no bf16 arithmetic"
     return None
 
 
@@ -58,7 +57,7 @@ class StaticCache:
                     )
                 else:
                     own = layer.self_attn
-                    heads = own.k_proj.out_features // own.head_dim
+                    heads = decoder.config.num_attention_heads // own.num_key_value_groups
                     self.keys_values[own] = torch.empty(2, 1 + tokens, heads, own.head_dim, dtype=decoder.dtype)
 
     def prefill(self, prompts: Sequence[list[int]], spans: Sequence[Span]) -> None:
@@ -77,7 +76,7 @@ class StaticCache:
 
     def decode(self, token_ids: Tensor, position: Tensor, start: Tensor) -> Tensor:
         """One more token for each of the first slots. All are [slots], and the final states [slots, hidden]."""
-        step = _Step(self, start + position, F.pad(start, (0, 1)).int(), (position + 1).int())
+        step = _Step(self, start + position, start, position + 1)
         return self._forward(token_ids[:, None], position[:, None], step)[:, 0]
 
     def _forward(self, token_ids: Tensor, position: Tensor, work: "_Prefill | _Step") -> Tensor:
@@ -101,9 +100,9 @@ class _Prefill(NamedTuple):
 
 class _Step(NamedTuple):
     cache: StaticCache
-    places: Tensor  # [slots]
-    starts: Tensor  # [slots + 1] int32. The kernel wants the last entry, and does not use it.
-    lengths: Tensor  # [slots] int32
+    places: Tensor  # [slots], and so are the others
+    starts: Tensor
+    lengths: Tensor
 
 
 @contextmanager
@@ -133,28 +132,22 @@ def _attend(
         return packed_attention(module, query, key, value, mask, conversation_lengths=work.lengths, **options)
     starts, lengths = work.starts, work.lengths
     if window := options.get("sliding_window"):
-        starts, lengths = starts + F.pad((lengths - window).clamp_min(0), (0, 1)), lengths.clamp_max(window)
+        starts, lengths = starts + (lengths - window).clamp_min(0), lengths.clamp_max(window)
     # Heads that share a key head stand in for positions, so that its keys are read once.
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
-    attend = _flash_attention if query.is_cuda else _each_slot
-    return attend(grouped, keys, values, starts, lengths, options["scaling"]).flatten(1, 2)[:, None], None
+    return _spans_attention(grouped, keys, values, starts, lengths, options["scaling"]).flatten(1, 2)[:, None], None
 
 
-def _flash_attention(
+def _spans_attention(
     query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float
 ) -> Tensor:
     """`query` and the result are [slots, kv heads, group, head size]."""
-    slots, _, group, _ = query.shape
-    bounds = torch.arange(0, (slots + 1) * group, group, dtype=torch.int32, device=query.device)
-    inputs = query.transpose(1, 2).flatten(0, 1), keys, values, bounds, starts, group, len(keys)
-    output = torch.ops.aten._flash_attention_forward(*inputs, 0.0, False, False, scale=scale, seqused_k=lengths)[0]
-    return output.unflatten(0, (slots, group)).transpose(1, 2)
+    if query.is_cuda:
+        from dflash_ddp.generation.decode_kernel import attend
 
-
-def _each_slot(query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    """The same on a CPU."""
+        return attend(query, keys, values, starts, lengths, scale)
     outputs = []
-    for asking, start, length in zip(query.split(1), starts.tolist(), lengths.tolist(), strict=False):
+    for asking, start, length in zip(query.split(1), starts.tolist(), lengths.tolist(), strict=True):
         seen = (each[None, start : start + length].transpose(1, 2) for each in (keys, values))
         outputs.append(F.scaled_dot_product_attention(asking, next(seen), next(seen), scale=scale))
     return torch.cat(outputs)

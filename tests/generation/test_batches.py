@@ -20,7 +20,7 @@ from dflash_ddp.generation.local import new_batch
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import Request
 
-PADDED = ("phi3", "gpt_oss", "gemma2", "gemma4_text")
+PADDED = ("phi3", "gpt_oss", "gemma2")
 STOPS = range(30, 40)
 SIZES = [(20, 19), (1, 5), (7, 1), (33, 4), (2, 18), (14, 3), (9, 20)]  # of each prompt, and its longest answer
 GIB = 2**30
@@ -72,6 +72,22 @@ def test_cuda_graphs_give_the_greedy_answers_but_for_near_ties(family):
     assert (shortfalls(model, requests) > 0.25).float().mean() < 0.02
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "group", "size"), [(8, 4, 128), (4, 6, 256), (2, 1, 80), (1, 32, 64), (2, 8, 512)])
+def test_the_decoding_kernel_reads_its_span_and_nothing_else(heads, group, size):
+    from dflash_ddp.generation.decode_kernel import attend
+
+    torch.manual_seed(0)
+    starts, lengths = [700, 0, 130, 5], [1500, 1, 128, 65]
+    query = torch.randn(4, heads, group, size).bfloat16()
+    cache = torch.full((2, 2300, heads, size), torch.nan).bfloat16()
+    spans = [cache[:, start : start + length].normal_() for start, length in zip(starts, lengths, strict=True)]
+    ours = attend(query.cuda(), *cache.cuda(), *torch.tensor([starts, lengths]).cuda(), 0.2).cpu()
+    for asking, (keys, values), got in zip(query.double(), (each.double() for each in spans), ours, strict=True):
+        weights = (0.2 * torch.einsum("hgd,thd->hgt", asking, keys)).softmax(-1)
+        torch.testing.assert_close(got.double(), torch.einsum("hgt,thd->hgd", weights, values), atol=0.02, rtol=0.02)
+
+
 @pytest.fixture(scope="module")
 def llama():
     return build("llama", num_hidden_layers=2)
@@ -104,7 +120,7 @@ def test_a_prompt_that_the_cache_can_never_hold_is_an_error(llama):
     ("family", "owner", "name", "fault"),
     [
         ("qwen3_5", static_cache._States, "update_recurrent_state", lambda *_: None),
-        ("llama", static_cache, "_each_slot", lambda query, *_: query),
+        ("llama", static_cache, "_spans_attention", lambda query, *_: query),
     ],
 )
 def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, name, fault, monkeypatch, capsys):
