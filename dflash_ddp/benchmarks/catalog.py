@@ -16,6 +16,7 @@ from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
 from dflash_ddp.benchmarks.target_speed import measure_target
+from dflash_ddp.benchmarks.whole_job import measure_job
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
@@ -36,6 +37,8 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
     "target_8b": partial(measure_target, shape="8b"),
     "generation_27b": partial(measure_generation, shape="27b"),
     "generation_8b": partial(measure_generation, shape="8b"),
+    "job_27b": partial(measure_job, shape="27b"),
+    "job_8b": partial(measure_job, shape="8b"),
     "one_card_8b": partial(measure_one_gpu, shape="8b"),
     "one_card_4b": partial(measure_one_gpu, shape="4b"),
     "saving": measure_saving,

@@ -35,19 +35,19 @@ class SteadyBatch:
         said = np.minimum(self.random.exponential(answer, self.batch.size), self.most - 1)
         self.requests = [self._request(int(each)) for each in said]
         self.waiting = deque(self.requests)
-        for _ in range(3):
-            self.advance()
+        self.advance(3)
 
-    def advance(self) -> None:
-        while len(self.waiting) < self.batch.size:
-            self.requests.append(self._request())
-            self.waiting.append(self.requests[-1])
-        self.batch.advance(self.waiting)
+    def advance(self, bursts: int = 1) -> None:
+        for _ in range(bursts):
+            while len(self.waiting) < self.batch.size:
+                self.requests.append(self._request())
+                self.waiting.append(self.requests[-1])
+            self.batch.advance(self.waiting)
 
     def tokens_per_second(self) -> float:
         """Of answers. The time includes reading the prompts."""
         before = self._said()
-        spent = seconds(lambda: [self.advance() for _ in range(BURSTS)])
+        spent = seconds(lambda: self.advance(BURSTS))
         return (self._said() - before) / spent
 
     def _said(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dflash_ddp.benchmarks.planning import measure_roles
+from dflash_ddp.benchmarks.scaling import measure_roles
 from dflash_ddp.benchmarks.timing import milliseconds, peak_gib, profile, start_afresh
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings

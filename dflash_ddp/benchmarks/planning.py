@@ -1,15 +1,16 @@
-"""From measurements of both roles on one GPU to a projection for many."""
+"""The `plan` command."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dflash_ddp.benchmarks.drafter_speed import DrafterRank
-from dflash_ddp.benchmarks.timing import peak_gib, start_afresh, sustained_seconds
-from dflash_ddp.benchmarks.workloads import random_row
+from dflash_ddp.benchmarks.budget import spend
+from dflash_ddp.benchmarks.generation_speed import PROMPT, SteadyBatch
+from dflash_ddp.benchmarks.scaling import GIB, Projection, Roles, measure_roles, project
+from dflash_ddp.benchmarks.timing import start_afresh
+from dflash_ddp.benchmarks.workloads import row_of
 from dflash_ddp.config import Settings
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
 from dflash_ddp.core.console import log
@@ -17,124 +18,113 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.core.row import Row
 from dflash_ddp.data.cache import prepare_corpus
-from dflash_ddp.distributed.topology import Launch, Split, claim_device
-from dflash_ddp.drafter.model import parameter_count
+from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.features.ring import RING, drafter_buffers
-from dflash_ddp.target.capture import Target
-from dflash_ddp.target.fast import FastPath, why_not_fast
-from dflash_ddp.training.balance import Costs, possible_splits
-from dflash_ddp.training.compile_cache import compiling, forgetting_graphs
+from dflash_ddp.generation.selection import select
+from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.training.answering import generating, needs_answers
+from dflash_ddp.training.balance import possible_splits
+from dflash_ddp.training.bill import Rates, Work, bill
+from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec, random_model
+from dflash_ddp.training.estimates import Machine, estimated_rates
+from dflash_ddp.training.forecast import answer_length, work_of
 from dflash_ddp.training.schedule import epochs
 
-LAYERS_TIMED = 12  # Whole periods of every hybrid's pattern. The rest are taken to cost the same.
-GIB = 2**30
-
-
-@dataclass(frozen=True)
-class Roles:
-    """Memory is in GiB, and leaves out the feature buffers, whose number depends on the split."""
-
-    costs: Costs
-    target_weights: float  # of its layers
-    target_rest: float
-    drafter: float
-    buffer: float
-    gradient: float
-
-
-@dataclass(frozen=True)
-class Projection:
-    split: Split
-    rows_per_step: int
-    tokens_per_second: float
-    target_gib: float
-    drafter_gib: float
-
-
-def measure_roles(settings: Settings, config: Any, spec: DrafterSpec, row: Row, device: torch.device) -> Roles:
-    start_afresh()
-    model = random_model(config, LAYERS_TIMED, device)
-    layout = spec.feature_layout(settings.train.loss, model.dtype)
-    layers, tokens = len(model.get_decoder().layers), len(row.token_ids)
-    fast = None if why_not_fast(config, settings, device) else FastPath(tokens, settings.target.precision)
-    layer_gib = sum(each.nbytes for each in model.get_decoder().layers.parameters()) / layers / GIB
-    target, out = (
-        Target(model, [layers - 1], fast),
-        replace(layout, taps=(layers - 1,), final_layer=None).buffer(tokens, device),
-    )
-    with compiling(settings.compile):
-        target.features(row, out)
-    target_s = (
-        sustained_seconds(partial(target.features, row, out)) * (layout.layers[-1] + 1) / layers / settings.target.gpus
-    )
-    target_rest = max(0, peak_gib() - layer_gib * layers)
-    del model, target, out
-
-    rank = DrafterRank(settings, spec, row, device, buffers=1)
-    costs, buffer = Costs(target_s, sustained_seconds(rank.learn), sustained_seconds(rank.update, 0.3)), rank.buffers[0]
-    return Roles(
-        costs=costs,
-        target_weights=layer_gib * spec.target_layers,  # All are loaded, in bf16, for the self-check.
-        target_rest=target_rest,
-        drafter=max(0, peak_gib() - buffer.nbytes / GIB),
-        buffer=buffer.nbytes / GIB,
-        gradient=4 * parameter_count(spec) / GIB,
-    )
-
-
-def project(settings: Settings, roles: Roles, gpus: int, tokens_per_row: float) -> Projection | None:
-    """The fastest split. A step grows only as far as it must to give each drafter a row."""
-    train, plan, projections = settings.train, settings.plan, []
-    for split in possible_splits(gpus, settings.target.gpus):
-        drafters, rows = split.drafters, max(train.rows_per_step, split.drafters)
-        # Drafters are the first ranks, so their own links cross nodes only when they fill one.
-        to_targets, among_them = (
-            (plan.link_gb_s if ranks <= plan.gpus_per_node else plan.network_gb_s) * 1e9 / GIB
-            for ranks in (gpus, drafters)
-        )
-        reduce_s, send_s = 2 * roles.gradient * (drafters - 1) / drafters / among_them, roles.buffer / to_targets
-        # The all-reduce hides behind the last row's backward pass, and a step's first transfer behind the optimizer.
-        exposed_s = max(0, reduce_s - roles.costs.drafter_row / 2) + max(0, send_s - roles.costs.step) / train.replay
-        costs = replace(roles.costs, step=roles.costs.step + exposed_s * (gpus > 1))
-        target_gib = roles.target_weights / split.target_gpus + roles.target_rest + RING * roles.buffer * (gpus > 1)
-        drafter_gib = roles.drafter + drafter_buffers(replace(train, rows_per_step=rows), split) * roles.buffer
-        rate = rows * tokens_per_row / costs.cycle_s(split, rows, train.replay)
-        projections.append(Projection(split, rows, rate, target_gib, drafter_gib))
-    return max(projections, key=lambda each: each.tokens_per_second, default=None)
+UNKNOWN_TOKENS, PLENTY = 1e9, 10**8  # Without data: the corpus, and the conversations that a budget may buy.
 
 
 def plan(settings: Settings) -> None:
-    device, spec, data = claim_device(settings, Launch()), planned_spec(settings), settings.data
+    device, spec, config = claim_device(settings, Launch()), planned_spec(settings), load_config(settings.target)
     gpus = settings.plan.nodes * settings.plan.gpus_per_node if settings.plan.nodes else settings.plan.gpus
     if not possible_splits(gpus, settings.target.gpus):
         raise UserError(f"plan.gpus={gpus} leaves no room for a drafter beside target.gpus={settings.target.gpus}.")
     check_precision(settings, spec, device)
-    tokens, fullness = settings.plan.tokens, 1.0
-    if data.path is not None or settings.target.name == DEFAULT_TARGET:
-        corpus = prepare_corpus(settings, load_tokenizer(settings.target))
-        row, tokens, fullness = corpus.row(len(corpus) // 2), tokens or corpus.tokens, corpus.fullness
-    else:
-        count = math.ceil(data.row_tokens / min(data.max_length, 3072))
-        row = random_row([(data.row_tokens + i) // count for i in range(count)], spec.vocab_size)
+    has_data = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
+    work, row, tokens_per_row = _data(settings, spec) if has_data else _made_up_data(settings, spec)
+    work, is_sized = work.part((settings.plan.tokens or work.tokens) / work.tokens), has_data or settings.plan.tokens
+
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
-    log.info(f"Measuring both roles on {name}. From an empty compile cache this takes a few minutes.")
+    log.info(f"Measuring on {name}. From an empty compile cache this takes a few minutes.")
+    machine = Machine(device)
     try:
         with forgetting_graphs(settings.compile):
-            roles = measure_roles(settings, load_config(settings.target), spec, row, device)
+            roles = measure_roles(settings, config, spec, row, device)
     except torch.OutOfMemoryError as error:
         raise UserError("One role alone overflows this GPU. Lower train.anchors_per_row or data.row_tokens.") from error
-    gpu_gib = torch.cuda.get_device_properties(device).total_memory / GIB if device.type == "cuda" else math.inf
-    log.info(describe(settings, roles, gpus, data.row_tokens * fullness, tokens, gpu_gib))
+    gpu_gib = (machine.memory or math.inf) / GIB
+    log.info(describe(settings, roles, gpus, tokens_per_row, work.tokens if is_sized else None, gpu_gib))
+
+    rates = replace(estimated_rates(settings, config, spec, work, machine), tokens_per_row=tokens_per_row)
+    if work.generated:
+        fits = settings.target.gpus == 1 and roles.target_weights + roles.target_rest < 0.9 * gpu_gib
+        timed = device.type == "cuda" and fits and not why_no_static_cache(config, device)
+        if timed:
+            rates = replace(rates, generation=_generation_rate(settings, config, work, device))
+        log.info(
+            f"{'Measured through transformers' if timed else 'Estimated from the shapes'}: a GPU generates "
+            f"{rates.generation:,.0f} tokens/s, if an answer has plan.answer_tokens={work.answer:g}."
+        )
+    chosen = project(settings, roles, gpus, tokens_per_row)
+    assert chosen
+    log.info(advise(settings, work, rates, chosen, round(work.conversations) if is_sized else PLENTY))
+
+
+def _data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:
+    """What data.path asks for, a usual row, and the tokens in one on average."""
+    tokenizer, data = load_tokenizer(settings.target), settings.data
+    if needs_answers(settings):
+        work = work_of(settings, select(read_conversations(data_path(settings), data), generating(settings)), tokenizer)
+        return work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens
+    corpus = prepare_corpus(settings, tokenizer)
+    work = Work(corpus.manifest["report"]["kept"], corpus.tokens)
+    return work, corpus.row(len(corpus) // 2), corpus.tokens / len(corpus)
+
+
+def _made_up_data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:
+    """Prompts alone, unless the keys say that there are answers to keep."""
+    answer, data, asked = answer_length(settings), settings.data, settings.regenerate
+    length = min(data.max_length, PROMPT + answer)
+    share = 1 if asked.in_train is None else asked.in_train * (asked.share or 0)
+    work = Work(1, length, share * answer, PROMPT, answer).part(UNKNOWN_TOKENS / length)
+    return work, row_of(data.row_tokens, length, spec.vocab_size), data.row_tokens
+
+
+def _generation_rate(settings: Settings, config: Any, work: Work, device: torch.device) -> float:
+    start_afresh()
+    model = random_model(config, config.get_text_config().num_hidden_layers, device)
+    return SteadyBatch(model, settings.regenerate, work.prompt, work.answer).tokens_per_second()
+
+
+def advise(settings: Settings, work: Work, rates: Rates, chosen: Projection, most: int) -> str:
+    """The whole job's bill, and the overrides. A budget may be spent on up to `most` conversations."""
+    settings, rates, split = chosen.applied(settings, rates)
+    overrides = f"topology.drafters={split.drafters} train.rows_per_step={chosen.rows_per_step}"
+    lines = [
+        f"The whole job, for {work.conversations:,.0f} conversations and {work.generated:,.0f} generated tokens:",
+        bill(settings, work, rates, split).table(split.world),
+    ]
+    if budget := settings.plan.gpu_hours:
+        if spent := spend(settings, work, rates, split, most, budget):
+            lines += [
+                f"Spend plan.gpu_hours={budget:g} on {spent.conversations:,} conversations "
+                f"({'all of them' if spent.conversations == most else 'give only that many'}), "
+                f"and train.epochs={spent.epochs}:",
+                spent.bill.table(split.world),
+            ]
+            overrides += f" train.epochs={spent.epochs}" + (" train.steps=null" if settings.train.steps else "")
+        else:
+            lines.append(f"plan.gpu_hours={budget:g} does not pay for one step and the evaluation.")
+    return "\n".join([*lines, f"For {split.world} GPUs, add: {overrides}"])
 
 
 def describe(
     settings: Settings, roles: Roles, gpus: int, tokens_per_row: float, tokens: float | None, gpu_gib: float
 ) -> str:
     costs, train, plan = roles.costs, settings.train, settings.plan
-    passes = epochs(train, (tokens or 1e9) / tokens_per_row)
-    to_read = passes * (tokens or 1e9)
+    passes = epochs(train, (tokens or UNKNOWN_TOKENS) / tokens_per_row)
+    to_read = passes * (tokens or UNKNOWN_TOKENS)
     if train.steps:
         to_read = train.steps / train.replay * train.rows_per_step * tokens_per_row
     lines = [
@@ -156,15 +146,9 @@ def describe(
                 f"{each.tokens_per_second:8,.0f}  {hours:8.2f}  {hours * size:9.1f}  {each.target_gib:10.1f}  "
                 f"{each.drafter_gib:11.1f}" + ("  too large for this GPU" if needed > gpu_gib else "")
             )
-    chosen = found[gpus]
-    assert chosen
-    overrides = f"topology.drafters={chosen.split.drafters} train.rows_per_step={chosen.rows_per_step}"
-    return "\n".join(
-        [
-            *lines,
-            f"This assumes GPUs like this one, links of plan.link_gb_s={plan.link_gb_s:g} in a node and "
-            f"plan.network_gb_s={plan.network_gb_s:g} between nodes, and that target.gpus scales perfectly. "
-            "More rows a step mean fewer, larger steps, which may want another train.lr.",
-            f"For {gpus} GPUs, add: {overrides}",
-        ]
+    lines.append(
+        f"This assumes GPUs like this one, links of plan.link_gb_s={plan.link_gb_s:g} in a node and "
+        f"plan.network_gb_s={plan.network_gb_s:g} between nodes, and that target.gpus scales perfectly. "
+        "More rows a step mean fewer, larger steps, which may want another train.lr."
     )
+    return "\n".join(lines)

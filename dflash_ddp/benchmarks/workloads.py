@@ -1,5 +1,6 @@
 """The shapes that the benchmarks are run on. Weights and tokens are random."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +13,18 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.training.auto import auto_values
+from dflash_ddp.training.estimates import flops_of_row
 
 
 def random_row(lengths: list[int], vocab_size: int) -> Row:
     draw = np.random.default_rng(0)
     return Row.pack([(draw.integers(vocab_size, size=each), np.ones(each, bool)) for each in lengths], sum(lengths))
+
+
+def row_of(tokens: int, longest: float, vocab_size: int) -> Row:
+    """A full row of random conversations, of about equal lengths."""
+    count = math.ceil(tokens / longest)
+    return random_row([(tokens + each) // count for each in range(count)], vocab_size)
 
 
 @dataclass(frozen=True)
@@ -62,17 +70,7 @@ class Workload:
         return workload, settings, DrafterSpec.for_target(settings.drafter, facts_of(self.config()), mask_token_id=0)
 
     def drafter_flops(self, spec: DrafterSpec, taught: int = 0) -> float:
-        """Useful work of forward and backward: nothing recomputed, and no gradient for what is frozen.
-
-        `taught` is at how many positions the teacher passes through the head.
-        """
-        tokens, hidden, slots = self.conversations * self.length, spec.hidden_size, self.anchors * spec.block_size
-        query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
-        convolutions = 4 * spec.conv_lags * hidden // spec.conv_group if spec.kind == "dflash2" else 0
-        matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size + convolutions) + tokens * key_value)
-        attention = 12 * query * slots * (self.length / 2 + spec.block_size)
-        ends = 4 * hidden * (tokens * spec.feature_size + (self.anchors * spec.drafts + taught / 2) * spec.vocab_size)
-        return len(spec.windows) * (matmuls + attention) + ends
+        return flops_of_row(spec, self.conversations * self.length, self.anchors, self.length, taught)
 
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "num_key_value_heads": 8}

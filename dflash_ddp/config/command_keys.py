@@ -61,6 +61,8 @@ class PlanSettings:
     nodes: int | None = key(None, "Nodes in the job; when set, it overrides gpus.", least=1)
     gpus_per_node: int = key(8, "GPUs in one node.", least=1)
     tokens: float | None = key(None, "Tokens in the data set. Unset: those of data.path.", above=0)
+    answer_tokens: int = key(512, "Assumed length of an answer that is yet to be generated.", least=1)
+    gpu_hours: float | None = key(None, "A budget, to be spent on conversations and epochs.", above=0)
     link_gb_s: float = key(50.0, "Assumed speed between two GPUs of a node, in GB/s.", above=0)
     network_gb_s: float = key(20.0, "Assumed speed between GPUs of two nodes, in GB/s.", above=0)
 

@@ -67,7 +67,7 @@ def new_batch(
 ) -> Batch:
     """A continuous one if the model allows it, with `room` or else as large as the memory holds."""
     sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
-    reason = why_no_static_cache(model)
+    reason = why_no_static_cache(model.config, model.device)
     if not reason and not decodes_as_the_reference(model):
         reason = "it failed the self-check on this target"
     if reason:

@@ -1,6 +1,6 @@
 """Writing a data set again with the target's own answers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from fnmatch import fnmatch
 from itertools import islice
@@ -21,6 +21,8 @@ from dflash_ddp.generation.selection import Selection, select, share_of
 from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
 
+Announce = Callable[[Selection], None]
+
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
     """The `regenerate` command."""
@@ -36,16 +38,16 @@ def regenerate(settings: Settings, owns_process: bool = False) -> None:
         answer_together(job, settings)
 
 
-def answer_together(job: Job, settings: Settings) -> None:
-    """All ranks call this. Rank 0 alone reads the data and writes regenerate.out."""
+def answer_together(job: Job, settings: Settings, announce: Announce = lambda _: None) -> None:
+    """All ranks call this. Rank 0 alone reads the data, calls `announce` and writes regenerate.out."""
     job.watchdog.enter("reading the data", "slow")
     if settings.regenerate.url is not None:
         if job.rank == 0:
-            _ask_given_servers(settings)
+            _ask_given_servers(settings, announce)
         return
     check_replicas(settings, job.launch)
     if job.rank == 0:
-        selection = _survey(settings)
+        selection = _survey(settings, announce)
         job.post("the data", selection.has_tools)
         _rewrite(settings, selection, Replicas(job, settings, selection.has_tools).answer)
     else:
@@ -59,15 +61,17 @@ def what_decides_answers(settings: Settings) -> dict[str, Any]:
     return keys | {"regenerate.share": share_of(settings)}
 
 
-def _ask_given_servers(settings: Settings) -> None:
+def _ask_given_servers(settings: Settings, announce: Announce = lambda _: None) -> None:
     servers = given_servers(settings)  # A bad address is refused before the data is read.
-    _rewrite(settings, _survey(settings), servers.answer)
+    _rewrite(settings, _survey(settings, announce), servers.answer)
 
 
-def _survey(settings: Settings) -> Selection:
+def _survey(settings: Settings, announce: Announce) -> Selection:
     """It reads all the data, and so finds a bad line before any work."""
     _refuse_to_write_into_input(_out(settings), data_path(settings))
-    return select(read_conversations(data_path(settings), settings.data), settings)
+    selection = select(read_conversations(data_path(settings), settings.data), settings)
+    announce(selection)
+    return selection
 
 
 def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:

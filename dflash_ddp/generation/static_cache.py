@@ -24,13 +24,15 @@ FAMILIES = (
 _ATTENTION = "static_spans"
 
 
-def why_no_static_cache(model: Any) -> str | None:
-    config = model.config.get_text_config()
-    if config.model_type not in FAMILIES or not type(model).__module__.startswith("transformers."):
+def why_no_static_cache(whole_config: Any, device: torch.device) -> str | None:
+    config = whole_config.get_text_config()
+    if config.model_type not in FAMILIES:
         return f"it is not built for {config.model_type} models"
+    if getattr(whole_config, "auto_map", None):
+        return "this target brings code of its own"
     if rope_follows_length(config):
         return "this target's rotary embedding depends on the length"
-    if model.device.type == "cuda" and torch.cuda.get_device_capability(model.device) < (8, 0):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return "this GPU has no bf16 arithmetic"
     return None
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dflash_ddp.data.readers.shapes import read_conversation
 from dflash_ddp.data.readers.sources import data_path, records_of
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.generation.regeneration import answer_together, what_decides_answers
+from dflash_ddp.training.forecast import announce
 from dflash_ddp.training.resume import START_ANEW
 from dflash_ddp.training.run_state import Generated
 
@@ -50,8 +52,8 @@ def generate(job: Job, settings: Settings, tokenizer: Any) -> Generated:
     keep_log(settings.run_dir.log)
     log.info(f"First the target answers {data_path(settings)}, into {_answers(settings)}. Training follows.")
     job.post(_TOPIC, {"revision": settings.target.revision})
-    _answer(job, settings)
-    return Generated(prompts, what_decides_answers(_generating(settings)))
+    _answer(job, settings, tokenizer)
+    return Generated(prompts, what_decides_answers(generating(settings)))
 
 
 def generate_nothing(job: Job) -> None:
@@ -74,7 +76,7 @@ def check_same_prompts(then: Generated, settings: Settings, tokenizer: Any) -> N
     """Once a run has a checkpoint its answers are final, so what asks for others is refused."""
     changes = [
         f"{name} has changed from {then.keys[name]} to {value}"
-        for name, value in what_decides_answers(_generating(settings)).items()
+        for name, value in what_decides_answers(generating(settings)).items()
         if then.keys.get(name, value) != value
     ]
     if not _reads_the_answers(settings):
@@ -86,13 +88,15 @@ def check_same_prompts(then: Generated, settings: Settings, tokenizer: Any) -> N
         )
 
 
-def _answer(job: Job, settings: Settings) -> None:
-    answer_together(job, _generating(settings))
+def _answer(job: Job, settings: Settings, tokenizer: Any = None) -> None:
+    """Only rank 0 has use for the tokenizer."""
+    answer_together(job, generating(settings), partial(announce, job, settings, tokenizer))
     job.watchdog.enter("going on to training", "slow")
     free_memory()
 
 
-def _generating(settings: Settings) -> Settings:
+def generating(settings: Settings) -> Settings:
+    """The same, with what the unset `regenerate` keys mean in this stage."""
     out, share = str(_answers(settings)), settings.regenerate.share or 0.0
     return replace(settings, regenerate=replace(settings.regenerate, out=out, share=share))
 

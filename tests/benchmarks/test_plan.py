@@ -3,10 +3,12 @@ import re
 import pytest
 import torch
 from harness import settings_from
+from regenerating import numbered_prompts
 from transformers import AutoModelForCausalLM
 
-from dflash_ddp.benchmarks import planning
-from dflash_ddp.benchmarks.planning import Roles, describe, project
+from dflash_ddp.benchmarks import planning, scaling
+from dflash_ddp.benchmarks.planning import describe
+from dflash_ddp.benchmarks.scaling import Roles, project
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console
@@ -37,13 +39,42 @@ def test_the_plan_gives_hours_and_marks_what_does_not_fit():
     assert next(line for line in lines if line.startswith(">")).split()[1:7] == ["8", "6+2", "6", "200", "1.00", "8.0"]
 
 
-def test_the_command_measures_and_prints_overrides_that_parse(small, tmp_path, monkeypatch, capsys):
-    timed = planning.sustained_seconds
-    monkeypatch.setattr(planning, "sustained_seconds", lambda work, _=0: timed(work, 0.01))
-    with console():
-        planning.plan(settings_from(*small, f"output_dir={tmp_path}", "plan.nodes=2", "train.replay=2"))
-    overrides = re.search("For 16 GPUs, add: (.*)", capsys.readouterr().out)[1].split()
+@pytest.fixture
+def planned(small, tmp_path, monkeypatch, capsys):
+    timed = scaling.sustained_seconds
+    monkeypatch.setattr(scaling, "sustained_seconds", lambda work, _=0: timed(work, 0.01))
+
+    def printed(*keys):
+        with console():
+            planning.plan(settings_from(*small, f"output_dir={tmp_path}/run", *keys))
+        return capsys.readouterr().out
+
+    return printed
+
+
+def test_the_command_measures_and_prints_overrides_that_parse(planned):
+    said = planned("plan.nodes=2", "train.replay=2")
+    overrides = re.search("For 16 GPUs, add: (.*)", said)[1].split()
     assert 0 < settings_from(*overrides).topology.drafters < 16
+    assert "and 0 generated tokens" in said
+
+
+def test_prompts_are_planned_with_their_generation_and_a_budget(planned, tmp_path):
+    prompts = f"data.path={numbered_prompts(tmp_path, 30)}"
+    said = planned(prompts, "plan.answer_tokens=20", "plan.gpu_hours=100")
+    assert "for 30 conversations and 600 generated tokens" in said and "on 30 conversations (all of them)" in said
+    train = settings_from(*re.search("For 8 GPUs, add: (.*)", said)[1].split()).train
+    assert (train.epochs, train.steps) == (6, None)
+    assert not (tmp_path / "run/answers.jsonl").exists()
+    assert "does not pay for one step" in planned(prompts, "plan.gpu_hours=1e-12")
+
+
+@pytest.mark.parametrize(
+    ("keys", "generated"), [((), "1,000"), (("regenerate.share=0.25",), "250"), (("regenerate.in_train=false",), "0")]
+)
+def test_without_data_it_assumes_prompts_unless_the_keys_keep_answers(planned, keys, generated):
+    said = planned("data.path=null", "data.max_length=50", "plan.tokens=5000", "plan.answer_tokens=10", *keys)
+    assert f"for 100 conversations and {generated} generated tokens" in said
 
 
 @pytest.mark.parametrize(("shape", "billions", "teraflops"), [("27b", 27, 514), ("8b", 8, 286)])

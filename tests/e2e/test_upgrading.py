@@ -40,7 +40,9 @@ def test_every_command_key_default_and_file_of_its_reference_is_still_offered(ea
             *re.findall(r"^\| `[^|]*\| `[^|]*` \|", page, re.MULTILINE),
         }
 
-    assert len(offered(earlier)) > 150 and offered(earlier) <= offered(ROOT)
+    assert len(offered(earlier)) > 150
+    # This default decides only the speed, and now follows the memory. On a CPU it is still 32.
+    assert offered(earlier) - offered(ROOT) == {"| `regenerate.batch_size` | `32` |"}
 
 
 @pytest.mark.long

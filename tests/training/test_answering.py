@@ -26,6 +26,9 @@ def test_prompts_become_the_run_that_two_commands_give(small, tiny_target, tmp_p
     assert read_jsonl(one / "answers.jsonl") == rows
     assert_same_run(one, train_here(tmp_path / "two", *short, f"data.path={tmp_path}/answers.jsonl"), 3)
     assert (one / "evaluation.json").exists() and "First the target answers" in (one / "train.log").read_text()
+    before_answering = (one / "train.log").read_text().partition("Answering 30")[0]
+    assert "240 tokens to generate" in before_answering
+    assert all(f"  {stage}  " in before_answering for stage in ("generation", "target", "drafter", "evaluation"))
     assert api.evaluate(api.load_settings(f"output_dir={one}")).rounds > 0
 
 

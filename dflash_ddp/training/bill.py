@@ -1,0 +1,68 @@
+"""A whole job in GPU-hours. `plan` and `bench` fill this in from measurements, and `train` from estimates."""
+
+import math
+from dataclasses import dataclass, replace
+
+from dflash_ddp.config import Settings
+from dflash_ddp.distributed.topology import Split
+from dflash_ddp.training.balance import Costs
+from dflash_ddp.training.schedule import total_steps
+
+HOUR = 3600
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the data asks for."""
+
+    conversations: float
+    tokens: float  # in the corpus, answers included
+    generated: float = 0.0  # tokens of answers that the target must write first
+    prompt: float = 0.0  # tokens that it reads for one such answer, on average
+    answer: float = 0.0  # and writes
+
+    def part(self, share: float) -> "Work":
+        sizes = {name: share * getattr(self, name) for name in ("conversations", "tokens", "generated")}
+        return replace(self, **sizes)
+
+
+@dataclass(frozen=True)
+class Rates:
+    costs: Costs
+    tokens_per_row: float
+    generation: float  # tokens of answers a second, on one GPU
+    decoding_s: float  # for one token of a lone sequence, as evaluation decodes it
+
+
+@dataclass(frozen=True)
+class Bill:
+    """In GPU-hours. A GPU that waits is paid for too, under its role. Loading and compiling are left out."""
+
+    generation: float
+    target: float
+    drafter: float
+    evaluation: float
+
+    @property
+    def total(self) -> float:
+        return self.generation + self.target + self.drafter + self.evaluation
+
+    def table(self, gpus: int) -> str:
+        rows = vars(self) | {"whole job": self.total}
+        lines = [f"  {name:<10}  {cost:9.2f}  {cost / gpus:8.2f}" for name, cost in rows.items()]
+        return "\n".join([f"  {'':<10}  GPU-hours     hours", *lines])
+
+
+def bill(settings: Settings, work: Work, rates: Rates, split: Split) -> Bill:
+    train, costs, evaluate = settings.train, rates.costs, settings.evaluate
+    cycles = total_steps(train, math.ceil(work.tokens / rates.tokens_per_row)) / train.replay
+    cycle_s = costs.cycle_s(split, train.rows_per_step, train.replay)
+    target_s = train.rows_per_step * costs.target_row if split.world == 1 else cycle_s * (split.world - split.drafters)
+    # Each prompt is decoded plainly, and again with the drafter, which is taken to halve the time.
+    evaluation_s = math.ceil(evaluate.prompts / len(split.senders)) * evaluate.max_new_tokens * 1.5 * rates.decoding_s
+    return Bill(
+        generation=work.generated / rates.generation / HOUR,
+        target=cycles * target_s / HOUR,
+        drafter=cycles * (cycle_s * split.world - target_s) / HOUR,
+        evaluation=split.world * evaluation_s / HOUR,
+    )

@@ -1,0 +1,69 @@
+"""What a job will cost, said before its answers exist."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
+from dflash_ddp.core.pretrained import load_config
+from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.distributed.topology import Split
+from dflash_ddp.generation.selection import Selection
+from dflash_ddp.training.balance import possible_splits
+from dflash_ddp.training.bill import Work, bill
+from dflash_ddp.training.compile_warmup import planned_spec
+from dflash_ddp.training.estimates import Machine, estimated_rates
+
+SAMPLE = 256  # conversations whose lengths stand for all
+FRAME = 5  # tokens that a chat template puts around a message
+LONGEST_TEXT = 100_000  # characters of a message that are counted
+
+
+def answer_length(settings: Settings) -> int:
+    return min(settings.plan.answer_tokens, settings.regenerate.max_new_tokens)
+
+
+def work_of(settings: Settings, selection: Selection, tokenizer: Any) -> Work:
+    """The conversations that are answered and those that keep their answers each have their own sample."""
+    answer, asked, samples = answer_length(settings), selection.asked, {}
+    for anew in set(asked.tolist()):
+        conversations = zip(read_conversations(data_path(settings), settings.data, quiet=True), asked, strict=False)
+        first = islice((each for each, its in conversations if its == anew), min(SAMPLE, int((asked == anew).sum())))
+        sizes = np.array([_sizes(each, tokenizer, answer if anew else None) for each in first], float)
+        sizes[:, 0] = sizes[:, 0].clip(1, settings.data.max_length)
+        samples[anew] = sizes.mean(0) * (asked == anew).sum()
+    tokens, answers, read = np.sum(list(samples.values()), 0).tolist()
+    return Work(len(asked), tokens, answers * answer, read / max(1, answers), answer)
+
+
+def _sizes(conversation: Conversation, tokenizer: Any, answer: int | None) -> tuple[int, int, int]:
+    """Its tokens, its new answers, and the tokens read for those. Given `answer`, each user turn gets one."""
+    tokens = answers = read = 0
+    for message in conversation.messages:
+        if answer is None or message["role"] != "assistant":
+            text = (message.get("reasoning_content") or "") + message["content"]
+            tokens += FRAME + len(tokenizer(text[:LONGEST_TEXT], add_special_tokens=False, verbose=False).input_ids)
+        if answer is not None and message["role"] == "user":
+            tokens, answers, read = tokens + FRAME + answer, answers + 1, read + tokens + FRAME
+    return tokens, answers, read
+
+
+def announce(job: Job, settings: Settings, tokenizer: Any, selection: Selection) -> None:
+    if not selection.asked.any():
+        return
+    work, split = work_of(settings, selection, tokenizer), Split.choose(settings, job.launch.world)
+    rates = estimated_rates(settings, load_config(settings.target), planned_spec(settings), work, Machine(job.device))
+    ours = bill(settings, work, rates, split)
+    lines = [
+        f"An estimate, for {work.generated:,.0f} tokens to generate and {work.tokens:,.0f} to train on, "
+        f"if an answer has plan.answer_tokens={work.answer:g}:",
+        ours.table(split.world),
+    ]
+    totals = {each: bill(settings, work, rates, each).total for each in possible_splits(split.world, split.target_gpus)}
+    if totals[best := min(totals, key=totals.__getitem__)] < 0.9 * ours.total:
+        lines.append(f"topology.drafters={best.drafters} should bring that to {totals[best]:.3g} GPU-hours.")
+    log.info("\n".join([*lines, "python -m dflash_ddp.plan measures it, with the same keys."]))
