@@ -64,7 +64,7 @@ def plan(settings: Settings) -> None:
             rates = replace(rates, generation=_generation_rate(settings, config, work, device))
         log.info(
             f"{'Measured through transformers' if timed else 'Estimated from the shapes'}: a GPU generates "
-            f"{rates.generation:,.0f} tokens/s, if an answer has plan.answer_tokens={work.answer:g}."
+            f"{rates.generation:,.0f} tokens/s, if an answer has {work.answer:g} tokens (plan.answer_tokens)."
         )
     chosen = project(settings, roles, gpus, tokens_per_row)
     assert chosen

@@ -44,7 +44,7 @@ def profile(work: Callable[[], object]) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         wall_ms = 1e3 * seconds(work)
     marks = {
-        "attention": ("flash", "triton_tem", "sdpa"),
+        "attention": ("flash", "triton_tem", "sdpa", "_attend"),
         "matmul": ("nvjet", "gemm"),
         "delta_rule": ("chunk_", "_w_u_"),
     }

@@ -54,6 +54,7 @@ def estimated_rates(settings: Settings, config: Any, spec: DrafterSpec, work: Wo
     )
     taught = 0 if train.loss in ("ce", "dpace") else min(tokens, train.anchors_per_row * spec.drafts)
     row_flops = flops_of_row(spec, tokens, train.anchors_per_row, work.tokens / work.conversations, taught)
+    # For each weight, Muon's matmuls grow with the width, and any optimizer moves some 48 bytes.
     orthogonalizing = 0 if train.optimizer == "adamw" else 13 * spec.hidden_size / machine.flops
     costs = Costs(
         target_row=2 * _active_weights(facts) * tokens / target_flops / settings.target.gpus,
@@ -65,33 +66,39 @@ def estimated_rates(settings: Settings, config: Any, spec: DrafterSpec, work: Wo
 
 
 def generation_rate(settings: Settings, config: Any, work: Work, machine: Machine) -> float:
-    """For each GPU. vLLM and other servers are taken to do as well as our continuous batches."""
-    facts, text, asked, gpus = facts_of(config), config.get_text_config(), settings.regenerate, settings.target.gpus
-    linear = list(getattr(text, "layer_types", None) or []).count("linear_attention")
-    for_token = (facts.layers - linear) * 2 * facts.kv_heads * facts.head_size * machine.entry_bytes
-    for_slot = linear and linear * 4 * text.linear_num_value_heads * text.linear_key_head_dim**2
-    experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None)
-    sparsity = experts / text.num_experts_per_tok if getattr(text, "num_experts_per_tok", None) and experts else 1
-    head = facts.vocab_size * facts.hidden_size
-    weights = machine.entry_bytes * (_active_weights(facts, sparsity) + 2 * head)
+    """For each GPU. vLLM and other servers are taken to have our kernels' speed, and a paged cache."""
+    facts, text, asked = facts_of(config), config.get_text_config(), settings.regenerate
     served = asked.engine == "vllm" or asked.url is not None
     padded = not served and why_no_static_cache(config, machine.device)
+
+    def given(name: str) -> Any:
+        return getattr(text, name, None) or 0
+
+    linear = list(given("layer_types") or []).count("linear_attention")
+    for_token = (facts.layers - linear) * 2 * facts.kv_heads * facts.head_size * machine.entry_bytes
+    for_slot = linear * given("linear_num_value_heads") * given("linear_key_head_dim") ** 2 * torch.float32.itemsize
+    experts = given("num_experts") or given("num_local_experts") or given("n_routed_experts") or 1
+    head = facts.vocab_size * facts.hidden_size
+    weights = machine.entry_bytes * (_active_weights(facts, experts / (given("num_experts_per_tok") or 1)) + 2 * head)
+
     slots: float = FEW
     if machine.memory and not padded:
         reserved = work.prompt + work.answer if served else USUAL_PROMPT + asked.max_new_tokens
-        slots = CACHE_SHARE * (gpus * machine.memory - weights) / (for_slot + reserved * for_token)
+        slots = CACHE_SHARE * (settings.target.gpus * machine.memory - weights) / (for_slot + reserved * for_token)
     slots = (not served and asked.batch_size) or min(max(slots, 1), MOST_SLOTS)
-    read_s = (weights / slots + 4 * for_slot + (work.prompt + work.answer) * for_token) / machine.bytes
-    decode_s = read_s + 2 * (_active_weights(facts) + head) / machine.flops
+    # A recurrent state is read and written by its kernel, and again by the copy into its slot.
+    moved = weights / slots + 4 * for_slot + (work.prompt + work.answer) * for_token
+    token_s = moved / machine.bytes + 2 * (_active_weights(facts) + head) / machine.flops
     if padded:
-        decode_s = PADDED_WASTE * max(decode_s, LAYER_S * facts.layers / slots)
-    return 1 / (decode_s + 2 * _active_weights(facts) * work.prompt / max(1, work.answer) / machine.flops)
+        token_s = PADDED_WASTE * max(token_s, LAYER_S * facts.layers / slots)
+    prompt_s = 2 * _active_weights(facts) * work.prompt / machine.flops + (0 if served else LAYER_S * linear)
+    return 1 / (token_s + prompt_s / max(1, work.answer))
 
 
-def _active_weights(facts: TargetFacts, experts: float = 1) -> float:
-    """Of the layers, for one token; or with `experts` times its MLP. Linear attention is about as large as full."""
+def _active_weights(facts: TargetFacts, mlps: float = 1) -> float:
+    """Of the layers, for one token; or with that many times its MLP. Linear attention is about as large as full."""
     attention = 2 * (facts.heads + facts.kv_heads) * facts.head_size
-    return facts.layers * facts.hidden_size * (attention + 3 * facts.mlp_size * experts)
+    return facts.layers * facts.hidden_size * (attention + 3 * facts.mlp_size * mlps)
 
 
 def flops_of_row(spec: DrafterSpec, tokens: int, anchors: int, length: float, taught: int = 0) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
+from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.data.readers.sources import data_path, read_conversations
@@ -57,10 +58,11 @@ def announce(job: Job, settings: Settings, tokenizer: Any, selection: Selection)
         return
     work, split = work_of(settings, selection, tokenizer), Split.choose(settings, job.launch.world)
     rates = estimated_rates(settings, load_config(settings.target), planned_spec(settings), work, Machine(job.device))
+    free_memory()  # vLLM wants nearly all of it.
     ours = bill(settings, work, rates, split)
     lines = [
         f"An estimate, for {work.generated:,.0f} tokens to generate and {work.tokens:,.0f} to train on, "
-        f"if an answer has plan.answer_tokens={work.answer:g}:",
+        f"if an answer has {work.answer:g} (plan.answer_tokens):",
         ours.table(split.world),
     ]
     totals = {each: bill(settings, work, rates, each).total for each in possible_splits(split.world, split.target_gpus)}

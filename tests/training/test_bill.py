@@ -1,27 +1,32 @@
 """GPU-hours, against sums done by hand."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
+from families import FAMILIES, build
 from harness import settings_from
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import chat, write_jsonl
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from dflash_ddp.benchmarks.budget import spend
 from dflash_ddp.benchmarks.scaling import Roles
 from dflash_ddp.benchmarks.whole_job import job_bills
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
+from dflash_ddp.config.training_keys import DrafterSettings
 from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.distributed.topology import Split
+from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.selection import select
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.bill import Bill, Rates, Work, bill
-from dflash_ddp.training.estimates import EFFICIENCY, estimated_rates
+from dflash_ddp.training.estimates import EFFICIENCY, Machine, estimated_rates
 from dflash_ddp.training.forecast import work_of
 
 HOUR = 3600
@@ -100,7 +105,7 @@ def test_the_datas_work_is_near_what_the_template_gives(small, tiny_target, tmp_
 
 
 # Seconds for a target's row, a drafter's row and the optimizer, and tokens a second: from docs/benchmarks.md.
-MEASURED = {"8b": (0.135, 0.195, 0.141, 7860), "27b": (0.434, 0.308, 0.249, 2400)}
+MEASURED = {"8b": (0.122, 0.183, 0.147, 8200), "27b": (0.422, 0.290, 0.247, 1760)}
 
 
 @pytest.mark.parametrize("shape", MEASURED)
@@ -110,3 +115,11 @@ def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape):
     workload, settings, spec = WORKLOADS[shape].auto(Settings(), Gpu((9, 0), machine.memory), "fp8")
     rates = estimated_rates(settings, workload.config(), spec, Work(1, 1024, 512, 512, 512), machine)
     assert (*vars(rates.costs).values(), rates.generation) == pytest.approx(MEASURED[shape], rel=0.2)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_next", "deepseek_v3", "minimax"])
+def test_every_family_gets_an_estimate(family):
+    config = build(family).config if family in FAMILIES else AutoConfig.for_model(family)
+    spec = DrafterSpec.for_target(DrafterSettings(layers=1), facts_of(config), 0)
+    rates = estimated_rates(Settings(), config, spec, Work(1, 1024, 512, 512, 512), Machine(torch.device("cpu")))
+    assert all(0 < each < math.inf for each in (*vars(rates.costs).values(), rates.generation, rates.decoding_s))
