@@ -32,8 +32,8 @@ class Capacity(NamedTuple):
     tokens: int
 
 
-def capacity(asked: RegenerateSettings, decoder: Any, free_bytes: int | None) -> Capacity:
-    """`free_bytes` is the GPU's memory beside the weights; None on a CPU."""
+def capacity(asked: RegenerateSettings, decoder: Any, free_bytes: int | None) -> Capacity | None:
+    """None if one answer does not fit. `free_bytes` is the GPU's memory beside the weights, and None on a CPU."""
     (for_token, for_slot), context = cache_bytes(decoder), decoder.config.max_position_embeddings
     usual, long = (min(context, prompt + asked.max_new_tokens) for prompt in (USUAL_PROMPT, LONG_PROMPT))
     if free_bytes is None:
@@ -42,12 +42,7 @@ def capacity(asked: RegenerateSettings, decoder: Any, free_bytes: int | None) ->
     budget = int(CACHE_SHARE * free_bytes)
     slots = asked.batch_size or max(1, min(MOST_SLOTS, budget // (for_slot + usual * for_token)))
     tokens = min(max(context, slots * long), (budget - slots * for_slot) // max(1, for_token))
-    if tokens < usual:
-        raise UserError(
-            f"The {free_bytes / 2**30:.3g} GiB that the target leaves on this GPU do not hold the cache of {slots} "
-            "answers. Lower regenerate.batch_size or regenerate.max_new_tokens, or set regenerate.engine=vllm."
-        )
-    return Capacity(slots, tokens)
+    return Capacity(slots, tokens) if tokens >= usual else None
 
 
 def free_bytes(device: torch.device) -> int | None:

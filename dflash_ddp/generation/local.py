@@ -16,7 +16,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.chat_template import prompt_ids
-from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity, decodes_as_the_reference, free_bytes
+from dflash_ddp.generation.continuous import ContinuousBatch, capacity, decodes_as_the_reference, free_bytes
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.static_cache import why_no_static_cache
@@ -62,23 +62,21 @@ def answer_locally(
             yield window.popleft()
 
 
-def new_batch(
-    model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int, room: Capacity | None = None
-) -> Batch:
-    """A continuous one if the model allows it, with `room` or else as large as the memory holds."""
+def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int) -> Batch:
+    """A continuous one, if the model and the memory allow it."""
     sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
     reason = why_no_static_cache(model.config, model.device)
     if not reason and not decodes_as_the_reference(model):
         reason = "it failed the self-check on this target"
-    if reason:
-        log.warning(
-            f"There is no continuous batching, since {reason}. Padded batches are correct, but many times slower "
-            "on a GPU; regenerate.engine=vllm is the fast way."
-        )
-        return PaddedBatch(model, asked.batch_size or FEW, sampler, stops)
-    room = room or capacity(asked, model.get_decoder(), free_bytes(model.device))
-    log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.")
-    return ContinuousBatch(model, room, sampler, stops)
+    if not reason and (room := capacity(asked, model.get_decoder(), free_bytes(model.device))):
+        log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.")
+        return ContinuousBatch(model, room, sampler, stops)
+    reason = reason or f"the GPU has no room to reserve regenerate.max_new_tokens={asked.max_new_tokens}"
+    log.warning(
+        f"There is no continuous batching, since {reason}. Padded batches are correct, but many times slower "
+        "on a GPU; regenerate.engine=vllm is the fast way."
+    )
+    return PaddedBatch(model, asked.batch_size or FEW, sampler, stops)
 
 
 def _advance(batch: Batch, waiting: deque[Request]) -> list[Request]:

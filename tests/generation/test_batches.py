@@ -14,11 +14,12 @@ from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.generation import continuous, static_cache
+from dflash_ddp.generation import continuous, local, static_cache
 from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity
 from dflash_ddp.generation.local import new_batch
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import Request
+from dflash_ddp.target.sampling import Sampler
 
 PADDED = ("phi3", "gpt_oss", "gemma2")
 STOPS = range(30, 40)
@@ -102,7 +103,7 @@ def test_sequences_that_take_turns_in_a_tight_cache_never_meet(llama, sizes, roo
     requests = requests_of(sizes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(continuous, "PREFILL_TOKENS", 20)
-        answer_all(new_batch(llama, RegenerateSettings(), STOPS, 0, room), requests)
+        answer_all(ContinuousBatch(llama, room, Sampler(), STOPS), requests)
     assert not shortfalls(llama, requests).any()
 
 
@@ -113,7 +114,7 @@ def test_short_answers_pass_a_long_one(llama):
 
 def test_a_prompt_that_the_cache_can_never_hold_is_an_error(llama):
     with pytest.raises(UserError, match=r"prompt of 40 tokens .* more than the 48"):
-        answer_all(new_batch(llama, RegenerateSettings(), STOPS, 0, Capacity(2, 48)), requests_of([(40, 9)]))
+        answer_all(ContinuousBatch(llama, Capacity(2, 48), Sampler(), STOPS), requests_of([(40, 9)]))
 
 
 @pytest.mark.parametrize(
@@ -152,5 +153,13 @@ def test_the_batch_is_sized_from_memory(shape, for_token, for_slot):
         assert 2560 <= tokens / slots < 2 * 2560
     assert capacity(RegenerateSettings(), decoder, 1000 * GIB).slots == 256
     assert capacity(RegenerateSettings(batch_size=7), decoder, 60 * GIB).slots == 7
-    with pytest.raises(UserError, match="do not hold the cache"):
-        capacity(RegenerateSettings(), decoder, GIB // 4)
+    assert capacity(RegenerateSettings(), decoder, GIB // 4) is None
+
+
+def test_a_limit_too_large_to_reserve_is_told_and_still_answered(llama, monkeypatch, capsys):
+    monkeypatch.setattr(local, "free_bytes", lambda _: 100_000)
+    requests = requests_of(SIZES[:2])
+    with console():
+        answer_all(new_batch(build("llama", num_hidden_layers=2), RegenerateSettings(), STOPS, 0), requests)
+    assert "no room to reserve regenerate.max_new_tokens=2048" in "".join(capsys.readouterr())
+    assert not shortfalls(llama, requests).any()
