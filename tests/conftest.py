@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 
 import pytest
 from hypothesis import settings
@@ -100,6 +101,14 @@ def no_graphs_from_other_tests(request):
         import torch
 
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_root_logging_from_other_tests():
+    """Hydra's --info points the root logger at the test's captured output, which is closed when the test ends."""
+    yield
+    logging.root.handlers = [each for each in logging.root.handlers if type(each) is not logging.StreamHandler]
+    logging.root.setLevel(logging.WARNING)
 
 
 @pytest.fixture(autouse=True)
