@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec
@@ -17,7 +17,7 @@ from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.bill import Rates, Work
 
-# These come from docs/benchmarks.md.
+# Round figures. Tests hold the estimates to docs/benchmarks.md, which has no padded batch and no lone sequence.
 EFFICIENCY = 0.7  # of what the device does in its first moments
 FP8_SPEEDUP = 1.5
 LAYER_S = 1e-3  # The host launches one of transformers' layers in this time.
@@ -35,7 +35,7 @@ class Machine:
         long = square.new_zeros(entries)
         self.flops = EFFICIENCY * 2 * side**3 / self._seconds(lambda: square @ square)
         self.bytes = EFFICIENCY * 2 * long.nbytes / self._seconds(long.neg_)
-        self.memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        self.memory = Gpu.of(device).memory if device.type == "cuda" else None
 
     def _seconds(self, work: Callable[[], object], runs: int = 8) -> float:
         for _ in range(2):  # The first round warms up.

@@ -41,7 +41,7 @@ def test_every_command_key_default_and_file_of_its_reference_is_still_offered(ea
         }
 
     assert len(offered(earlier)) > 150
-    # This default decides only the speed, and now follows the memory. On a CPU it is still 32.
+    # This default follows the GPU's memory, and on a CPU is still 32. It decides the speed, and a seed's draws.
     assert offered(earlier) - offered(ROOT) == {"| `regenerate.batch_size` | `32` |"}
 
 
