@@ -70,7 +70,7 @@ def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, d
     """`date` is what the template is told when it asks for the time."""
     data = settings.data
     workers = worker_count(settings, sum(file.stat().st_size for file in files))
-    with closing(encode_all(records_of(files, data), tokenizer, settings, date, workers)) as batches:
+    with closing(encode_all(records_of([files], data), tokenizer, settings, date, workers)) as batches:
         index = _write_tokens(folder, batches, data.holdout)
     if not index.lengths:
         raise UserError(_nothing_usable(index.skipped, settings))

@@ -6,7 +6,8 @@ from typing import Any
 
 from dflash_ddp.core.errors import UserError
 
-HELD_OUT_MARK = "dflash_held_out"  # the column by which regenerate names the conversations to hold out
+# Columns that regenerate writes: whether to hold a conversation out, its entry of data.path, and its answers' ids.
+HELD_OUT_MARK, SOURCE_MARK, GENERATED = "dflash_held_out", "dflash_source", "dflash_generated"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Conversation:
     loss_mask: list[int] | None = None
     notes: tuple[str, ...] = ()  # what the reader left out or chose, for the report
     held_out: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)  # its own, for the chat template
+    generated: dict[str, list[int]] = field(default_factory=dict)  # the ids of answers, by `generated.answer_key`
+    source: str = ""  # the entry of a data.path list that it came from
     extras: dict[str, Any] = field(default_factory=dict)  # columns such as an id; read only to be copied
 
 

@@ -48,7 +48,7 @@ class Encoder:
         self._backend.no_truncation()  # A tokenizer's file, or its last call, may have turned these on.
         self._backend.no_padding()
         batch, longest = Batch(), self.data.max_length
-        for record, origin, _ in records:
+        for record, origin, *_ in records:
             try:
                 conversation = read_conversation(record, origin, self.data)
                 ids, mask, prompt, notes = self._encode(conversation)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,9 @@ def needs_answers(settings: Settings) -> bool:
     if settings.regenerate.in_train is not None:
         return settings.regenerate.in_train
     found = False
-    for file in data_files(data_path(settings), settings.data):
+    for file in chain.from_iterable(data_files(data_path(settings), settings.data)):
         answered = []
-        for record, origin, _ in islice(records_of([file], settings.data), SAMPLE):
+        for record, origin, *_ in islice(records_of([[file]], settings.data), SAMPLE):
             with suppress(Unusable):
                 conversation = read_conversation(record, origin, settings.data)
                 # Text and tokens are trained on as they are, which generating would undo.

@@ -25,8 +25,10 @@ def call(name, arguments):
 
 
 def settings_for(folder, path, **data):
+    """Repeats are kept, so that one file can hold the same conversation in several forms."""
+    data = {"holdout": 0, "deduplicate": False} | data
     path = [str(one) for one in path] if isinstance(path, list) else str(path)
-    return Settings(output_dir=str(folder), data=DataSettings(path=path, **{"holdout": 0} | data))
+    return Settings(output_dir=str(folder), data=DataSettings(path=path, **data))
 
 
 def prepare(folder, path, family="plain", **data):

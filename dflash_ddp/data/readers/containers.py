@@ -30,6 +30,7 @@ class Record(NamedTuple):
     value: Any
     origin: str
     size: int
+    source: int = 0  # the place in data.path of the entry that holds it
 
 
 def read_records(path: Path, used: Collection[str], whole: bool = False) -> Iterator[Record]:

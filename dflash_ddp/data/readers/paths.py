@@ -17,9 +17,15 @@ _METADATA = re.compile(r"(readme|licen[cs]e|metadata|dataset_infos?|dataset_dict
 _SPLIT = re.compile(r"(?<![a-z])(?:train|test|validation|valid|val|dev|eval)(?:_\w+(?=-\d{5})|(?![a-z]))")
 
 
-def data_files(path: Any, data: DataSettings) -> list[Path]:
-    """In an order that is the same on every rank and machine."""
-    return [file for source in source_names(path) for file in source_files(source, data)]
+def data_files(path: Any, data: DataSettings) -> list[list[Path]]:
+    """Those of each entry, in an order that is the same on every rank and machine."""
+    return [source_files(source, data) for source in source_names(path)]
+
+
+def source_labels(path: Any) -> list[str]:
+    """What the metrics call each entry. One that is given twice is numbered."""
+    names = source_names(path)
+    return [f"{name} ({place + 1})" if names.count(name) > 1 else name for place, name in enumerate(names)]
 
 
 def source_names(path: Any) -> list[str]:

@@ -12,7 +12,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable
 from dflash_ddp.data.readers.containers import Record, read_records
-from dflash_ddp.data.readers.paths import data_files
+from dflash_ddp.data.readers.paths import data_files, source_labels
 from dflash_ddp.data.readers.shapes import extra_columns, read_conversation, used_columns
 
 EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
@@ -27,22 +27,24 @@ def data_path(settings: Settings) -> Any:
     return str(EMBEDDED)
 
 
-def records_of(files: list[Path], data: DataSettings, whole: bool = False) -> Iterator[Record]:
-    for file in files:
-        empty = True
-        for record in read_records(file, used_columns(data), whole):
-            empty = False
-            yield record
-        if empty:
-            log.warning(f"{file} holds no records.")
+def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = False) -> Iterator[Record]:
+    """`sources` holds the files of each entry of data.path."""
+    for source, files in enumerate(sources):
+        for file in files:
+            empty = True
+            for record in read_records(file, used_columns(data), whole):
+                empty = False
+                yield record._replace(source=source) if source else record
+            if empty:
+                log.warning(f"{file} holds no records.")
 
 
 def read_conversations(
     path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False
 ) -> Iterator[Conversation]:
     """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
-    skipped, usable, used = Tally(), False, used_columns(data)
-    for record, origin, _ in records_of(data_files(path, data), data, whole=extras):
+    skipped, usable, used, labels = Tally(), False, used_columns(data), source_labels(path)
+    for record, origin, _, source in records_of(data_files(path, data), data, whole=extras):
         try:
             conversation = read_conversation(record, origin, data)
             if conversation.token_ids is not None:
@@ -54,6 +56,8 @@ def read_conversations(
             continue
         if conversation.text is not None:
             conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
+        if len(labels) > 1:
+            conversation = replace(conversation, source=labels[source])
         usable = True
         yield replace(conversation, extras=extra_columns(record, used)) if extras else conversation
     if not usable:
