@@ -80,6 +80,16 @@ def server():
 
 
 @pytest.fixture
+def said(caplog, monkeypatch):
+    """What is logged from now on."""
+    from dflash_ddp.core.console import log
+
+    monkeypatch.setattr(log, "propagate", True)
+    caplog.set_level(logging.INFO, log.name)
+    return caplog
+
+
+@pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that a tokenizer is given from now on."""
     from transformers import PreTrainedTokenizerBase

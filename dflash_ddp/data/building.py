@@ -1,91 +1,53 @@
-"""Building a corpus: tokens go to disk as they come, and are packed into rows at the end."""
+"""Building a corpus: tokens go to disk as they come. Then repeats go, some are held out, and the rest fill rows."""
 
-import heapq
 import json
-from array import array
-from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.data.conversation import Tally
 from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST
-from dflash_ddp.data.encoding import Batch, Prompt
-from dflash_ddp.data.packing import hold_out, pack
+from dflash_ddp.data.holding_out import Candidates, Group, hold_out
+from dflash_ddp.data.index import Index, write_tokens
+from dflash_ddp.data.mixing import mix
+from dflash_ddp.data.packing import pack
+from dflash_ddp.data.readers.paths import source_labels
 from dflash_ddp.data.readers.sources import data_path, records_of
-from dflash_ddp.data.templates.spans import NO_ANSWER
+from dflash_ddp.data.repeats import without_repeats
+from dflash_ddp.data.templates.passages import NO_ANSWER
 from dflash_ddp.data.workers import encode_all, worker_count
 
 
-@dataclass
-class _Index:
-    """What stays in memory while the tokens go to disk: a few numbers for each conversation."""
-
-    lengths: array = field(default_factory=lambda: array("q"))
-    trained: array = field(default_factory=lambda: array("q"))
-    openings: array = field(default_factory=lambda: array("Q"))
-    prompts: dict[int, Prompt] = field(default_factory=dict)  # of the lowest openings: a sample to hold out from
-    marked: dict[int, Prompt] = field(default_factory=dict)  # the same, of those that the data marks as held out
-    used_ids: set[int] = field(default_factory=set)
-    skipped: Tally = field(default_factory=Tally)
-    noted: Tally = field(default_factory=Tally)
-
-
-def _write_tokens(folder: Path, batches: Iterable[Batch], holdout: int) -> _Index:
-    index, progress, sample = _Index(), Progress("Conversations prepared:"), 4 * holdout
-    with (folder / "token_ids.bin").open("wb") as token_ids, (folder / "loss_mask.bin").open("wb") as loss_mask:
-        for batch in batches:
-            token_ids.write(batch.token_ids)
-            loss_mask.write(batch.loss_mask)
-            stops = np.cumsum(batch.lengths).tolist()
-            index.lengths.extend(batch.lengths)
-            index.trained.extend(batch.loss_mask.count(1, *span) for span in zip([0, *stops], stops, strict=False))
-            index.openings.extend(batch.openings)
-            for opening, prompt, marked in zip(batch.openings, batch.prompts, batch.marked, strict=True):
-                (index.marked if marked else index.prompts).setdefault(opening, prompt)
-            if len(index.prompts) + len(index.marked) > 3 * sample:
-                index.prompts, index.marked = _lowest(index.prompts, sample), _lowest(index.marked, sample)
-            index.used_ids.update(np.unique(np.frombuffer(batch.token_ids, "<u4")).tolist())
-            index.skipped.extend(batch.skipped)
-            index.noted.extend(batch.noted)
-            progress.advance(len(batch.lengths) + batch.skipped.counts.total())
-    # The pruning above depends on where batches end; this does not.
-    index.prompts = _lowest(index.marked or index.prompts, sample)
-    return index
-
-
-def _lowest(prompts: dict[int, Prompt], count: int) -> dict[int, Prompt]:
-    return {opening: prompts[opening] for opening in heapq.nsmallest(count, prompts)}
-
-
-def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, date: str | None) -> None:
-    """`date` is what the template is told when it asks for the time."""
+def build(folder: Path, files: list[list[Path]], tokenizer: Any, settings: Settings, date: str | None) -> None:
+    """`files` are those of each source. `date` is what the template is told when it asks for the time."""
     data = settings.data
-    workers = worker_count(settings, sum(file.stat().st_size for file in files))
-    with closing(encode_all(records_of([files], data), tokenizer, settings, date, workers)) as batches:
-        index = _write_tokens(folder, batches, data.holdout)
-    if not index.lengths:
+    workers = worker_count(settings, sum(file.stat().st_size for each in files for file in each))
+    with closing(encode_all(records_of(files, data), tokenizer, settings, date, workers)) as batches:
+        index = write_tokens(folder, batches, source_labels(data_path(settings)))
+    if not (usable := len(index.conversations)):
         raise UserError(_nothing_usable(index.skipped, settings))
+    index = without_repeats(index, folder) if data.deduplicate else index
+    weights = _weights(index, settings)
 
-    lengths, openings = np.array(index.lengths), np.array(index.openings, np.uint64)
-    held = hold_out(openings, list(index.prompts), data.holdout)
-    prompts = [index.prompts[opening] for opening in held]
-    prompts = [
-        tokenizer.encode(p, add_special_tokens=False, verbose=False) if isinstance(p, str) else p for p in prompts
-    ]
-    (folder / HELD_OUT).write_text(json.dumps(prompts))
-    training = np.flatnonzero(~np.isin(openings, np.array(held, np.uint64)))
+    conversations, lengths = index.conversations, index.sequences["length"].astype(np.int64)
+    candidates = Candidates(index.questions, conversations["questions"], index.source, conversations["marked"])
+    groups, held = hold_out(candidates, data.holdout, weights), np.zeros(len(conversations), bool)
+    for group in groups:
+        held[group.members] = True
+    (folder / HELD_OUT).write_text(json.dumps(_prompts(groups, index, folder)))
+
+    source, training = index.source[index.conversation_of], np.flatnonzero(~held[index.conversation_of])
+    if weights:
+        training = training[mix(index.sequences["trained"][training], source[training], weights, index.sources)]
     packed, row_starts = pack(lengths[training], data.row_tokens)
     arrays: dict[str, Any] = {
-        "starts": np.concatenate([[0], np.cumsum(lengths)]),
+        "starts": index.starts,
         "packed": training[packed],
         "row_starts": row_starts,
         "used_ids": sorted(index.used_ids),
@@ -94,6 +56,7 @@ def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, d
         (folder / f"{name}.bin").write_bytes(np.asarray(values, ARRAYS[name]).tobytes())
 
     checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
+    read = {"read": usable + index.skipped.counts.total(), "repeats": usable - len(conversations)}
     manifest = {
         "format_version": FORMAT_VERSION,
         "fingerprint": digest([checksums, data.row_tokens]),
@@ -102,18 +65,67 @@ def build(folder: Path, files: list[Path], tokenizer: Any, settings: Settings, d
         "row_tokens": data.row_tokens,
         "lengths": {name: len(arrays[name]) if name in arrays else int(lengths.sum()) for name in ARRAYS},
         "checksums": checksums,
-        "report": {
-            "read": len(lengths) + index.skipped.counts.total(),
-            "kept": len(lengths),
-            "held_out": len(lengths) - len(training),
-            "holdout": data.holdout,
-            "trained": int(np.array(index.trained)[training].sum()),
-            "lengths": np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist(),
-            "skipped": index.skipped.lines(),
-            "noted": index.noted.lines(),
-        },
+        "held_out_sources": source[held[index.conversation_of]].tolist(),
+        "report": read | {"holdout": data.holdout} | _report(index, held, training),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def _weights(index: Index, settings: Settings) -> list[float] | None:
+    """A file of generated answers has the sources that its conversations name."""
+    if (weights := settings.data.weights) and len(weights) != len(index.sources):
+        raise UserError(
+            f"data.weights has {len(weights)} numbers, but {data_path(settings)} holds answers from "
+            f"{', '.join(index.sources)}. Remove the entry of data.path that is missing there, and its weight."
+        )
+    return list(weights) if weights else None
+
+
+def _prompts(groups: list[Group], index: Index, folder: Path) -> list[list[int]]:
+    """The serving prompt of each group's first answer, or of its last where the first is like all the others."""
+    sequence_of, starts, prompts = index.sequence_of, index.starts, []
+    conversation_of = index.conversation_of[sequence_of]
+    for group in groups:
+        first, last = np.searchsorted(conversation_of, np.array([0, 1], np.int32) + np.int32(group.members[0]))
+        turns = index.answers["turn"][first:last]
+        answer = first + (turns.argmax() if group.opens_alike else turns.argmin())
+        count, offset = index.answers["prompt"][answer], 4 * starts[sequence_of[answer]]
+        prompts.append(np.fromfile(folder / "token_ids.bin", "<u4", count, offset=offset).tolist())
+    return prompts
+
+
+def _report(index: Index, held: np.ndarray, training: np.ndarray) -> dict[str, Any]:
+    """`training` numbers the sequences of an epoch."""
+    lengths, trained, source = (
+        index.sequences["length"],
+        index.sequences["trained"],
+        index.source[index.conversation_of],
+    )
+    unsplit = np.maximum.reduceat(lengths, np.cumsum(counts := index.conversations["sequences"]) - counts)
+
+    def by_source(places: np.ndarray, amounts: np.ndarray | None = None) -> list[int]:
+        return np.bincount(places, amounts, len(index.sources)).astype(np.int64).tolist()
+
+    once = np.unique(training)
+    columns = {
+        "name": index.sources,
+        "kept": by_source(index.source),
+        "held_out": by_source(index.source[held]),
+        "trained": by_source(source[training], trained[training]),
+        "distinct": by_source(source[once], trained[once]),
+    }
+    sources = [dict(zip(columns, line, strict=True)) for line in zip(*columns.values(), strict=True)]
+    return {
+        "kept": len(held),
+        "held_out": int(held.sum()),
+        "trained": int(trained[training].sum()),
+        "sequences": len(lengths),
+        "added_by_splitting": int(lengths.sum() - unsplit.sum()),
+        "lengths": np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist(),
+        "sources": sources if len(sources) > 1 else [],
+        "skipped": index.skipped.lines(),
+        "noted": index.noted.lines(),
+    }
 
 
 def _nothing_usable(skipped: Tally, settings: Settings) -> str:

@@ -67,6 +67,8 @@ def _key(inputs: DataInputs, tokenizer: Any, settings: Settings) -> str:
     """Files count by content, since a size and a date can stay the same. With no date asked for, any day's will do."""
     data, contents = settings.data, [(file.suffixes, content) for file, content in inputs.files]
     keys = [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)]
+    keys += [data.weights, data.deduplicate, data.split_limit]
+    keys += [[source.name, len(source.files)] for source in inputs.sources if len(inputs.sources) > 1]
     return digest([contents, what_decides_tokens(tokenizer), keys, inputs.reader, inputs.date])
 
 
@@ -74,7 +76,7 @@ def _build_anew(folder: Path, inputs: DataInputs, tokenizer: Any, settings: Sett
     log.info(f"Preparing {data_path(settings)} in {folder}")
     date = inputs.date or (datetime.now().isoformat() if "strftime_now" in str(tokenizer.chat_template) else None)
     with atomic_folder(folder) as scratch:
-        build(scratch, [file for file, _ in inputs.files], tokenizer, settings, date)
+        build(scratch, [list(map(Path, each.files)) for each in inputs.sources], tokenizer, settings, date)
         if any(checksum(file) != content for file, content in inputs.files):
             raise UserError(DATA_CHANGED)
         _expect(expected, Corpus(scratch))

@@ -2,12 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflash_ddp.core.errors import UserError
 
 # Columns that regenerate writes: whether to hold a conversation out, its entry of data.path, and its answers' ids.
 HELD_OUT_MARK, SOURCE_MARK, GENERATED = "dflash_held_out", "dflash_source", "dflash_generated"
+
+
+class Entry(NamedTuple):
+    """One of a data.path list."""
+
+    place: int
+    name: str
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Conversation:
     held_out: bool = False
     variables: dict[str, Any] = field(default_factory=dict)  # its own, for the chat template
     generated: dict[str, list[int]] = field(default_factory=dict)  # the ids of answers, by `generated.answer_key`
-    source: str = ""  # the entry of a data.path list that it came from
+    source: Entry | None = None  # where data.path is a list, or was when its answers were generated
     extras: dict[str, Any] = field(default_factory=dict)  # columns such as an id; read only to be copied
 
 

@@ -17,10 +17,10 @@ from dflash_ddp.data.packing import pack
 FORMAT_VERSION = 1
 MANIFEST, HELD_OUT = "manifest.json", "held_out.json"
 ARRAYS = {
-    "token_ids": "<u4",  # every kept conversation, end to end in file order
+    "token_ids": "<u4",  # every sequence, end to end in file order: a conversation, or a part of a split one
     "loss_mask": "?",  # one for each token
-    "starts": "<i8",  # where each conversation starts in those two, then their length
-    "packed": "<i8",  # the numbers of the training conversations, row after row
+    "starts": "<i8",  # where each sequence starts in those two, then their length
+    "packed": "<i8",  # the numbers of the training sequences, row after row; data.weights repeats some
     "row_starts": "<i8",  # where each row starts in `packed`, then its length
     "used_ids": "<u4",  # each id that occurs, once
 }
@@ -67,11 +67,14 @@ class Corpus:
 
     @cached_property
     def held_out_rows(self) -> list[Row]:
-        """The held-out conversations, packed for validation."""
-        lengths, numbers = np.diff(self._arrays["starts"]), self._held_out()
-        order, starts = pack(lengths[numbers], self.row_tokens)
-        conversations = [self._conversation(number) for number in numbers[order]]
-        return [Row.pack(conversations[first:last], self.row_tokens) for first, last in pairwise(starts)]
+        """The held-out sequences, packed for validation. No row mixes sources."""
+        return [Row.pack(list(map(self._conversation, row)), self.row_tokens) for _, row in self._held_out_packing]
+
+    @property
+    def held_out_sources(self) -> list[str]:
+        """Of each of those rows. Empty where the data has only one."""
+        sources = self.manifest.get("report", {}).get("sources")
+        return [sources[source]["name"] for source, _ in self._held_out_packing] if sources else []
 
     @property
     def fullness(self) -> float:
@@ -95,7 +98,7 @@ class Corpus:
         return map(self._conversation, range(len(self._arrays["starts"]) - 1))
 
     def held_out_prompts(self) -> list[list[int]]:
-        """The serving prompt of each held-out conversation's first trained answer; those that open alike give one."""
+        """One serving prompt for each held-out question."""
         return json.loads((self.folder / HELD_OUT).read_bytes())
 
     def log_report(self) -> None:
@@ -105,12 +108,27 @@ class Corpus:
         if held < report["holdout"]:
             log.info(
                 f"That is fewer than data.holdout={report['holdout']}: at most a fifth is held out, "
-                "and conversations that open with the same prompt stay together."
+                "and conversations with the same question stay together."
+            )
+        if report.get("repeats"):
+            log.info(
+                f"{report['repeats']:,} are repeats or earlier stages of others, and count once (data.deduplicate)."
             )
         for line in report["skipped"]:
             log.warning(f"Skipped {line}")
         for line in report["noted"]:
             log.info(f"Kept {line}")
+        if added := report.get("added_by_splitting"):
+            log.info(
+                f"Splitting makes {report['sequences']:,} sequences of them, and adds {added:,} tokens "
+                f"({added / (self._arrays['starts'][-1] - added):.0%})."
+            )
+        for source in report.get("sources", []):
+            log.info(
+                f"{source['name']}: {source['kept']:,} conversations, {source['held_out']:,} held out; "
+                f"{source['trained'] / report['trained']:.1%} of the tokens with loss; "
+                f"passes in an epoch: {source['trained'] / (source['distinct'] or 1):.3g}."
+            )
         log.info(
             f"Lengths in tokens: shortest {lengths[0]:,}, median {lengths[1]:,}, 95th percentile {lengths[2]:,}, "
             f"longest {lengths[3]:,}."
@@ -121,7 +139,18 @@ class Corpus:
         )
 
     def _held_out(self) -> np.ndarray:
-        return np.setdiff1d(np.arange(len(self._arrays["starts"]) - 1), self._arrays["packed"], assume_unique=True)
+        return np.flatnonzero(np.bincount(self._arrays["packed"], minlength=len(self._arrays["starts"]) - 1) == 0)
+
+    @cached_property
+    def _held_out_packing(self) -> list[tuple[int, np.ndarray]]:
+        """Each row's source and sequences."""
+        lengths, numbers, rows = np.diff(self._arrays["starts"]), self._held_out(), []
+        sources = np.array(self.manifest.get("held_out_sources", [0] * len(numbers)))
+        for source in np.unique(sources).tolist():
+            own = numbers[sources == source]
+            order, starts = pack(lengths[own], self.row_tokens)
+            rows += [(source, own[order[first:last]]) for first, last in pairwise(starts)]
+        return rows
 
     def _damaged(self) -> Damaged:
         return Damaged(f"{self.folder} does not hold an intact corpus; run prepare or train again, which rebuilds it.")

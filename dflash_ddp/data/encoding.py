@@ -1,38 +1,51 @@
 """From records to token ids and loss masks. This is the part that worker processes run."""
 
-from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.data.conversation import Conversation, Tally, Unusable
-from dflash_ddp.data.readers.containers import Record
+from dflash_ddp.data.conversation import Conversation, Entry, Tally, Unusable
+from dflash_ddp.data.generated import AnswerKeys
+from dflash_ddp.data.hashing import AnswerHash, answer_hashes, question_hash, questions_of
+from dflash_ddp.data.readers.records import Record
 from dflash_ddp.data.readers.shapes import read_conversation
-from dflash_ddp.data.templates.chat_template import Template, template_variables, tokenize_start
-from dflash_ddp.data.templates.spans import Rendered, render_chat, render_text
+from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.data.templates.passages import Passage, Splitter, trained_turns
+from dflash_ddp.data.templates.rendered import behind_ready_prompt, by_markers, is_chat, questions_in
+from dflash_ddp.data.tokenizing import Sequence, Span, Tokenizing
 
-Prompt = str | list[int]  # Text is tokenized only if its conversation is held out.
+_NEVER_A_REPEAT = AnswerHash(0, 0, True)
 
 
 @dataclass
 class Batch:
-    """The conversations kept from some consecutive records, end to end."""
+    """What is kept of some consecutive records. The lists are the lines of the tables in `index.Index`."""
 
-    token_ids: bytearray = field(default_factory=bytearray)  # little-endian uint32
+    token_ids: bytearray = field(default_factory=bytearray)  # little-endian uint32, of all sequences end to end
     loss_mask: bytearray = field(default_factory=bytearray)
-    lengths: list[int] = field(default_factory=list)
-    prompts: list[Prompt] = field(default_factory=list)
-    openings: list[int] = field(default_factory=list)  # a hash, equal for conversations with the same first prompt
-    marked: list[bool] = field(default_factory=list)  # by the data, as held out
+    conversations: list[tuple] = field(default_factory=list)
+    sequences: list[tuple] = field(default_factory=list)
+    answers: list[tuple] = field(default_factory=list)
+    questions: list[int] = field(default_factory=list)
+    sources: list[tuple[int, Entry | None]] = field(
+        default_factory=list
+    )  # each conversation's entry, and the one it names
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    sequences: list[Sequence]
+    questions: list[int]
+    notes: list[str]
+    hashes: dict[int, AnswerHash] = field(default_factory=dict)  # by turn
 
 
 class Encoder:
@@ -40,89 +53,113 @@ class Encoder:
         self.tokenizer, self.data, self.target = tokenizer, settings.data, settings.target
         clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}  # It hides transformers' own.
         self.template = Template(tokenizer, clock | template_variables(settings.data))
-        self._backend = tokenizer.backend_tokenizer
-        self._added = set(tokenizer.added_tokens_decoder)
+        self._tokenizing, self._keys = Tokenizing(tokenizer, self.data.max_length), AnswerKeys(self.template)
         self._known_ids = len(tokenizer)
+        self._cut = f"cut to data.max_length={self.data.max_length} tokens"
 
     def encode(self, records: list[Record]) -> Batch:
-        self._backend.no_truncation()  # A tokenizer's file, or its last call, may have turned these on.
-        self._backend.no_padding()
-        batch, longest = Batch(), self.data.max_length
-        for record, origin, *_ in records:
+        self.tokenizer.backend_tokenizer.no_truncation()  # A tokenizer's file, or its last call, may have set these.
+        self.tokenizer.backend_tokenizer.no_padding()
+        batch = Batch()
+        for record, origin, _, source in records:
             try:
                 conversation = read_conversation(record, origin, self.data)
-                ids, mask, prompt, notes = self._encode(conversation)
-                if 1 not in mask[:longest]:
-                    if len(ids) > longest:
-                        raise Unusable(f"no answer starts within data.max_length={longest} tokens; raise it")
-                    raise Unusable("none of its tokens has loss")
+                encoded = self._encode(conversation)
+                if not encoded.sequences:
+                    raise Unusable(f"no answer starts within data.max_length={self.data.max_length} tokens; raise it")
             except Unusable as error:
                 batch.skipped.add(error.reason, origin, error.detail)
                 continue
-            cut = [f"cut to data.max_length={longest} tokens"] if len(ids) > longest else []
-            for note in (*conversation.notes, *notes, *cut):
+            cut = [self._cut] * any(sequence.cut for sequence in encoded.sequences)
+            for note in dict.fromkeys([*conversation.notes, *encoded.notes, *cut]):
                 batch.noted.add(note, origin)
-            batch.token_ids += np.array(ids[:longest], "<u4").tobytes()
-            batch.loss_mask += mask[:longest]
-            batch.lengths.append(min(len(ids), longest))
-            batch.prompts.append(prompt)
-            batch.marked.append(conversation.held_out)
-            batch.openings.append(self._opening(prompt))
+            for sequence in encoded.sequences:
+                batch.token_ids += np.array(sequence.token_ids, "<u4").tobytes()
+                batch.loss_mask += sequence.loss_mask
+                batch.sequences.append((len(sequence.token_ids), sequence.loss_mask.count(1), len(sequence.spans)))
+                batch.answers += [(*span, *encoded.hashes.get(span.turn, _NEVER_A_REPEAT)) for span in sequence.spans]
+            batch.conversations.append((len(encoded.sequences), len(encoded.questions), conversation.held_out))
+            batch.questions += encoded.questions
+            batch.sources.append((source, conversation.source))
         return batch
 
-    def _encode(self, conversation: Conversation) -> tuple[list[int], bytes, Prompt, tuple[str, ...]]:
+    def _encode(self, conversation: Conversation) -> _Encoded:
         if conversation.token_ids is not None:
-            ids, mask = conversation.token_ids, bytes(conversation.loss_mask or [])
-            if 1 not in mask:
+            if 1 not in (mask := bytes(conversation.loss_mask or [])):
                 raise Unusable("its loss mask is all zero")
-            if min(ids) < 0 or (max(ids) >= self._known_ids and max(ids) >= self._vocabulary_size):
-                raise Unusable("its token ids do not fit the target's vocabulary", f"{min(ids)} to {max(ids)}")
-            return ids, mask, ids[: mask.index(1)] or self._beginning(ids), ()
+            return self._as_given(self._in_vocabulary(conversation.token_ids), mask, [])
         if (text := conversation.text) is None:
-            rendered = render_chat(self.template, conversation)
-        elif chat := render_text(self.template, text):
-            rendered = chat
-        else:
-            has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-            ids = self._tokenize(text, add_special_tokens=not has_bos).ids
-            note = "text without the target's chat markers: every token has loss, prompts too if it is a chat"
-            return ids, b"\1" * len(ids), self._beginning(ids), (note,)
-        ids, mask = self._masked(rendered)
-        return ids, mask, rendered.prompt, tuple(dict.fromkeys(rendered.notes))
+            return self._chat(conversation)
+        if is_chat(self.template, text):
+            return self._whole(by_markers(self.template, text))
+        has_bos = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        if not (ids := self._tokenizing.ids(text, add_special_tokens=not has_bos)):
+            raise Unusable("none of its tokens has loss")
+        note = "text without the target's chat markers: every token has loss, prompts too if it is a chat"
+        return self._as_given(ids, b"\1" * len(ids), [note])
 
-    def _masked(self, rendered: Rendered) -> tuple[list[int], bytes]:
-        """The text is tokenized whole, as a server would; a token has loss when it overlaps a span."""
-        encoding = self._tokenize(rendered.text)
-        ids, offsets = encoding.ids, encoding.offsets
-        mask = bytearray(len(ids))
-        for start, stop in rendered.spans:
-            first = bisect_right(offsets, start, key=itemgetter(1))
-            last = bisect_left(offsets, stop, key=itemgetter(0))
-            if first < last and offsets[first][0] < start and ids[first] in self._added:
-                first += 1  # A header's marker that swallows the blanks after it.
-            if start < stop:
-                mask[first:last] = b"\1" * (last - first)
-            if last >= self.data.max_length:
+    def _chat(self, conversation: Conversation) -> _Encoded:
+        messages, template = conversation.messages, self.template.given(conversation.variables)
+        turns, notes = trained_turns(messages), list[str]()
+        generated = {turn: self._in_vocabulary(ids) for turn, ids in self._keys.token_ids(conversation, turns).items()}
+        if len(generated) < len(conversation.generated):
+            notes.append("its generated ids are not used: the tokenizer, template, variables or answer have changed")
+        if len(messages) == 2 and "tool_calls" not in messages[1] and (ready := template.ready_prompt(messages[:1])):
+            return self._whole(behind_ready_prompt(template, ready, messages[1], generated.get(1)))
+        splitter, tools = Splitter(template, conversation, generated), conversation.tools
+
+        def sequences_of(turns: list[int]) -> Iterator[Sequence]:
+            for passage in splitter.passages(turns, self._tokenizing.length_check()):
+                notes.extend(note for *_, answer in passage.answers for note in answer.notes)
+                if tools and tools[0]["function"]["name"] not in passage.text[: passage.answers[0][1]]:
+                    notes.append("the chat template does not show the tools")
+                yield from self._tokenizing.sequences(passage)
+
+        sequences, room = list[Sequence](), self.data.split_limit * self.data.max_length
+        for sequence in sequences_of(turns):
+            if len(sequence.token_ids) > room:
+                # The last answer stays, since in a log it may be the only one that no other record has.
+                last = list(sequences_of(turns[-1:]))
+                while last and len(last[0].token_ids) > room:
+                    room += len(sequences.pop().token_ids)
+                sequences += [] if _turns_in(sequences) & {turns[-1]} else last
+                notes.append(f"split into more than data.split_limit={self.data.split_limit} allows: answers left out")
                 break
-        return ids, bytes(mask)
+            sequences.append(sequence)
+            room -= len(sequence.token_ids)
+        else:
+            notes += [self._cut] * (len(_turns_in(sequences)) < len(turns))
+        notes += ["split, so that each answer stands behind its serving prompt"] * (len(sequences) > 1)
+        return _Encoded(sequences, self._hashed(questions_of(messages)), notes, answer_hashes(conversation))
 
-    def _tokenize(self, text: str, add_special_tokens: bool = False) -> Any:
-        def encode(part: str) -> Any:  # The batch form lets other threads run meanwhile.
-            return self._backend.encode_batch([part], add_special_tokens=add_special_tokens)[0]
+    def _whole(self, passage: Passage) -> _Encoded:
+        questions = questions_in(self.template, passage.text) if is_chat(self.template, passage.text) else []
+        sequences, notes = list(self._tokenizing.sequences(passage)), passage.answers[0][2].notes
+        cut = [self._cut] * (len(_turns_in(sequences)) < len(passage.answers))
+        return _Encoded(sequences, self._hashed(questions or [passage.text[: passage.answers[0][1]]]), notes + cut)
 
-        return tokenize_start(encode, text, self.data.max_length)
+    def _as_given(self, ids: list[int], mask: bytes, notes: list[str]) -> _Encoded:
+        longest, first = self.data.max_length, mask.index(1)
+        prompt = first or max(1, min(len(ids), longest, 128) // 2)  # A beginning stands in where all has loss.
+        text = self.tokenizer.backend_tokenizer.decode(ids[: min(prompt, longest)], skip_special_tokens=False)
+        questions = self._hashed(questions_in(self.template, text)) if is_chat(self.template, text) else []
+        sequence = Sequence(ids[:longest], mask[:longest], [Span(0, prompt, 0, 0)], len(ids) > longest)
+        return _Encoded([sequence] if first < longest else [], questions or [question_hash(text)], notes)
 
-    def _beginning(self, ids: list[int]) -> list[int]:
-        """What stands in for a prompt when every token has loss."""
-        return ids[: max(1, min(len(ids), self.data.max_length, 128) // 2)]
+    def _hashed(self, questions: list[str]) -> list[int]:
+        """Behind the template's opening, as corpora have always had them: a run's own can then be built again."""
+        return [question_hash(self.template.habits.opening + question.strip()) for question in questions]
 
-    def _opening(self, prompt: Prompt) -> int:
-        text = prompt if isinstance(prompt, str) else self._backend.decode(prompt, skip_special_tokens=False)
-        if self.tokenizer.chat_template and self.template.header.strip():
-            text = text.partition(self.template.header)[0]
-        return xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
+    def _in_vocabulary(self, ids: list[int]) -> list[int]:
+        if min(ids) < 0 or (max(ids) >= self._known_ids and max(ids) >= self._vocabulary_size):
+            raise Unusable("its token ids do not fit the target's vocabulary", f"{min(ids)} to {max(ids)}")
+        return ids
 
     @cached_property
     def _vocabulary_size(self) -> int:
         """The embedding may have more rows than the tokenizer has tokens."""
         return load_facts(self.target).vocab_size
+
+
+def _turns_in(sequences: list[Sequence]) -> set[int]:
+    return {span.turn for sequence in sequences for span in sequence.spans}

@@ -11,11 +11,12 @@ from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
+from dflash_ddp.data.generated import vocabulary_checksum
 from dflash_ddp.data.readers.paths import is_on_hub, source_files, source_names
 from dflash_ddp.data.readers.sources import data_path
 
 # Raise it with any change to the tokens or masks that the same input gives. New runs then build their corpus again.
-READER_VERSION = 1
+READER_VERSION = 2
 _SELECTING = ("subset", "split", "columns")  # The other data keys that decide a corpus are fixed with the run.
 
 
@@ -34,7 +35,7 @@ class DataInputs:
     sources: list[Source]
     embedded: bool
     keys: dict[str, Any]
-    tokens: str  # a checksum of the tokenizer's vocabulary, which no upgrade of a library changes
+    tokens: str  # a checksum of the tokenizer's vocabulary
     template: str  # a checksum of the chat template
     reader: int
     date: str | None = None  # that the template saw, if it asks for one
@@ -55,7 +56,7 @@ def survey(settings: Settings, tokenizer: Any, earlier: DataInputs | None = None
         sources=[_source(name, settings.data, commits.get(name)) for name in source_names(data_path(settings))],
         embedded=settings.data.path is None,
         keys={name: getattr(settings.data, name) for name in _SELECTING},
-        tokens=_tokens(tokenizer),
+        tokens=vocabulary_checksum(tokenizer),
         template=digest(tokenizer.chat_template),
         reader=READER_VERSION,
         date=earlier.date if earlier else None,
@@ -67,7 +68,7 @@ def change_since(then: DataInputs, data: DataSettings, tokenizer: Any) -> str | 
     for name, value in then.keys.items():
         if getattr(data, name) != value:
             return f"data.{name} has changed from {value} to {getattr(data, name)}"
-    if _tokens(tokenizer) != then.tokens:
+    if vocabulary_checksum(tokenizer) != then.tokens:
         return "the target's tokenizer has changed"
     if digest(tokenizer.chat_template) != then.template:
         return "the target's chat template has changed"
@@ -128,7 +129,3 @@ def _checksum(file: Path) -> str:
         return checksum(file)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
-
-
-def _tokens(tokenizer: Any) -> str:
-    return digest(sorted(tokenizer.get_vocab().items()))

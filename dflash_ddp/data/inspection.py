@@ -14,6 +14,8 @@ from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import survey
+from dflash_ddp.data.readers.paths import refuse_to_write_into
+from dflash_ddp.data.readers.sources import data_path
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ def prepare(settings: Settings) -> PrepareResult:
     out = Path(settings.prepare.out).expanduser() if settings.prepare.out else None
     if out and out.resolve() in [file.resolve() for file, _ in inputs.files]:
         raise UserError(f"prepare.out={out} is one of the data files, which it would overwrite; choose another.")
+    if out:
+        refuse_to_write_into(data_path(settings), "prepare.out", out)
     corpus = prepare_corpus(settings, tokenizer, inputs)
     show(corpus, tokenizer, settings.prepare.show)
     if out:
@@ -47,7 +51,7 @@ def show(corpus: Corpus, tokenizer: Any, count: int) -> None:
         for trained, run in groupby(zip(ids.tolist(), mask.tolist(), strict=True), key=lambda token: token[1]):
             text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
             pieces.append(f"[[{text}]]" if trained else text)
-        log.info(f"\nConversation {number}: {len(ids):,} tokens, {mask.sum():,} with loss, in [[double brackets]]")
+        log.info(f"\nSequence {number}: {len(ids):,} tokens, {mask.sum():,} with loss, in [[double brackets]]")
         log.info("".join(pieces))
 
 

@@ -15,7 +15,7 @@ import psutil
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.encoding import Batch, Encoder
-from dflash_ddp.data.readers.containers import Record
+from dflash_ddp.data.readers.records import Record
 
 _BATCH_RECORDS, _BATCH_SIZE = 512, 2**20
 _SMALL_INPUT_BYTES = 8 * 2**20  # about what one process encodes while workers would still be importing

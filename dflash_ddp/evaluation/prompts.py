@@ -15,7 +15,7 @@ from dflash_ddp.data.cache import prepare_corpus, stored_corpora
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.readers.sources import read_conversations
-from dflash_ddp.data.templates.chat_template import prompt_ids
+from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 from dflash_ddp.drafter.exporting import read_provenance
 
 
@@ -51,7 +51,8 @@ def evaluation_prompts(settings: Settings, corpus: Corpus | None = None) -> list
 
 def _prompts_in_file(settings: Settings) -> Iterator[list[int]]:
     """Each conversation through its last question. Of several questions in a row, only the first can be asked."""
-    tokenizer, longest = load_tokenizer(settings.target), load_facts(settings.target).max_positions - 1
+    template = template_of(load_tokenizer(settings.target), settings.data)
+    longest = load_facts(settings.target).max_positions - 1
     for chat in read_conversations(settings.evaluate.path, settings.data):
         roles = [message["role"] for message in chat.messages]
         ends = [
@@ -59,6 +60,6 @@ def _prompts_in_file(settings: Settings) -> Iterator[list[int]]:
         ]
         try:
             if ends:
-                yield prompt_ids(tokenizer, chat.messages[: ends[-1]], chat.tools, settings.data, longest)
+                yield prompt_ids(template.given(chat.variables), chat.messages[: ends[-1]], chat.tools, longest)
         except Unusable as error:
             log.warning(f"Skipping {chat.origin}: {error}")

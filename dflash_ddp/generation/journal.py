@@ -21,7 +21,7 @@ import xxhash
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import try_lock, writing
-from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.generation.turns import REFUSALS, Dialogue
 
 FORMAT = 1
@@ -99,8 +99,14 @@ class AnswerFile:
         """Write it with the answers that it has."""
         dialogue = Dialogue(replace(conversation, held_out=False))
         dialogue.conclude(conversation.messages)
+        dialogue.generated = conversation.generated
         entry, line = _entry_and_line(dialogue)
         self._add(entry | {"kept": True}, line)
+
+    def skip(self, conversation: Conversation, why: str) -> None:
+        dialogue = Dialogue(conversation)
+        dialogue.conclude([], Unusable(why))
+        self._add(_entry_and_line(dialogue)[0] | {"kept": True}, b"")
 
     def replace_refused(self, answered: Iterator[Dialogue]) -> None:
         """`answered` gives one dialogue for each place in `refused`. One that gets no answer keeps what it had."""
@@ -144,7 +150,7 @@ class AnswerFile:
             yield entry, self._file.readline() if entry["row"] else b""
 
     def _count_afresh(self) -> None:
-        self.read = self.written = self.kept = self.cut = 0
+        self.read = self.written = self.not_asked = self.cut = 0
         self.problems: Counter[str] = Counter()
         self.refused: list[int] = []  # the places of those that another server, or another try, may answer
         self.last_refusal = ""
@@ -155,7 +161,7 @@ class AnswerFile:
             self.last_refusal = f"{entry['origin']} {entry['problem']}. {entry['detail']}"
         self.read += 1
         self.written += entry.get("row") is not None
-        self.kept += entry.get("kept", False)
+        self.not_asked += entry.get("kept", False)
         self.cut += entry.get("cut", 0)
         if "problem" in entry:
             self.problems[entry["problem"]] += 1

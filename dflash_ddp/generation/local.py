@@ -14,8 +14,9 @@ from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.templates.chat_template import prompt_ids
+from dflash_ddp.data.conversation import GENERATED, Unusable
+from dflash_ddp.data.generated import AnswerKeys
+from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 from dflash_ddp.generation.continuous import ContinuousBatch, capacity, decodes_as_the_reference, free_bytes
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
@@ -101,16 +102,23 @@ class Chat:
         # Some releases of transformers take the model here, and others its config.
         either = SimpleNamespace(config=model.config, model_type=model.config.model_type)
         self.response_template = get_response_template(self.tokenizer, either)
-        self._warned = False
+        self._template, self._warned = template_of(self.tokenizer, settings.data), False
+        self._keys = AnswerKeys(self._template)
 
     def request(self, question: Question) -> Request:
         """Raises Unusable."""
-        ids = prompt_ids(self.tokenizer, question.messages, question.tools, self.settings.data, self.max_positions - 1)
+        template = self._template.given(question.variables)
+        ids = prompt_ids(template, question.messages, question.tools, self.max_positions - 1)
         return Request(
             ids, min(self.settings.regenerate.max_new_tokens, self.max_positions - len(ids)), question.greedy
         )
 
     def message(self, question: Question, request: Request) -> dict:
+        answer = self._in_words(question, request)
+        key = self._keys.key(question.variables, len(question.messages), answer)
+        return answer | {GENERATED: {key: request.answer}}
+
+    def _in_words(self, question: Question, request: Request) -> dict:
         cut = request.answer[-1] not in self.stops
         said = request.answer if cut else request.answer[:-1]
         parsed = self._parse(question, request.prompt, request.answer)
@@ -122,8 +130,8 @@ class Chat:
         if text != self._text(said) and not self._warned:
             self._warned = True
             log.warning(
-                "An answer holds special tokens, which are dropped. If this target marks its reasoning or calls "
-                "with them, transformers cannot parse it: use a server that can (regenerate.url)."
+                "An answer holds special tokens, which are dropped from its text, though not from its stored ids. "
+                "If they mark reasoning or calls, later turns need a server that can parse them (regenerate.url)."
             )
         return assistant_message(text, None, [], cut)
 

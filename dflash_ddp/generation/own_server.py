@@ -101,13 +101,15 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
 def _reasoning_parser(template: Template) -> str | None:
     """The parsers of <think> take a whole answer without tags for reasoning, so they suit only a target that thinks."""
     source = str(template.tokenizer.chat_template)
-    if "</think>" in template.lead_in:  # Thinking is off.
+    if "</think>" in template.habits.lead_in:  # Thinking is off.
         return None
     if parser := next((name for mark, name in _REASONING_PARSERS.items() if mark in source), None):
         return parser
     if "enable_thinking" in source and "think>" in source:
         return "qwen3"
-    return "deepseek_r1" if "<think>" in template.lead_in else None  # Training reads a pair of tags in the text too.
+    return (
+        "deepseek_r1" if "<think>" in template.habits.lead_in else None
+    )  # Training reads a pair of tags in the text too.
 
 
 def _call_parser(template: str, given: list[str]) -> str | None:

@@ -37,7 +37,8 @@ def request_body(question: Question, settings: Settings, as_transformers: bool) 
         body["generation_config"] = json.dumps(neutral | sampling)
     else:
         body |= neutral | {"top_k": asked.top_k or -1, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-    optional = {"tools": question.tools, "chat_template_kwargs": template_variables(settings.data)}
+        body["return_token_ids"] = True
+    optional = {"tools": question.tools, "chat_template_kwargs": template_variables(settings.data) | question.variables}
     return body | {name: value for name, value in optional.items() if value}
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,14 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.readers.paths import refuse_to_write_into
 from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path, read_conversations
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.journal import AnswerFile
 from dflash_ddp.generation.replicas import Replicas, check_replicas
-from dflash_ddp.generation.selection import Selection, select, share_of
+from dflash_ddp.generation.selection import EARLIER_STAGE, Selection, select, share_of
 from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
 
@@ -68,7 +68,7 @@ def _ask_given_servers(settings: Settings, announce: Announce = lambda _: None) 
 
 def _survey(settings: Settings, announce: Announce) -> Selection:
     """It reads all the data, and so finds a bad line before any work."""
-    _refuse_to_write_into_input(_out(settings), data_path(settings))
+    refuse_to_write_into(data_path(settings), "regenerate.out", _out(settings))
     selection = select(read_conversations(data_path(settings), settings.data), settings)
     announce(selection)
     return selection
@@ -86,7 +86,7 @@ def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:
         output.resume(unwritten)
         asked[: output.read] = False
         asked[output.refused] = True
-        _introduce(output, len(asked), int(asked.sum()), settings)
+        _introduce(output, selection, int(asked.sum()), settings)
         dialogues = (selection.dialogue(each, place) for place, each in enumerate(read()) if asked[place])
         with closing(engine(dialogues if asked.any() else iter([]))) as finished:
             answered = _with_progress(finished, int(asked.sum()))
@@ -95,6 +95,8 @@ def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:
             for place, conversation in enumerate(unwritten, output.read):
                 if asked[place]:
                     output.write(next(answered))
+                elif selection.earlier_stage[place]:
+                    output.skip(conversation, EARLIER_STAGE)
                 else:
                     output.keep(conversation)
             if next(finished, None):  # Only at its end does an engine dismiss the other ranks.
@@ -110,11 +112,12 @@ def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogu
     raise UserError(DATA_CHANGED)
 
 
-def _introduce(output: AnswerFile, total: int, to_answer: int, settings: Settings) -> None:
+def _introduce(output: AnswerFile, selection: Selection, to_answer: int, settings: Settings) -> None:
+    total = len(selection.asked)
     if output.read:
         again = f", and asking again for the {len(output.refused):,} that were refused" if output.refused else ""
         log.info(f"Resuming after {output.read:,} of {total:,} conversations{again}.")
-    kept = total - output.read - to_answer + len(output.refused)
+    kept = int((~selection.asked & ~selection.earlier_stage)[output.read :].sum())
     if to_answer:
         log.info(
             f"Answering {to_answer:,} conversations, with up to {settings.regenerate.max_new_tokens:,} tokens a turn."
@@ -125,9 +128,9 @@ def _introduce(output: AnswerFile, total: int, to_answer: int, settings: Setting
 def _conclude(output: AnswerFile, settings: Settings) -> None:
     for problem, times in output.problems.items():
         log.warning(f"{times:,} of {output.read:,} conversations {problem}. {output.journal_path} names each.")
-    if 2 * len(output.refused) > output.read - output.kept:
+    if 2 * len(output.refused) > output.read - output.not_asked:
         raise UserError(
-            f"The server refused {len(output.refused):,} of {output.read - output.kept:,} conversations. "
+            f"The server refused {len(output.refused):,} of {output.read - output.not_asked:,} conversations. "
             f"The last: {output.last_refusal}\nFix the server, regenerate.max_new_tokens or the data. "
             "The same command then asks for those again, and keeps the other answers."
         )
@@ -152,11 +155,3 @@ def _journal_header(settings: Settings) -> dict[str, Any]:
         **what_decides_answers(settings),
         "seed": settings.seed,
     }
-
-
-def _refuse_to_write_into_input(out: Path, paths: Any) -> None:
-    for given in paths if isinstance(paths, list) else [paths]:
-        source, written = str(Path(str(given)).expanduser().resolve()), out.resolve()
-        at_any_depth = "**" in source and fnmatch(str(written), source.replace("**/", "*"))
-        if at_any_depth or any(str(each) == source or each.match(source) for each in (written, *written.parents)):
-            raise UserError(f"regenerate.out={out} would be read as part of data.path={given}; write it elsewhere.")

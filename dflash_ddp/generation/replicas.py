@@ -63,7 +63,7 @@ class Replicas:
                     next(work)
                     own_next += self._count
                 self._job.watchdog.enter("waiting for another rank's answers", "waiting")
-                messages, failure = self._answers.take(oldest)
+                messages, dealt[0].generated, failure = self._answers.take(oldest)
                 self._job.watchdog.enter("generating", "slow")
                 dealt[0].conclude(messages, failure and Unusable(*failure))
                 yield dealt.popleft()
@@ -77,7 +77,7 @@ class Replicas:
         numbers = count()
         for dialogue in dialogues:
             source = dialogue.source
-            told = {name: getattr(source, name) for name in ("messages", "tools", "origin", "held_out")}
+            told = {name: getattr(source, name) for name in ("messages", "tools", "origin", "held_out", "variables")}
             self._questions.put(next(numbers), [told, dialogue.place])
             yield dialogue
         for _ in range(self._count):
@@ -89,8 +89,8 @@ class Replicas:
             return
         with closing(self._engine(chain([first], mine))) as finished:
             for number, dialogue in zip(count(self._own, self._count), finished, strict=False):
-                failure = dialogue.failure
-                self._answers.put(number, [dialogue.messages, failure and [failure.reason, failure.detail]])
+                failure = dialogue.failure and [dialogue.failure.reason, dialogue.failure.detail]
+                self._answers.put(number, [dialogue.messages, dialogue.generated, failure])
                 yield
 
     def _receive(self, replica: int) -> Iterator[Dialogue]:

@@ -19,6 +19,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header
 from dflash_ddp.generation.protocol import Failure, read_reply, request_body
+from dflash_ddp.generation.served_ids import ServedIds
 from dflash_ddp.generation.turns import EMPTY, REFUSED, WINDOW, Dialogue, Question
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
@@ -56,7 +57,7 @@ class Servers:
         """A server of `ours` is reached past any proxy, and limits the answers' length itself."""
         self.settings, self.asked, self._ours = settings, settings.regenerate, ours
         self._servers = [Server(url) for url in urls]
-        self._reached = False
+        self._reached, self._served_ids = False, ServedIds(settings)
         self._headers = {"Content-Type": "application/json"} | key
         self._key = self._headers.get("Authorization", "").removeprefix("Bearer ")
 
@@ -166,7 +167,11 @@ class Servers:
         if status == 200:
             if (answer := read_reply(response.text)) is None:
                 raise Failure(f"the reply is not a chat completion: {self._quote(response.text)}")
-            return answer
+            return (
+                answer
+                if isinstance(answer, Unusable)
+                else answer | self._served_ids.of(question, answer, response.json())
+            )
         if status == 422 and "Unexpected fields" in response.text and not as_transformers:
             server.is_transformers = True
             return await self._request(client, server, question)

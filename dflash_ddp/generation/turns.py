@@ -1,9 +1,10 @@
 """Walking through a conversation, with the target's answers in place of the recorded ones."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from dflash_ddp.data.conversation import HELD_OUT_MARK, Conversation, Unusable
+from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Unusable
 
 WINDOW = 16  # times the answers in flight: how far finished conversations may run ahead of a slow one
 # Why a server gave no answer. Journals hold these words.
@@ -15,6 +16,7 @@ class Question:
     messages: list[dict]
     tools: list[dict] | None
     greedy: bool = False  # whatever the sampling keys say
+    variables: dict[str, Any] = field(default_factory=dict)  # the conversation's own, for the chat template
 
 
 def assistant_message(content: str, reasoning: str | None, calls: list[dict], cut: bool) -> dict:
@@ -33,6 +35,7 @@ class Dialogue:
     def __init__(self, source: Conversation, place: int = 0) -> None:
         self.source, self.place = source, place  # among the conversations of the data
         self.messages: list[dict] = []
+        self.generated: dict[str, list[int]] = {}  # the ids of its answers, where the engine gave them
         self.failure: Unusable | None = None
         self._calls = 0
         self._questions = self._walk()
@@ -41,12 +44,14 @@ class Dialogue:
             self.failure = Unusable("it has no turn to answer")
 
     def hear(self, reply: dict | Unusable) -> None:
+        """An answer may hold its key and its ids, under GENERATED."""
         if isinstance(reply, Unusable):
             self.failure, self.question = reply, None
             return
         for call in reply.get("tool_calls", []):
             call["id"] = f"call{self._calls:05d}"  # Mistral's templates want nine letters and digits.
             self._calls += 1
+        self.generated |= reply.pop(GENERATED, {})
         self.messages.append(reply)
         self.question = next(self._questions, None)
 
@@ -59,9 +64,15 @@ class Dialogue:
         answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
         if not answers:
             return None
-        tools = {"tools": self.source.tools} if self.source.tools else {}
-        mark = {HELD_OUT_MARK: True} if self.source.held_out else {}
-        return {"messages": self.messages[: answers[-1] + 1], **tools, **mark, **self.source.extras}
+        source, generated = self.source, [{"key": key, "token_ids": ids} for key, ids in self.generated.items()]
+        optional: dict[str, Any] = {"tools": source.tools, "chat_template_kwargs": source.variables}
+        optional |= {
+            HELD_OUT_MARK: source.held_out,
+            SOURCE_MARK: source.source and source.source._asdict(),
+            GENERATED: generated,
+        }
+        given = {name: value for name, value in optional.items() if value}
+        return {"messages": self.messages[: answers[-1] + 1], **given, **source.extras}
 
     def _walk(self) -> Iterator[Question]:
         recorded, place = list(self.source.messages), 0
@@ -73,7 +84,7 @@ class Dialogue:
                 place += 1
                 if not _awaits_answer(recorded, place):
                     continue
-            yield Question(list(self.messages), self.source.tools, greedy=self.source.held_out)
+            yield Question(list(self.messages), self.source.tools, self.source.held_out, self.source.variables)
 
             old_calls: list[dict] = []
             while place < len(recorded) and _is_answer(recorded[place]):

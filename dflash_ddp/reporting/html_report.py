@@ -46,7 +46,7 @@ class RunFiles:
     def latest(self, name: str) -> Any:
         return next((line[name] for line in reversed(self.metrics) if line.get(name) is not None), None)
 
-    def curve(self, name: str) -> list[tuple[float, float]]:
+    def curve(self, name: str) -> list[tuple[float, Any]]:
         return [(line["step"], line[name]) for line in self.metrics if line.get(name) is not None]
 
 
@@ -78,6 +78,19 @@ def write_report(folder: RunDir, others: list[RunDir]) -> Path:
         "Held-out accuracy of each draft": lambda run: run.latest("validation_accuracy"),
     }.items():
         charts[title] = chart("draft", [series(run, 0, "", numbered(values(run))) for run in runs])
+    by_source = runs[0].curve("validation_by_source")
+    charts["Estimated acceptance length of each source"] = chart(
+        "step",
+        [
+            Series(
+                name,
+                [(step, each[name]["acceptance"]) for step, each in by_source if each[name]["acceptance"]],
+                colour,
+                False,
+            )
+            for colour, name in enumerate(runs[0].latest("validation_by_source") or {})
+        ],
+    )
     target = read_json(export.provenance).get("target")
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -35,7 +35,7 @@ class Metrics:
 
     def record(self, line: dict[str, Any]) -> None:
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({name: _finite(value) for name, value in line.items()}) + "\n")
+            file.write(json.dumps(_finite(line)) + "\n")
         note = (
             f"loss {line['loss']:.3f}, acceptance {line['acceptance']:.2f}, {line['tokens_per_second']:,.0f} tokens/s"
         )
@@ -50,4 +50,6 @@ class Metrics:
 
 
 def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(inner) for name, inner in value.items()}
     return list(map(_finite, value)) if isinstance(value, list) else value if math.isfinite(value) else None

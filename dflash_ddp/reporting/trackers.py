@@ -3,6 +3,7 @@
 import logging
 import math
 import queue
+import re
 import threading
 import time
 import uuid
@@ -56,10 +57,13 @@ def _serve(name: str, settings: Settings, step: int, lines: "queue.Queue[dict[st
     try:
         tracker = _start(name, settings, step)
         while line := lines.get():
-            numbers = {key: value for key, value in line.items() if not isinstance(value, list)}
+            numbers = {key: value for key, value in line.items() if not isinstance(value, list | dict)}
             numbers |= {
                 f"validation_accuracy/{k}": each for k, each in enumerate(line.get("validation_accuracy", []), 1)
             }
+            for source, results in line.get("validation_by_source", {}).items():
+                plain = re.sub(r"[^\w-]+", "_", source)[-200:]  # MLflow limits a name's letters and its length.
+                numbers |= {f"validation_{name}_by_source/{plain}": each for name, each in results.items()}
             tracker.log({key: value for key, value in numbers.items() if math.isfinite(value)}, step=line["step"])
         tracker.finish()
     except Exception as error:

@@ -13,9 +13,12 @@ from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.inputs import change_since, survey
+from dflash_ddp.data.readers.batches import REQUEST, half_of_a_batch
+from dflash_ddp.data.readers.columns import used_columns
+from dflash_ddp.data.readers.containers import read_records
 from dflash_ddp.data.readers.paths import data_files
 from dflash_ddp.data.readers.shapes import read_conversation
-from dflash_ddp.data.readers.sources import data_path, records_of
+from dflash_ddp.data.readers.sources import data_path
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.generation.regeneration import answer_together, what_decides_answers
 from dflash_ddp.training.forecast import announce
@@ -32,10 +35,13 @@ def needs_answers(settings: Settings) -> bool:
         return False
     if settings.regenerate.in_train is not None:
         return settings.regenerate.in_train
-    found = False
+    found, halves = False, set()
     for file in chain.from_iterable(data_files(data_path(settings), settings.data)):
         answered = []
-        for record, origin, *_ in islice(records_of([[file]], settings.data), SAMPLE):
+        for record, origin, *_ in islice(read_records(file, used_columns(settings.data)), SAMPLE):
+            if half := half_of_a_batch(record):
+                halves.add(half)
+                continue
             with suppress(Unusable):
                 conversation = read_conversation(record, origin, settings.data)
                 # Text and tokens are trained on as they are, which generating would undo.
@@ -43,7 +49,7 @@ def needs_answers(settings: Settings) -> bool:
                     return False
                 answered.append(any(message["role"] == "assistant" for message in conversation.messages))
         found |= answered.count(False) > UNANSWERED * len(answered)
-    return found
+    return found or halves == {REQUEST}
 
 
 def generate(job: Job, settings: Settings, tokenizer: Any) -> Generated:

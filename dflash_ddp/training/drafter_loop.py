@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Step:
     validation: Totals | None
     lr: float
     grad_norm: float
+    by_source: dict[str, Totals]  # the parts of `validation`, where the data has several sources
 
 
 @dataclass
@@ -54,11 +55,12 @@ class DrafterLoop:
     optimizer: Optimizer
     sync: GradientSync
     greedy_held_out: bool = False  # whether the held-out answers are the target's greedy ones
+    held_out_sources: list[str] = field(default_factory=list)  # of each held-out row, if there are several
 
     def steps(self, learning_rate: Callable[[int], float]) -> Iterator[Step]:
         schedule, graphs = self.schedule, graphs_traced()
         for step in schedule.steps:
-            totals, counts = self._accumulate(schedule.step(step), graphs, backward=True)
+            totals, counts, _ = self._accumulate(schedule.step(step), graphs, backward=True)
             held_out = schedule.validation(step)
             following = held_out or (schedule.step(step + 1) if step < schedule.steps[-1] else [])
             if mine := self._mine(following):
@@ -70,17 +72,20 @@ class DrafterLoop:
                 self.optimizer.step(lr, totals.weight, norm)
             self.learner.clear()
 
-            validation = None
+            validation, by_source = None, dict[str, Totals]()
             if held_out:
-                validation, later = self._accumulate(held_out, graphs, backward=False)
+                validation, later, by_source = self._accumulate(held_out, graphs, backward=False)
                 counts = counts._replace(recompiles=later.recompiles)
                 self.learner.clear()
-            yield Step(totals, counts, validation, lr, norm)
+            yield Step(totals, counts, validation, lr, norm, by_source)
 
-    def _accumulate(self, batches: Sequence[MicroBatch], graphs: int, backward: bool) -> tuple[Totals, Counts]:
+    def _accumulate(
+        self, batches: Sequence[MicroBatch], graphs: int, backward: bool
+    ) -> tuple[Totals, Counts, dict[str, Totals]]:
         """Run this rank's share. Every drafter then issues the same all-reduces in one order, with or without rows."""
         watchdog, learner, mine = self.job.watchdog, self.learner, self._mine(batches)
         tokens, waited_before_s = 0, self.ring.waited_s
+        by_source = {name: torch.zeros_like(learner.totals) for name in self.held_out_sources if not backward}
         for batch, features in zip(mine, self.ring.features(mine), strict=True):
             watchdog.enter(f"{'training' if backward else 'validating'} on row {batch.place}", "busy", batch.place)
             row = self.row_of(batch)
@@ -91,6 +96,8 @@ class DrafterLoop:
             )
             if batch.held_out and self.greedy_held_out and all_finite(features):
                 self._count_rounds(batch, row, features)
+            if by_source:  # What the totals hold beyond the earlier rows.
+                by_source[self.held_out_sources[batch.row]] += learner.totals - sum(by_source.values())
             tokens += 0 if batch.replayed_in else row.tokens
         if backward and not mine:
             for gradient in learner.gradients:
@@ -99,11 +106,11 @@ class DrafterLoop:
 
         watchdog.enter(f"reducing rows {batches[0].place} to {batches[-1].place}", "waiting", batches[-1].place + 1)
         own = Counts(tokens, self.ring.waited_s - waited_before_s, graphs_traced() - graphs)
-        sums = torch.cat([learner.totals, learner.totals.new_tensor(own)])  # One small all-reduce for both.
+        sums = torch.cat([learner.totals, *by_source.values(), learner.totals.new_tensor(own)])  # One small all-reduce.
         self.sync.start(sums)
         self.sync.wait()
-        totals, counts = sums.cpu().split([len(learner.totals), len(own)])
-        return Totals.read(totals), Counts(*counts.tolist())
+        totals, *parts, counts = sums.cpu().split([len(learner.totals)] * (1 + len(by_source)) + [len(own)])
+        return Totals.read(totals), Counts(*counts.tolist()), dict(zip(by_source, map(Totals.read, parts), strict=True))
 
     def _count_rounds(self, batch: MicroBatch, row: Row, features: Tensor) -> None:
         still_working = partial(self.job.watchdog.enter, f"validating on row {batch.place}", "busy")

@@ -137,8 +137,8 @@ def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[
     _share_from_rank_0(run, "the weights", tensors.flat())
     _barrier(run, record, vocabulary.checksum(), notes)
 
-    sync = GradientSync(run.groups.drafters)
-    loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync, greedy)
+    sync, sources = GradientSync(run.groups.drafters), run.plan.corpus.held_out_sources
+    loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync, greedy, sources)
     with logger if job.rank == 0 else nullcontext():
         for step in loop.steps(partial(learning_rate, settings.train, steps=state.steps, warmup=state.warmup_steps)):
             if job.rank == 0:

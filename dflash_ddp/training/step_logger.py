@@ -69,7 +69,7 @@ class StepLogger:
             "skipped_rows": state.skipped_rows,
             "skipped_steps": state.skipped_steps,
         }
-        line |= self._validated(step.validation) if step.validation else {}
+        line |= self._validated(step.validation, step.by_source) if step.validation else {}
         self.metrics.record(line)
         self.trackers.record(line)
         self._advise(seconds, line["drafter_wait"], line["target_wait"])
@@ -77,22 +77,22 @@ class StepLogger:
             self._report_trouble(totals.skipped_rows, totals.weight)
         self._save_if_due()
 
-    def _validated(self, totals: Totals) -> dict[str, Any]:
+    def _validated(self, totals: Totals, by_source: dict[str, Totals]) -> dict[str, Any]:
         state = self.state
         if best := totals.acceptance > state.best_acceptance:
             state.best_step, state.best_acceptance = state.step, totals.acceptance
-        log.info(
-            f"Step {state.step:,} on held-out data: loss {totals.loss:.3f}, "
-            + (f"acceptance length {totals.acceptance_length:.2f}, " if totals.acceptance_length > 0 else "")
-            + f"estimated acceptance length {totals.acceptance:.2f}"
-            + (", the best so far" if best else "")
-        )
+        lines = [f"Step {state.step:,} on held-out data: {_in_words(totals)}" + (", the best so far" if best else "")]
+        log.info("\n  ".join([*lines, *(f"{name}: {_in_words(each)}" for name, each in by_source.items())]))
+        sources = {
+            name: {"loss": each.loss, "acceptance": each.acceptance, "acceptance_length": each.acceptance_length}
+            for name, each in by_source.items()
+        }
         return {
             "validation_loss": totals.loss,
             "validation_acceptance": totals.acceptance,
             "validation_acceptance_length": totals.acceptance_length,
             "validation_accuracy": totals.accuracy_by_position,
-        }
+        } | ({"validation_by_source": sources} if sources else {})
 
     def _target_wait(self) -> float:
         """From the targets' heartbeats. A step shorter than a beat repeats the last value."""
@@ -149,3 +149,8 @@ class StepLogger:
             self.trackers.close()
             name = signal.Signals(stop).name
             watchdog.end(128 + stop, f"Stopped by {name} and saved at step {state.step}. The same command resumes.")
+
+
+def _in_words(totals: Totals) -> str:
+    exact = f"acceptance length {totals.acceptance_length:.2f}, " if totals.acceptance_length > 0 else ""
+    return f"loss {totals.loss:.3f}, {exact}estimated acceptance length {totals.acceptance:.2f}"

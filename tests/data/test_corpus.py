@@ -1,7 +1,6 @@
 """Packing, holding out, and a cache that is whole and current or not used at all."""
 
 import json
-import logging
 import os
 import shutil
 from collections import Counter
@@ -17,7 +16,6 @@ from preparing import assistant, listed, prepare, prepare_rows, settings_for, us
 from tiny import ROOT, TEMPLATE, chat, make_chats, make_tokenizer, read_jsonl, write_jsonl
 
 from dflash_ddp import prepare as command
-from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data import cache, workers
 from dflash_ddp.data.cache import prepare_corpus
@@ -25,13 +23,6 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.packing import pack
 
 FIXTURE = ROOT / "tests/fixtures/corpus_v1"
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    monkeypatch.setattr(log, "propagate", True)
-    caplog.set_level(logging.INFO, log.name)
-    return caplog
 
 
 @pytest.fixture
@@ -80,7 +71,7 @@ def test_held_out_prompts_are_served_prompts_that_training_never_sees(tmp_path):
     served = [tokenizer.apply_chat_template(first[:1], **options) for first in firsts]
     held = {served.index(prompt) for prompt in corpus.held_out_prompts()}
     seen = Counter(int(tokenizer.decode(ids).split("Question ")[1].split("<")[0]) for ids, _ in unpacked(corpus))
-    assert len(held) == 3 and seen == dict.fromkeys(set(range(30)) - held, 2)
+    assert len(held) == 3 and seen == dict.fromkeys(set(range(30)) - held, 3)
 
 
 @pytest.mark.parametrize(("count", "held"), [(1, 0), (4, 0), (11, 2)])
@@ -158,6 +149,9 @@ def test_the_command_reports_shows_and_writes(tmp_path, tiny_target, said):
     assert read_jsonl(settings.prepare.out) == [{"input_ids": one, "loss_mask": [0] * 21 + [1, 1, 1, 0]} for one in ids]
     settings.prepare.out = str(path)
     with pytest.raises(UserError, match="would overwrite"):
+        command.main(settings)
+    settings.data.path, settings.prepare.out = str(tmp_path), str(tmp_path / "tokens.jsonl")
+    with pytest.raises(UserError, match=r"would be read as part of data\.path"):
         command.main(settings)
 
 

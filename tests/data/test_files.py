@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ from tiny import chat, write_jsonl
 
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.readers import containers
+from dflash_ddp.data.readers import containers, records
 from dflash_ddp.data.readers.sources import read_conversations
 
 PAIRS = [("1, 2; 3?", "007"), ('Say "NA"\non two lines', "NA"), ("Café\u2028\t🌊", "[1]"), ("Long", "x" * 140_000)]
@@ -69,6 +70,8 @@ FILES = {
     "frames.jsonl.gz": gzip.compress(LINES.encode()[:50]) + gzip.compress(LINES.encode()[50:]),
     "frames.jsonl.zst": zstd(LINES.encode()[:50]) + zstd(LINES.encode()[50:]),
     "table.csv.bz2": bz2.compress(table().encode()),
+    "lines.jsonl.xz": lzma.compress(LINES.encode()),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS}),
     "chats.parquet": columnar(pq.write_table, CHATS),
     "chats.arrow": columnar(arrow_file, CHATS),
     "clean.csv": table(),
@@ -101,6 +104,9 @@ BROKEN = {
     "wide.json": (LINES.encode("utf-16-le"), "line 1 is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "cut off"),
     "cut.jsonl.zst": (zstd(LINES.encode()) + zstd(LINES.encode())[:-4], "cut off"),
+    "cut.jsonl.xz": (lzma.compress(LINES.encode())[:-4], "cut off"),
+    "inches.tsv": ('prompt\tanswer\n"To be\tA play\nA fish\tCod\nAnd 72"\tSix feet\n', "line 2 opens a quote.*line 4"),
+    "pandas.csv": (table([[[user("Hi")], [assistant("Yes")]]], ["prompt", "completion"]), "as Python prints them"),
     "cut.parquet": (FILES["chats.parquet"][:-20], "cut off"),
     "book.xlsx": (b"PK\x03\x04....", "workbook"),
     "commas.csv": ("question,answer\nOne,1\nTwo,2, or so\n", "line 3 has 3 cells where the header has 2"),
@@ -123,7 +129,7 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["clean.jsonl", "indented.json", "clean.csv", "chats.parquet"])
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(containers, "MAX_RECORD_SIZE", 100_000)
+    monkeypatch.setattr(records, "MAX_RECORD_SIZE", 100_000)
     with pytest.raises(UserError, match=r"(line|record) [46].* is over the limit"):
         read(saved(tmp_path, name, FILES[name]))
 
@@ -135,6 +141,47 @@ def test_json_reads_alike_wherever_its_chunks_end(tmp_path_factory, pairs, chunk
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(containers, "_CHUNK", chunk)
         assert read(saved(tmp_path_factory.getbasetemp(), "chunks.json", text)) == pairs
+
+
+@pytest.mark.parametrize("header", [("id", "prompt", "response"), ("id", "prompt", "topic")])
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_table_inside_a_cell_is_text(tmp_path, header, delimiter):
+    quiz = "Sure:\n" + table([("2+2", "4", "easy")], ("question", "answer", "label"), delimiter=delimiter)
+    found = read(saved(tmp_path, "a.csv", table([(0, quiz, quiz), (1, "Next", "Yes")], header)))
+    assert [each[0] for each in found] == [quiz, "Next"]
+
+
+def test_a_file_of_a_folder_is_read_or_named(tmp_path, said):
+    taken = ["a.jsonl", "b.jsonl.xz", "c.jsonl.1", "c.jsonl.2026-01-31", "license.csv.jsonl", "state.2024.jsonl"]
+    left = ["d.txt", "metadata.jsonl", "old.jsonl.bak", "test.jsonl", "runs/one/metrics.jsonl"]
+    for name in [*taken, *left]:
+        line = json.dumps({"prompt": name}).encode()
+        saved(tmp_path, name, lzma.compress(line) if name.endswith(".xz") else line)
+    saved(tmp_path, "runs/one/train.log", "")
+    assert read(tmp_path) == [(name,) for name in taken]
+    assert all(name.removesuffix("/metrics.jsonl") in said.text for name in left)
+    said.clear()
+    assert read(f"{tmp_path}/[ad]*") == [("a.jsonl",)] and "d.txt" in said.text
+
+
+def test_a_folders_card_declares_its_subsets_and_splits(tmp_path, said):
+    parts = {"default": {"train": "all/*"}, "sums": {"train": "sums/x*", "check": "sums/y*"}}
+    configs = [
+        {"config_name": name, "data_files": [{"split": split, "path": path} for split, path in splits.items()]}
+        for name, splits in parts.items()
+    ]
+    saved(tmp_path, "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for name in ("all/a", "all/b", "sums/x", "sums/y"):
+        saved(tmp_path, f"{name}.jsonl", json.dumps({"prompt": name}))
+    assert read(tmp_path) == [("all/a",), ("all/b",)] and "sums/x.jsonl" in said.text
+    assert read(tmp_path, subset="sums") == [("sums/x",)]
+    assert read(tmp_path, subset="sums", split="check") == [("sums/y",)]
+    with pytest.raises(UserError, match=r"data\.subset=sum:.*sums"):
+        read(tmp_path, subset="sum")
+    (tmp_path / "README.md").unlink()
+    assert read(tmp_path, subset="all") == [("all/a",), ("all/b",)]
+    with pytest.raises(UserError, match="no subset named sum"):
+        read(tmp_path, subset="sum")
 
 
 def test_rows_stream_before_the_file_is_read(tmp_path):

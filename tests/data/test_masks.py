@@ -15,18 +15,22 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.readers.containers import Record
-from dflash_ddp.data.templates.chat_template import prompt_ids
+from dflash_ddp.data.readers.records import Record
+from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 
 END = "<|im_end|>"
 ENDS = {"plain": END, "qwen": END, "qwen_opens": END, "llama": "<|eot|>", "gemma": "<done>", "mistral": END}
-TIDE = {"name": "tide", "parameters": {"type": "object", "properties": {"day": {"type": "string"}}}}
+TIDE = {
+    "name": "tide",
+    "description": "When.",
+    "parameters": {"type": "object", "properties": {"day": {"type": "string"}}},
+}
 RESULT = {"role": "tool", "content": "low"}
 
 
 def encode(tokenizer, row, **data):
     batch = Encoder(tokenizer, Settings(data=DataSettings(**data))).encode([Record(row, "here", 1)])
-    assert batch.lengths, batch.skipped.lines()
+    assert batch.conversations, batch.skipped.lines()
     return list(memoryview(batch.token_ids).cast("I")), list(batch.loss_mask)
 
 
@@ -36,9 +40,9 @@ def test_loss_is_on_each_answer_and_its_end_of_turn_alone(tmp_path, family):
     turns = [{"from": ("human", "gpt")[i % 2], "value": text} for i, text in enumerate(said)]
     corpus = prepare_rows(tmp_path, [{"conversations": turns}, {"conversations": turns[:2]}], family)
     answers = [text + ENDS[family] for text in said[1::2]]
-    assert trained(corpus, family) == [answers, answers[:1]]
+    assert trained(corpus, family) == [*([[each] for each in answers] if "qwen" in family else [answers]), answers[:1]]
     messages = [(user, assistant)[i % 2](text) for i, text in enumerate(said)]
-    assert listed(corpus)[0][0] == tokenizer_of(family).apply_chat_template(messages, return_dict=False)
+    assert listed(corpus)[-2][0] == tokenizer_of(family).apply_chat_template(messages, return_dict=False)
 
 
 PIECES = ["a", "é", "🌊", " ", "\n", "<", "assistant", "MARK0X1X", END, "<|im_start|>assistant\n", "<|eot|>", "{{ x }}"]
@@ -56,7 +60,9 @@ def test_mask_equals_one_built_piece_by_piece(exchanges, max_length):
             ids += (more := tokenizer.encode(piece))
             mask += [loss] * len(more)
     if any(mask[:max_length]):
-        assert encode(tokenizer, {"messages": messages}, max_length=max_length) == (ids[:max_length], mask[:max_length])
+        got, got_mask = encode(tokenizer, {"messages": messages}, max_length=max_length)
+        assert (got, got_mask) == (ids[: len(got)], mask[: len(got)])
+        assert len(got) <= max_length and sum(got_mask) == sum(mask[:max_length])
 
 
 @given(st.lists(st.tuples(WORDS, WORDS.filter(str.strip)), min_size=2, max_size=4))
@@ -89,9 +95,12 @@ def test_long_tokens_are_not_cut_short():
     )
 
 
-def test_a_system_prompt_that_moves_has_no_loss(tmp_path):
+def test_a_system_prompt_that_moves_stands_before_each_answer(tmp_path):
     messages = [{"role": "system", "content": "Be brief"}, user("One"), assistant("1"), user("Two"), assistant("2")]
-    assert trained(prepare_rows(tmp_path, [{"messages": messages}], "mistral"), "mistral") == [["1" + END, "2" + END]]
+    corpus = prepare_rows(tmp_path, [{"messages": messages}], "mistral")
+    assert trained(corpus, "mistral") == [["1" + END], ["2" + END]]
+    first, second = f"[INST]Be brief\nOne[/INST]1{END}", f"[INST]One[/INST]1{END}[INST]Be brief\nTwo[/INST]2{END}"
+    assert texts(corpus, "mistral") == ["<bos>" + first, "<bos>" + second]
 
 
 def test_what_a_template_refuses_is_counted_with_its_words(tmp_path):
@@ -100,11 +109,13 @@ def test_what_a_template_refuses_is_counted_with_its_words(tmp_path):
     assert "line 2: No system turn here" in reported(corpus, "skipped")
 
 
-def test_every_answer_has_loss_when_old_reasoning_is_dropped(tmp_path):
+def test_every_answer_keeps_its_reasoning_where_history_drops_it(tmp_path):
     messages = [turn for n in "123" for turn in (user(f"Q{n}"), assistant(f"A{n}", reasoning_content=f"R{n}"))]
     corpus = prepare_rows(tmp_path, [{"messages": messages}], "qwen")
-    assert trained(corpus, "qwen") == [["A1" + END, "A2" + END, "<think>\nR3\n</think>\n\nA3" + END]]
-    assert "1 record: reasoning that the chat template" in reported(corpus, "noted")
+    assert trained(corpus, "qwen") == [[f"<think>\nR{n}\n</think>\n\nA{n}{END}"] for n in "123"]
+    lengths, report = [len(ids) for ids, _ in listed(corpus)], corpus.manifest["report"]
+    assert (report["kept"], report["sequences"], report["added_by_splitting"]) == (1, 3, sum(lengths[:2]))
+    assert "1 record: split" in reported(corpus, "noted")
 
 
 @pytest.mark.parametrize("family", ["qwen", "qwen_opens", "inline"])
@@ -133,7 +144,10 @@ def test_each_thinking_mode_has_its_serving_prompt_and_its_own_corpus(tmp_path):
         served = tokenizer.apply_chat_template([user("Q")], add_generation_prompt=True, enable_thinking=thinking)
         [(ids, mask)] = listed(corpus)
         assert ids[: mask.index(True)] == served["input_ids"]
-        assert prompt_ids(tokenizer, [user("Q")], None, DataSettings(thinking=thinking)) == served["input_ids"]
+        assert (
+            prompt_ids(template_of(tokenizer, DataSettings(thinking=thinking)), [user("Q")], None)
+            == served["input_ids"]
+        )
         assert trained(corpus, "qwen_opens") == [[answer + END]]
         folders.add(corpus.folder)
     assert len(folders) == 2
@@ -147,7 +161,7 @@ def test_an_answer_that_was_cut_off_has_no_loss_on_what_closes_it(tmp_path):
         [user("a"), assistant("<think>\nLet me", **cut)],
     ]
     corpus = prepare_rows(tmp_path, [{"messages": row} for row in rows], "qwen")
-    assert trained(corpus, "qwen") == [["One, two", "Three" + END], ["<think>\nLet me"], ["<think>\nLet me"]]
+    assert trained(corpus, "qwen") == [["One, two"], ["Three" + END], ["<think>\nLet me"], ["<think>\nLet me"]]
 
 
 @pytest.mark.parametrize(
@@ -183,8 +197,8 @@ def test_text_and_calls_have_loss_and_results_have_none(tmp_path):
     ]
     corpus = prepare_rows(tmp_path, rows, "qwen")
     written = 'Looking.<tool_call>tide {"day": "Mon"}</tool_call><tool_call>tide {"day": "Tue"}</tool_call>'
-    assert trained(corpus, "qwen") == [[written + END, "Twice." + END]] * 2
-    first, second = texts(corpus, "qwen")
+    assert trained(corpus, "qwen") == [[written + END], ["Twice." + END]] * 2
+    _, first, _, second = texts(corpus, "qwen")
     assert first == second and json.dumps(rows[0]["tools"]) in first and first.count("low") == 2
 
 
@@ -196,7 +210,7 @@ def test_turns_of_several_channels_keep_each_kind_of_ending(tmp_path):
     ]
     corpus = prepare_rows(tmp_path, rows, "harmony")
     last = " analysis<|say|>Moon<|end|><|start|>assistant final<|say|>a<|return|>"
-    assert trained(corpus, "harmony") == [[" to=tide<|say|>{}<|call|>", " final<|say|>Now<|end|>", last]]
+    assert trained(corpus, "harmony") == [[" to=tide<|say|>{}<|call|>", " final<|say|>Now<|return|>"], [last]]
     assert "1 record: the chat template cannot render its tool calls" in reported(corpus, "skipped")
 
 
@@ -216,7 +230,7 @@ def test_calls_that_a_template_would_drop_skip_their_row(tmp_path):
     assert "1 record: the chat template does not show the tools" in reported(corpus, "noted")
 
 
-@pytest.mark.parametrize("family", ["qwen", "llama", "gemma", "mistral"])
+@pytest.mark.parametrize("family", ["plain", "llama", "gemma", "mistral"])
 def test_rendered_text_and_rendered_prompts_read_as_their_messages_do(tmp_path, family):
     tokenizer, messages = tokenizer_of(family), [user("One"), assistant("1"), user("Two"), assistant("2")]
     text = tokenizer.apply_chat_template(messages, tokenize=False)
@@ -226,7 +240,23 @@ def test_rendered_text_and_rendered_prompts_read_as_their_messages_do(tmp_path, 
     assert listed(corpus)[1:3] == [listed(corpus)[0]] * 2
     assert texts(corpus, family)[3] == prompt + "1" + ENDS[family]
     assert trained(corpus, family)[3] == ["1" + ENDS[family]]
-    assert prompt_ids(tokenizer, [user(prompt)], None, DataSettings()) == tokenizer.encode(prompt)
+    assert prompt_ids(template_of(tokenizer, DataSettings()), [user(prompt)], None) == tokenizer.encode(prompt)
+
+
+def test_an_empty_block_of_reasoning_in_rendered_text_has_no_loss(tmp_path):
+    text = tokenizer_of("qwen").apply_chat_template([user("One"), assistant("1")] * 2, tokenize=False)
+    assert trained(prepare_rows(tmp_path, [{"text": text}], "qwen"), "qwen") == [["1" + END] * 2]
+
+
+def test_a_prompt_keeps_its_last_token_where_the_answer_would_merge_with_it():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["\n\n"])
+    messages = [user("a"), assistant("b"), user("c"), assistant("\nd"), user("e"), assistant("f")]
+    batch = Encoder(tokenizer, Settings()).encode([Record({"messages": messages}, "here", 1)])
+    served = [tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True)["input_ids"] for n in (3, 5)]
+    apart, shared = served[0] + tokenizer.encode("\nd" + END), served[1] + tokenizer.encode(f"f{END}\n")
+    assert list(memoryview(batch.token_ids).cast("I")) == apart + shared
+    assert [trained for _, trained, _ in batch.sequences] == [3, 4]
 
 
 def test_text_in_another_models_markers_says_how_it_is_masked(tmp_path):
@@ -256,7 +286,7 @@ def test_turns_past_the_limit_are_not_rendered_one_by_one(monkeypatch):
     render = tokenizer.apply_chat_template
     monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: renderings.append(1) or render(*a, **k))
     encode(tokenizer, {"messages": [user("a"), assistant("b")] * 300}, max_length=64)
-    assert len(renderings) < 20
+    assert len(renderings) < 40
 
 
 def test_a_tokenizer_without_a_template_is_refused_for_chats_alone():

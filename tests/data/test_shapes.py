@@ -16,8 +16,8 @@ from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.readers.containers import Record
-from dflash_ddp.data.readers.shapes import used_columns
+from dflash_ddp.data.readers.columns import used_columns
+from dflash_ddp.data.readers.records import Record
 from dflash_ddp.data.readers.sources import data_path, read_conversations
 
 END = "<|im_end|>"
@@ -136,7 +136,7 @@ FIELDS = st.sampled_from(["role", "content", "tool_calls", "function_call", "rea
 def test_no_row_crashes_the_reader(columns, fields):
     rows = [columns, {"prompt": Q} | columns, chat(Q, A) | columns, {"messages": [U, R | fields, U | fields, R]}]
     batch = Encoder(tokenizer_of("qwen"), Settings()).encode([Record(row, "here", 1) for row in rows])
-    assert len(batch.lengths) + batch.skipped.counts.total() == len(rows)
+    assert len(batch.conversations) + batch.skipped.counts.total() == len(rows)
 
 
 def test_a_key_names_the_columns(tmp_path):

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tiny import ROOT, environment
 
@@ -23,3 +25,21 @@ print(peak() - before)
     env = environment(THP_MEM_ALLOC_ENABLE="1")  # Huge pages: page faults would take most of the time.
     grown = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests/support", env=env, text=True)
     assert 0 < int(grown) < 512 * 16 * 150_000 * 4 / 3
+
+
+@pytest.mark.parametrize(("count", "mebibytes", "outcome"), [(256, 4, "256"), (24, 65, "over the limit")])
+def test_large_parquet_records_are_read_or_refused_in_little_memory(tmp_path, count, mebibytes, outcome):
+    """A small file, since the records are alike."""
+    answers = pa.DictionaryArray.from_arrays([0] * count, ["a" * mebibytes * 2**20])
+    pq.write_table(pa.table({"prompt": ["q"] * count, "answer": answers}), tmp_path / "a.parquet", store_schema=False)
+    script = f"""
+import pathlib, re
+from dflash_ddp.data.readers.containers import read_records
+try:
+    print(sum(1 for _ in read_records(pathlib.Path({str(tmp_path / "a.parquet")!r}), ["prompt", "answer"])))
+except Exception as error:
+    print(error)
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+    said, peak_kib = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True).splitlines()
+    assert outcome in said and int(peak_kib) < 2**19

@@ -14,7 +14,7 @@ import pytest
 import tiny
 from greedy import data, greedy_rows
 from harness import Launched, lines_in, the_error, until
-from regenerating import answer_file
+from regenerating import answer_file, words_in
 from tiny import read_jsonl
 
 
@@ -26,7 +26,8 @@ def test_two_ranks_write_the_same_file_and_each_does_a_share(tmp_path, opinionat
         "device=cpu",
     ]
     printed = tiny.run("regenerate", *keys, "regenerate.max_new_tokens=12", "regenerate.batch_size=2", ranks=2)
-    assert read_jsonl(tmp_path / "out.jsonl") == expected
+    assert words_in(tmp_path / "out.jsonl") == expected
+    assert all(len(row["dflash_generated"]) == len(row["messages"]) // 2 for row in read_jsonl(tmp_path / "out.jsonl"))
     assert printed.count("holds 5 conversations") == 1
 
 
@@ -98,4 +99,4 @@ def test_a_frozen_rank_is_named_and_the_answers_so_far_are_kept(tmp_path, opinio
         next(each for each in job.children() if each.environ().get("RANK") == "1").suspend()
         output = job.finish(fails=True, limit_s=90)
     assert re.match(r"Rank 1 \(target, .*\) has been silent for 4 s", the_error(output))
-    assert read_jsonl(out)[:3] == greedy_rows(opinionated, turns[:3], 12)
+    assert words_in(out)[:3] == greedy_rows(opinionated, turns[:3], 12)

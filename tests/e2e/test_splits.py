@@ -7,12 +7,17 @@ import pytest
 from harness import (
     Launched,
     assert_orderly,
+    assert_same_run,
     column,
+    crash_after,
     recorded,
     saved_tensors,
     train_here,
 )
 from recipes import RECIPES, validations
+from tiny import chat, read_jsonl, write_jsonl
+
+from dflash_ddp.core.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -38,6 +43,24 @@ def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_ro
     assert json.loads((tmp_path / "run" / "evaluation.json").read_text())["identical"] == 1
     if ranks == 2:
         assert max(column(tmp_path / "run", "target_wait")) > 0
+
+
+def test_a_weighted_mix_is_the_same_run_on_another_split_and_after_a_crash(small, tiny_chats, tmp_path):
+    other = write_jsonl(tmp_path / "<b>.jsonl", [chat(f"Echo {n}.", "ha " * (1 + n % 7)) for n in range(30)])
+    mixed = f"data.path=[{tiny_chats},'{other}']", "data.weights=[1,3]", "data.holdout=8", "validation.every=4"
+    run = (*small, *mixed, "train.steps=8", "checkpoint.every=2")
+    alone = train_here(tmp_path / "alone", *run)
+    assert_same_run(train_here(crash_after(3, tmp_path / "again", *run)), alone, 8)
+    crash_after(3, tmp_path / "run", *run)
+    Launched(tmp_path / "run", *run, "topology.drafters=2", ranks=3).finish()
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(alone, "loss"), rel=1e-4)
+    ours, theirs = (read_jsonl(folder / "metrics.jsonl")[-1] for folder in (tmp_path / "run", alone))
+    losses = [[each["loss"] for each in line["validation_by_source"].values()] for line in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4) and min(losses[0]) < ours["validation_loss"] < max(losses[0])
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;b&gt;.jsonl" in page and "<b>.jsonl" not in page and f"<td>{losses[0][1]:.3f}<td>" in page
+    with pytest.raises(UserError, match=r"data\.weights=\[1\.0, 1\.0\] would change the run"):
+        train_here(alone, "data.weights=[1,1]")
 
 
 def test_a_drafter_with_no_usable_anchor_stays_in_step(small, tmp_path):

@@ -6,24 +6,28 @@ import string
 import subprocess
 from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 import torch
 from chat_templates import FAMILIES
 from greedy import TURNS, data, greedy_rows
 from harness import SMALL, Launched, all_end, lines_in
-from regenerating import answer_file, assistant, user
+from preparing import answers_in, sequences_of
+from real_templates import TEMPLATES, agent_trace, tokenizer_for
+from regenerating import answer_file, assistant, user, words_in
 from tiny import make_target, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 from vllm_cpu import ARGUMENTS, ENVIRONMENT, PROGRAMS
 
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.templates.calls import as_served
 from dflash_ddp.engines.vllm_process import vllm_server
 from dflash_ddp.generation import own_server
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 KEYS = ("device=cpu", "regenerate.engine=vllm", f"regenerate.vllm_args={json.dumps(ARGUMENTS)}")
-TOOLS = [{"type": "function", "function": {"name": "tide", "description": "When.", "parameters": {"type": "object"}}}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 1}}, "id": "call00000"}
 LINES = {
     "Sky?": "<think>Hm.</think>Blue.<|im_end|>",
@@ -60,7 +64,9 @@ def rehearsed(tmp_path_factory):
     for _ in range(200):
         for question, line in LINES.items():
             tools = TOOLS if question == "Tide?" else None
-            prompt = tokenizer.apply_chat_template([user(question)], tools, add_generation_prompt=True)["input_ids"]
+            prompt = tokenizer.apply_chat_template([user(question)], as_served(tools), add_generation_prompt=True)[
+                "input_ids"
+            ]
             ids = torch.tensor([prompt + tokenizer.encode(line)])
             model(ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < len(prompt), -100)).loss.backward()
         optimizer.step()
@@ -100,7 +106,32 @@ def test_reasoning_and_calls_are_parsed_as_without_vllm(tmp_path, rehearsed):
     rows = answer_file(prompts, tmp_path / "vllm.jsonl", target, engine="vllm", vllm_args=ARGUMENTS, max_new_tokens=99)
     said = [assistant("Blue.", reasoning_content="Hm."), assistant("", reasoning_content="Ask.", tool_calls=[CALL])]
     assert [row["messages"][1] for row in rows] == said
-    assert rows == answer_file(prompts, tmp_path / "local.jsonl", target, max_new_tokens=99)
+    answer_file(prompts, tmp_path / "local.jsonl", target, max_new_tokens=99)
+    assert read_jsonl(tmp_path / "vllm.jsonl") == read_jsonl(tmp_path / "local.jsonl")  # The generated ids too.
+
+
+def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path):
+    names = ["qwen3", "qwen3_6", "gemma4_v10", "glm4_7", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"]
+    tokenizer, row = tokenizer_for(*names), agent_trace(rounds=2, steps=2, thinks=True)
+    row["tools"].append({"function": {"parameters": {"type": "object", "properties": {}}, "name": "moon", "x": 1}})
+    row["tools"][-1]["function"]["description"] = "Its fields are in another order."
+    sizes = dict(num_hidden_layers=1, vocab_size=512, max_position_embeddings=4096)
+    tokenizer.save_pretrained(folder := make_target(tmp_path / "target", **sizes))
+    wire = json.loads(json.dumps(row["messages"]).replace("reasoning_content", "reasoning"))
+    for call in (call for turn in wire for call in turn.get("tool_calls", [])):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    turns = [place for place, turn in enumerate(wire) if turn["role"] == "assistant"]
+    more = ["--trust-request-chat-template", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    with vllm_server([str(folder), "--dtype=float32", *ARGUMENTS, *more], tmp_path / "log", 600) as server:
+        for name in names:
+            tokenizer.chat_template, variables = TEMPLATES[name], {"enable_thinking": True}
+            sequences, _ = sequences_of(tokenizer, [row | {"chat_template_kwargs": variables}])
+            for place, (ours, _) in zip(turns, answers_in(sequences), strict=True):
+                body = {"messages": wire[:place], "tools": row["tools"], "chat_template_kwargs": variables}
+                body |= {"chat_template": TEMPLATES[name], "max_tokens": 1, "return_token_ids": True}
+                url = f"{server.url}/v1/chat/completions"
+                reply = httpx.post(url, json=body, headers=server.key, timeout=120, trust_env=False)
+                assert reply.json()["prompt_token_ids"] == ours, (name, place)
 
 
 def test_vllm_knows_every_parser_that_we_may_name():
@@ -135,5 +166,5 @@ def test_one_command_survives_a_servers_death_and_leaves_nothing_behind_when_kil
         all_end(job.seen)
     assert lines_in(answers) < len(turns)
     assert re.search(r"Resuming after \d+ of 400", Launched(run, *keys).finish(limit_s=600))
-    assert read_jsonl(answers) == greedy_rows(target, turns, 12, [2])
+    assert words_in(answers) == greedy_rows(target, turns, 12, [2])
     assert (run / "evaluation.json").exists()

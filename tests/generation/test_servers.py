@@ -268,6 +268,7 @@ def test_every_sampling_option_is_spelt_out(tmp_path, out):
         answer_file(numbered_prompts(tmp_path, 1), out, url=server.url, **keys)
     [body] = server.bodies
     assert body.pop("chat_template_kwargs")["enable_thinking"] is False
+    assert body.pop("return_token_ids") is True
     neutral = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     assert (
         body

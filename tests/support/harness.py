@@ -17,8 +17,8 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
 from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.core.overrides import overrides as spelled
-from dflash_ddp.data.encoding import Encoder
 from dflash_ddp.data.inputs import READER_VERSION
+from dflash_ddp.data.tokenizing import Tokenizing
 from dflash_ddp.training.step_logger import StepLogger
 
 SMALL = (
@@ -69,8 +69,8 @@ def crash_after(step, folder, *overrides):
 
 def change_the_reader(monkeypatch):
     """As a later release might: the same data gives other tokens."""
-    masked = Encoder._masked
-    monkeypatch.setattr(Encoder, "_masked", lambda *given: tuple(each[1:] for each in masked(*given)))
+    masked = Tokenizing.masked
+    monkeypatch.setattr(Tokenizing, "masked", lambda self, ids, spans: masked(self, [3, *ids[1:]], spans))
     for module in ("data.inputs", "training.resume"):
         monkeypatch.setattr(f"dflash_ddp.{module}.READER_VERSION", READER_VERSION + 1)
 

@@ -1,6 +1,7 @@
 """Preparing a few rows in this process, and reading the result back as text."""
 
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from tiny import write_jsonl
 from dflash_ddp.config import Settings
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.encoding import Encoder
+from dflash_ddp.data.readers.records import Record
 
 
 def user(content):
@@ -55,3 +58,17 @@ def trained(corpus, family="plain"):
 
 def reported(corpus, kind):
     return "\n".join(corpus.manifest["report"][kind])
+
+
+def sequences_of(tokenizer, rows, **data):
+    """The ids and the mask of each sequence, and what was skipped, with no file between."""
+    settings = Settings(data=DataSettings(**{"max_length": 10**6} | data))
+    batch = Encoder(tokenizer, settings).encode([Record(row, "here", 1) for row in rows])
+    ids, stops = np.frombuffer(batch.token_ids, "<u4").tolist(), np.cumsum([0, *(each[0] for each in batch.sequences)])
+    return [(ids[a:b], list(batch.loss_mask[a:b])) for a, b in pairwise(stops)], "\n".join(batch.skipped.lines())
+
+
+def answers_in(sequences):
+    """Each run of ids with loss, and all the ids before it."""
+    runs = [(ids, np.flatnonzero(np.diff(mask, prepend=0, append=0)).reshape(-1, 2)) for ids, mask in sequences]
+    return [(ids[:start], ids[start:stop]) for ids, edges in runs for start, stop in edges]

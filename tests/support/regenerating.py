@@ -41,7 +41,12 @@ def answer_file(data, out, target="a-model", seed=0, thinking=None, holdout=0, *
     settings.target.name, settings.data.path, settings.data.thinking = str(target), str(data), thinking
     settings.data.holdout = holdout
     regenerate(settings)
-    return read_jsonl(out)
+    return words_in(out)
+
+
+def words_in(answers):
+    """Its lines without the generated ids."""
+    return [{name: each for name, each in row.items() if name != "dflash_generated"} for row in read_jsonl(answers)]
 
 
 def asked(body):

@@ -1,5 +1,6 @@
 """train on prompts, in this process: what it generates, and what a resumed run makes of that."""
 
+import json
 import shutil
 
 import pytest
@@ -22,8 +23,8 @@ def test_prompts_become_the_run_that_two_commands_give(small, tiny_target, tmp_p
     one = train_here(
         tmp_path / "one", *short, f"data.path={prompts}", "evaluate.prompts=2", "evaluate.max_new_tokens=4"
     )
-    rows = answer_file(prompts, tmp_path / "answers.jsonl", tiny_target, max_new_tokens=8)
-    assert read_jsonl(one / "answers.jsonl") == rows
+    answer_file(prompts, tmp_path / "answers.jsonl", tiny_target, max_new_tokens=8)
+    assert read_jsonl(one / "answers.jsonl") == read_jsonl(tmp_path / "answers.jsonl")
     assert_same_run(one, train_here(tmp_path / "two", *short, f"data.path={tmp_path}/answers.jsonl"), 3)
     assert (one / "evaluation.json").exists() and "First the target answers" in (one / "train.log").read_text()
     before_answering = (one / "train.log").read_text().partition("Answering 30")[0]
@@ -33,7 +34,11 @@ def test_prompts_become_the_run_that_two_commands_give(small, tiny_target, tmp_p
 
 
 PROMPT, CHAT = {"prompt": "q"}, chat("q", "a")
+REQUEST = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "q"}]}}
+RESULT = {"custom_id": "a", "response": {"body": {"choices": [{"message": {"content": "a"}}]}}}
 DATA = {
+    "a batch's requests": ([[REQUEST]], (), True),
+    "a whole batch": ([[REQUEST], [RESULT]], (), False),
     "prompts": ([[PROMPT]], (), True),
     "prompts beside chats": ([[CHAT] * 50, [PROMPT]], (), True),
     "half and half": ([[CHAT, PROMPT] * 5], (), True),
@@ -60,6 +65,17 @@ def test_of_the_answers_that_are_there_only_auto_replaces_half(keys, server, tmp
     both = f"data.path=[{numbered_chats(tmp_path, 40)},{write_jsonl(tmp_path / 'one.jsonl', [PROMPT])}]"
     rows = read_jsonl(train_here(tmp_path / "run", *keys, both, f"recipe={recipe}", "data.holdout=0") / "answers.jsonl")
     assert len(rows) == 41 and len(server.bodies) == pytest.approx(1 + new, abs=1)
+
+
+def test_generated_answers_keep_their_sources_and_weights(keys, tmp_path):
+    requests = [{"custom_id": number, "body": {"input": f"r{number}"}} for number in range(30)]  # Read last.
+    paths = [str(write_jsonl(tmp_path / "batch.jsonl", requests)), str(numbered_prompts(tmp_path, 30))]
+    run = train_here(tmp_path / "run", *keys, f"data.path=[{','.join(paths)}]", "data.weights=[3,1]")
+    first, second = json.loads((run / "summary.json").read_text())["data"]["sources"]
+    assert (
+        [first["name"], second["name"]] == paths == list(read_jsonl(run / "metrics.jsonl")[-1]["validation_by_source"])
+    )
+    assert first["trained"] / second["trained"] == pytest.approx(3, rel=0.02)
 
 
 def test_own_columns_name_the_prompts_and_not_the_answers(keys, tmp_path):

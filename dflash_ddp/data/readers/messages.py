@@ -16,6 +16,9 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+# How trainers mark a turn as having no loss: by one of these being 0 or false, or by `masked`.
+_LOSS_MARKS = {"weight", "loss", "train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"}
+_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -52,7 +55,7 @@ def nests_too_deep(value: Any) -> bool:
 def decoded(value: Any, what: str) -> Any:
     """A structure that may be held as JSON text, perhaps twice over. Only outside such text did Arrow add nulls."""
     if not isinstance(value, str):
-        return _without_nulls(value)
+        return without_nulls(value)
     try:
         while isinstance(value, str):
             value = json.loads(value) if value.strip() else None
@@ -65,10 +68,10 @@ def decoded(value: Any, what: str) -> Any:
     raise Unusable(f"{what} nests deeper than the limit of {MAX_NESTING} levels")
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def as_text(value: Any) -> str:
@@ -83,14 +86,17 @@ def as_text(value: Any) -> str:
     return value or ""
 
 
-def read_messages(turns: Any) -> list[dict]:
+def read_messages(turns: Any, loss_mask: list[int] | None = None) -> list[dict]:
+    """`loss_mask` has a number for each turn."""
     turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
-    messages: list[dict] = []
-    for turn in turns if isinstance(turns, list) else [turns]:
+    turns, messages = turns if isinstance(turns, list) else [turns], list[dict]()
+    if loss_mask is not None and len(loss_mask) != len(turns):
+        raise Unusable("`loss_mask` does not have one number for each message", f"{len(loss_mask)} for {len(turns)}")
+    for place, turn in enumerate(turns):
         turn = decoded(turn, "a message") if isinstance(turn, str) else turn
         if not isinstance(turn, dict):
             raise Unusable("a message is not an object with a role and content", repr(turn))
-        turn = fields(turn)
+        turn = fields(turn) | ({"weight": 0} if loss_mask and not loss_mask[place] else {})
         name = first_of(turn, "role", "from")
         if name is None:
             raise Unusable("a message has no role or from field", f"its fields are {', '.join(turn)}")
@@ -100,11 +106,31 @@ def read_messages(turns: Any) -> list[dict]:
             calls = _calls(first_of(turn, "content", "value"))
             if messages and messages[-1]["role"] == "assistant":  # The target writes text and calls in one turn.
                 messages[-1].setdefault("tool_calls", []).extend(calls)
+                messages[-1] |= {"weight": 0} if _has_no_loss(turn) else {}
             else:
                 messages.append(read_turn("assistant", turn | {"content": ""}) | {"tool_calls": calls})
+        elif role == "user" and isinstance(turn.get("content"), list):
+            messages += _results_and_text(turn)
         else:
             messages.append(read_turn(role, turn))
     return messages
+
+
+def _results_and_text(turn: dict) -> list[dict]:
+    """Anthropic's user turn holds the tools' results too."""
+    messages, others = [], []
+    for part in turn["content"]:
+        if isinstance(part, dict) and part.get("type") == "tool_result":
+            result = {"content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+            messages.append(read_turn("tool", fields(result)))
+        else:
+            others.append(part)
+    return messages + ([read_turn("user", turn | {"content": others})] if others or not messages else [])
+
+
+def _has_no_loss(turn: dict) -> bool:
+    marks = [str(turn[name]).lower() for name in turn.keys() & _LOSS_MARKS]
+    return any(mark in ("0", "0.0", "false") for mark in marks) or turn.get("masked") is True
 
 
 def read_turn(role: str, turn: dict) -> dict:
@@ -128,7 +154,7 @@ def read_turn(role: str, turn: dict) -> dict:
                 calls += _calls(first_of(part, "tool_call", "value", default=part))
             elif re.search("image|audio|video", kind):
                 raise Unusable("it holds an image, audio or video")
-            else:
+            elif kind != "redacted_thinking":
                 raise Unusable("a part of a message has an unknown type", repr(kind))
     if content is None and role != "assistant":
         raise Unusable("a message has no content or value field", f"its fields are {', '.join(turn)}")
@@ -136,8 +162,8 @@ def read_turn(role: str, turn: dict) -> dict:
     extras: dict[str, Any] = {name: as_text(turn.get(name)) for name in ("name", "tool_call_id") if name in turn}
     if role == "assistant":
         extras |= {"reasoning_content": reasoning, "tool_calls": calls}
-        extras |= {"finish_reason": "length"} if turn.get("finish_reason") == "length" else {}
-    context_only = role == "assistant" and turn.get("weight") in (0, "0")
+        extras |= {"finish_reason": "length"} if turn.get("finish_reason") in _CUT_OFF else {}
+    context_only = role == "assistant" and _has_no_loss(turn)
     return message | {name: value for name, value in extras.items() if value} | ({"weight": 0} if context_only else {})
 
 
@@ -178,6 +204,7 @@ def read_tools(value: Any) -> list[dict] | None:
     for outer, schema in _functions(value, "a tool"):
         if outer is schema:
             schema = {name: inner for name, inner in schema.items() if name != "type"}
+        schema = {"parameters" if name == "input_schema" else name: inner for name, inner in schema.items()}
         if isinstance(schema.get("parameters"), str):
             schema = schema | {"parameters": decoded(schema["parameters"], "a tool's `parameters`") or {}}
         tools.append({"type": "function", "function": schema})

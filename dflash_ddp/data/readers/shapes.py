@@ -1,11 +1,15 @@
 """Telling a record's shape by its columns, and reading it as a conversation."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
-from dflash_ddp.config.data_keys import DataSettings
-from dflash_ddp.data.conversation import HELD_OUT_MARK, Conversation, Unusable
+from dflash_ddp.config.data_keys import NOT_VARIABLES, DataSettings
+from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Entry, Unusable
+from dflash_ddp.data.readers.columns import ANSWERS, CHATS, MASKS, PROMPTS, SYSTEMS, VARIABLES, renamed, with_structures
+from dflash_ddp.data.readers.logs import unwrapped
 from dflash_ddp.data.readers.messages import (
+    MEDIA,
     as_text,
     column_name,
     decoded,
@@ -16,44 +20,25 @@ from dflash_ddp.data.readers.messages import (
     read_turn,
 )
 
-_CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input")
-_ANSWERS = ("completion", "response", "output", "solution", "answer")
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "response"), ("question", "answer"))
-_MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
-_SETTING = ("system", "system_prompt", "tools", "functions")
-_OTHERS = ("input_ids", "attention_mask", "chosen", "label", "turns", "history", "context", "text", HELD_OUT_MARK)
-
-
-def used_columns(data: DataSettings) -> frozenset[str]:
-    named = map(column_name, (data.columns or {}).values())
-    return frozenset([*_CHATS, *_PROMPTS, *_ANSWERS, *_MASKS, *_SETTING, *_OTHERS, *named])
-
-
-def extra_columns(raw: dict, used: frozenset[str]) -> dict[str, Any]:
-    """Those that hold no part of the conversation. A `label` that rules a record out never gets this far."""
-    spare = fields(raw).keys() - (used - {"label"})
-    return {name: value for name, value in raw.items() if column_name(name) in spare}
+_PYTHON_MESSAGES = re.compile(r"\[\s*\{\s*'(role|from|content|value)':.*\}\s*\]\s*", re.DOTALL)
 
 
 def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation:
     if not isinstance(raw, dict):
         raise Unusable("the record is not an object with named fields", repr(raw))
-    conversation = _by_shape(raw, origin, data)
-    return replace(conversation, held_out=True) if raw.get(HELD_OUT_MARK) is True else conversation
+    notes: list[str] = []
+    conversation = _by_shape(unwrapped(with_structures(renamed(raw, data, notes)), notes), raw, origin, notes)
+    if raw.keys().isdisjoint((HELD_OUT_MARK, SOURCE_MARK, GENERATED)):
+        return conversation
+    source, generated = _source(raw.get(SOURCE_MARK)), _generated(raw.get(GENERATED))
+    return replace(conversation, held_out=raw.get(HELD_OUT_MARK) is True, source=source, generated=generated)
 
 
-def _by_shape(raw: dict, origin: str, data: DataSettings) -> Conversation:
-    record, notes = fields(raw), []
-    if data.columns and set(map(column_name, data.columns.values())) <= set(map(column_name, raw)):
-        named = {ours: record.get(column_name(theirs)) for ours, theirs in data.columns.items()}
-        if set(named) - {"system", "tools", "input"}:  # The key says where the conversation is, so nothing else does.
-            record = {name: record[name] for name in _SETTING if name in record}
-        record |= fields({"instruction" if ours == "prompt" else ours: value for ours, value in named.items()})
-    elif data.columns:
-        notes.append("the columns in data.columns are missing, so the usual names were read")
-
-    if "input_ids" in record and record.keys() & _MASKS:
+def _by_shape(record: dict, raw: dict, origin: str, notes: list[str]) -> Conversation:
+    if any(record.get(name) for name in MEDIA):
+        raise Unusable("it holds an image, audio or video")
+    if "input_ids" in record and record.keys() & MASKS:
         return _tokens(record, origin, notes)
     label = str(record.get("label")).strip().lower()
     if label == "false" or (label == "0" and "completion" in record):
@@ -61,38 +46,81 @@ def _by_shape(raw: dict, origin: str, data: DataSettings) -> Conversation:
     if (messages := _messages(record, notes)) is not None:
         if not messages:
             raise Unusable("the conversation is empty")
-        system = first_of(record, "system", "system_prompt")
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, read_turn("system", {"content": system}))
-        return Conversation(
-            messages, read_tools(record.get("tools") or record.get("functions")), origin, notes=tuple(notes)
-        )
+        if system := first_of(record, *SYSTEMS):
+            turn = read_turn("system", {"content": system})
+            if messages[0]["role"] != "system" or ("instructions" in record and messages[0] != turn):
+                messages.insert(0, turn)
+            elif messages[0]["content"] != turn["content"]:
+                notes.append("a system column beside a system turn: only the turn is used")
+        tools = read_tools(record.get("tools") or record.get("functions"))
+        return Conversation(messages, tools, origin, notes=tuple(notes), variables=_variables(record))
     if "input_ids" in record and "text" not in record:
         return _tokens(record, origin, [*notes, "tokens without a mask: all of them have loss"])
     if text := as_text(record.get("text")):
         return Conversation([], None, origin, text=text, notes=tuple(notes))
-    if empty := [name for name in raw if column_name(name) in (*_CHATS, *_PROMPTS, "text")]:
+    if empty := [name for name in raw if column_name(name) in (*CHATS, *PROMPTS, "text")]:
         raise Unusable("the conversation is empty", f"{empty[0]} holds nothing")
     raise Unusable(
-        "no known shape fits; name the columns, as in 'data.columns={prompt:NAME,answer:NAME}'",
+        "no known shape fits; name the columns, as in 'data.columns={prompt:NAME,answer:NAME.FIELD}'",
         f"the columns are {', '.join(raw) or 'none'}",
     )
 
 
+def _variables(record: dict) -> dict[str, Any]:
+    """Its own, for the chat template. As in vLLM, an effort also turns thinking on."""
+    variables = {name: record[name] for name in VARIABLES if name in record and "messages" in record}
+    if isinstance(record.get("reasoning"), dict) and (effort := record["reasoning"].get("effort")):
+        variables["reasoning_effort"] = effort
+    if isinstance(record.get("thinking"), dict) and (kind := record["thinking"].get("type")):
+        variables["enable_thinking"] = kind != "disabled"
+    if "reasoning_effort" in variables:
+        variables.setdefault("enable_thinking", variables["reasoning_effort"] != "none")
+    if isinstance(variables.get("enable_thinking"), str):  # A table's cells are text.
+        variables["enable_thinking"] = variables["enable_thinking"].strip().lower() not in ("false", "0")
+    if "chat_template_kwargs" not in record:
+        return variables
+    given = decoded(record["chat_template_kwargs"], "`chat_template_kwargs`") or {}
+    if not isinstance(given, dict) or given.keys() & {*NOT_VARIABLES, "chat_template"}:
+        raise Unusable("`chat_template_kwargs` is not an object of the template's variables", repr(given))
+    return variables | given
+
+
+def _source(value: Any) -> Entry | None:
+    match decoded(value, f"`{SOURCE_MARK}`"):
+        case None:
+            return None
+        case {"place": int(place), "name": str(name)} if 0 <= place < 2**16:
+            return Entry(place, name)
+    raise Unusable(f"`{SOURCE_MARK}` is not as regenerate wrote it; remove that column")
+
+
+def _generated(value: Any) -> dict[str, list[int]]:
+    entries = (decoded(value, f"`{GENERATED}`") if isinstance(value, str) else value) or []
+    if not isinstance(entries, list) or not all(isinstance(each, dict) and each.get("token_ids") for each in entries):
+        raise Unusable(f"`{GENERATED}` is not as regenerate wrote it; remove that column")
+    return {as_text(each.get("key")): _integers(each["token_ids"], GENERATED) for each in entries}
+
+
 def _messages(record: dict, notes: list[str]) -> list[dict] | None:
     """None when the record has no column that holds a chat or a prompt."""
-    chat = next((read_messages(record[name]) for name in _CHATS if record.get(name)), None)
+    chat = None
+    if turns := next((record[name] for name in CHATS if record.get(name)), None):
+        chat = read_messages(turns, _integers(record["loss_mask"], "loss_mask") if "loss_mask" in record else None)
     if chat and chat[-1]["role"] == "assistant":
         return chat
     chosen = record.get("chosen") if isinstance(record.get("chosen"), str | list | dict) else None
-    if chat and not chosen:
-        return chat
-    asks = [name for name in _PROMPTS if record.get(name, "") != ""]
-    answers = [name for name in _ANSWERS if name in record]
+    if chat and not chosen:  # Beside a chat, a column named `answer` or `solution` is a key for marking it.
+        reply = first_of(record, "response", "completion")
+        return chat + (_reply(record, reply) if reply else [])
+    asks = [name for name in PROMPTS if record.get(name, "") != ""]
+    answers = [name for name in ANSWERS if name in record]
     usual = [(ask, answer) for ask, answer in _USUAL_PAIRS if ask in asks and answer in answers]
     ask, answer = usual[0] if usual else (next(iter(asks), ""), next(iter(answers), ""))
     if not (chat or ask or chosen):
         return _user_turns(record["turns"]) if "turns" in record and "text" not in record else None
+    for name in (ask, "completion", "chosen"):
+        if isinstance(record.get(name), str) and _PYTHON_MESSAGES.fullmatch(record[name]):
+            raise Unusable("it holds messages as Python prints them; save the data with to_json or to_parquet", name)
 
     history = [] if chat else _history(record.get("history"))
     prompt = chat or (_prompt(record, ask, answer) if ask else [])
@@ -100,7 +128,7 @@ def _messages(record: dict, notes: list[str]) -> list[dict] | None:
         notes.append("a preference pair: only `chosen` is used")
     elif len(answers) > 1:
         notes.append(f"several columns could be the answer: `{answer}` is used; see data.columns")
-    reply = _turns("assistant", chosen or record[answer]) if chosen or answer else []
+    reply = _reply(record, chosen or record[answer]) if chosen or answer else []
     if not reply:
         return history + prompt
     if reply[0]["role"] in ("system", "user") and (not prompt or prompt[-1]["role"] == "user"):
@@ -110,6 +138,12 @@ def _messages(record: dict, notes: list[str]) -> list[dict] | None:
             return reply
         reply = reply[len(prompt) :]
     return history + [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + reply
+
+
+def _reply(record: dict, value: Any) -> list[dict]:
+    if isinstance(value, str) and "reasoning_content" in record:
+        return [read_turn("assistant", {"content": value, "reasoning_content": record["reasoning_content"]})]
+    return _turns("assistant", value)
 
 
 def _prompt(record: dict, ask: str, answer: str) -> list[dict]:
@@ -146,7 +180,7 @@ def _user_turns(value: Any) -> list[dict]:
 
 
 def _tokens(record: dict, origin: str, notes: list[str]) -> Conversation:
-    source = next((name for name in _MASKS if name in record), "")
+    source = next((name for name in MASKS if name in record), "")
     lists = {name: _integers(record[name], name) for name in ("input_ids", source, "attention_mask") if name in record}
     ids = lists["input_ids"]
     if any(len(values) != len(ids) for values in lists.values()):

@@ -10,10 +10,13 @@ from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.conversation import Conversation, Tally, Unusable
-from dflash_ddp.data.readers.containers import Record, read_records
+from dflash_ddp.data.conversation import Conversation, Entry, Tally, Unusable
+from dflash_ddp.data.readers.batches import joined
+from dflash_ddp.data.readers.columns import extra_columns, used_columns
+from dflash_ddp.data.readers.containers import read_records
 from dflash_ddp.data.readers.paths import data_files, source_labels
-from dflash_ddp.data.readers.shapes import extra_columns, read_conversation, used_columns
+from dflash_ddp.data.readers.records import Record
+from dflash_ddp.data.readers.shapes import read_conversation
 
 EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
 DATA_CHANGED = "The data changed while it was read; run again when nothing writes to it."
@@ -29,21 +32,25 @@ def data_path(settings: Settings) -> Any:
 
 def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = False) -> Iterator[Record]:
     """`sources` holds the files of each entry of data.path."""
-    for source, files in enumerate(sources):
-        for file in files:
-            empty = True
-            for record in read_records(file, used_columns(data), whole):
-                empty = False
-                yield record._replace(source=source) if source else record
-            if empty:
-                log.warning(f"{file} holds no records.")
+
+    def in_files() -> Iterator[tuple[Path, Record]]:
+        for source, files in enumerate(sources):
+            for file in files:
+                empty = True
+                for record in read_records(file, used_columns(data), whole):
+                    empty = False
+                    yield file, record._replace(source=source) if source else record
+                if empty:
+                    log.warning(f"{file} holds no records.")
+
+    return joined(in_files())
 
 
 def read_conversations(
     path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False
 ) -> Iterator[Conversation]:
     """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
-    skipped, usable, used, labels = Tally(), False, used_columns(data), source_labels(path)
+    skipped, usable, labels = Tally(), False, source_labels(path)
     for record, origin, _, source in records_of(data_files(path, data), data, whole=extras):
         try:
             conversation = read_conversation(record, origin, data)
@@ -57,9 +64,9 @@ def read_conversations(
         if conversation.text is not None:
             conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
         if len(labels) > 1:
-            conversation = replace(conversation, source=labels[source])
+            conversation = replace(conversation, source=Entry(source, labels[source]))
         usable = True
-        yield replace(conversation, extras=extra_columns(record, used)) if extras else conversation
+        yield replace(conversation, extras=extra_columns(record, data)) if extras else conversation
     if not usable:
         raise UserError("\n  ".join([f"{path} holds no usable record.", *skipped.lines()]))
     if not quiet:

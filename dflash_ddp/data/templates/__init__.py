@@ -1,1 +1,1 @@
-"""From a conversation to the text that the target would see, and the spans that it would write."""
+"""From a conversation to the prompts that a server would give the target, and the text that it would write."""
