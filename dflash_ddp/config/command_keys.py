@@ -8,8 +8,8 @@ from dflash_ddp.config.keys import key
 
 @dataclass
 class PrepareSettings:
-    show: int = key(0, "Print this many conversations with the trained span marked.", least=0)
-    out: str | None = key(None, "Write input_ids and loss_mask of each kept conversation to this JSON Lines file.")
+    show: int = key(0, "Print this many sequences with the trained span marked.", least=0)
+    out: str | None = key(None, "Write input_ids and loss_mask of each sequence to this JSON Lines file.")
 
 
 @dataclass

@@ -12,6 +12,7 @@ from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.data.generated import vocabulary_checksum
+from dflash_ddp.data.readers.first_reader import files_read_then
 from dflash_ddp.data.readers.paths import is_on_hub, source_files, source_names
 from dflash_ddp.data.readers.sources import data_path
 
@@ -49,16 +50,22 @@ class DataInputs:
         return [(Path(file), content) for source in self.sources for file, content in source.files.items()]
 
 
-def survey(settings: Settings, tokenizer: Any, earlier: DataInputs | None = None) -> DataInputs:
-    """The inputs as they are now, but for the commits and the date, which stay those of `earlier`."""
+def survey(
+    settings: Settings, tokenizer: Any, earlier: DataInputs | None = None, reader: int | None = None
+) -> DataInputs:
+    """The inputs as they are now, but for the commits and the date, which stay those of `earlier`.
+
+    Given `reader`, the files are those that this version of it would read.
+    """
+    reader, names = reader or READER_VERSION, source_names(data_path(settings))
     commits = {source.name: source.commit for source in earlier.sources} if earlier else {}
     return DataInputs(
-        sources=[_source(name, settings.data, commits.get(name)) for name in source_names(data_path(settings))],
+        sources=[_source(name, settings.data, reader, commits.get(name)) for name in names],
         embedded=settings.data.path is None,
         keys={name: getattr(settings.data, name) for name in _SELECTING},
         tokens=vocabulary_checksum(tokenizer),
         template=digest(tokenizer.chat_template),
-        reader=READER_VERSION,
+        reader=reader,
         date=earlier.date if earlier else None,
     )
 
@@ -89,7 +96,7 @@ def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> 
         if not Path(name).exists() and not any(Path(file).exists() for file in then.files):
             log.warning(f"data.path={name} is gone, seen from {Path.cwd()}. Only the run's corpus is left of it.")
             return None
-    now = _source(name, data)
+    now = _source(name, data, reader)
     if list(now.files.values()) == list(then.files.values()):
         return None
     if name != then.name:
@@ -104,10 +111,10 @@ def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> 
     return f"{name} has gained {min(now.files.keys() - then.files.keys(), default='files')}"
 
 
-def _source(name: str, data: DataSettings, commit: str | None = None) -> Source:
+def _source(name: str, data: DataSettings, reader: int, commit: str | None = None) -> Source:
     on_hub = is_on_hub(name)
     commit = commit or (_latest_commit(name) if on_hub else None)
-    files = source_files(name, data, commit)
+    files = (reader == 1 and files_read_then(name, data)) or source_files(name, data, commit)
     if on_hub and not commit:
         log.warning(f"The hub did not name the commit of {name}, so the copy that datasets has cached is read.")
     contents, progress = {}, Progress("Checked data files:", len(files) if len(files) > 20 else None)

@@ -1,6 +1,6 @@
 """What a job will cost, said before its answers exist."""
 
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,14 @@ def answer_length(settings: Settings) -> int:
 def work_of(settings: Settings, selection: Selection, tokenizer: Any) -> Work:
     """The conversations that are answered and those that keep their answers each have their own sample."""
     answer, asked, samples = answer_length(settings), selection.asked, {}
-    for anew in set(asked.tolist()):
-        conversations = zip(read_conversations(data_path(settings), settings.data, quiet=True), asked, strict=False)
-        first = islice((each for each, its in conversations if its == anew), min(SAMPLE, int((asked == anew).sum())))
+    for anew, among in ((True, asked), (False, ~asked & ~selection.earlier_stage)):
+        if not among.any():
+            continue
+        conversations = compress(read_conversations(data_path(settings), settings.data, quiet=True), among)
+        first = islice(conversations, min(SAMPLE, int(among.sum())))
         sizes = np.array([_sizes(each, tokenizer, answer if anew else None) for each in first], float)
         sizes[:, 0] = sizes[:, 0].clip(1, settings.data.max_length)
-        samples[anew] = sizes.mean(0) * (asked == anew).sum()
+        samples[anew] = sizes.mean(0) * among.sum()
     tokens, answers, read = np.sum(list(samples.values()), 0).tolist()
     return Work(len(asked), tokens, answers * answer, read / max(1, answers), answer)
 

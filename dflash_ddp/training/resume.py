@@ -85,12 +85,12 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
         change = change_since(inputs, settings.data, tokenizer)
         usable = [] if change else stored
     else:
-        inputs = survey(settings, tokenizer)
+        inputs = survey(settings, tokenizer, reader=1)
         usable = [each for each in stored if migration.was_built_from(each, inputs, saved, settings, tokenizer)]
     if usable:
         log.info(f"Opening the run's corpus in {usable[0].folder}")
         return usable[0], inputs
-    inputs = survey(settings, tokenizer, saved.data) if saved.data else inputs
+    inputs = survey(settings, tokenizer, saved.data)
     try:
         return prepare_corpus(settings, tokenizer, inputs, expected=saved.corpus), inputs
     except AnotherCorpus as other:

@@ -7,8 +7,8 @@ import sys
 import tarfile
 
 import pytest
-from harness import assert_same_run, change_the_reader, train_here
-from tiny import ROOT, environment
+from harness import assert_same_run, change_the_reader, column, contents, crash_after, train_here
+from tiny import ROOT, environment, make_chats, read_jsonl, write_jsonl
 
 RELEASE = "e73715a"
 STOPPING = """
@@ -43,6 +43,20 @@ def test_every_command_key_default_and_file_of_its_reference_is_still_offered(ea
     assert len(offered(earlier)) > 150
     # This default follows the GPU's memory, and on a CPU is still 32. It decides the speed, and a seed's draws.
     assert offered(earlier) - offered(ROOT) == {"| `regenerate.batch_size` | `32` |"}
+
+
+def test_a_run_resumes_on_its_old_tokens_where_we_would_read_other_files_and_other_tokens(earlier, small, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    make_chats(folder / "state.2026.jsonl", 10)
+    write_jsonl(folder / "chats.jsonl", read_jsonl(make_chats(folder / "chats.jsonl")) * 2)
+    keys = (*small, f"data.path={folder}", "data.subset=unused", "checkpoint.every=4", "train.steps=12")
+    line = [sys.executable, "-c", STOPPING, *keys, f"output_dir={tmp_path}/run"]
+    subprocess.run(line, cwd=earlier, env=environment(PYTHONPATH=str(earlier)), check=True)
+    before, corpora = column(tmp_path / "run", "loss"), contents(tmp_path / "run/corpus")
+    crash_after(11, tmp_path / "run", "checkpoint.every=1")
+    train_here(tmp_path / "run")
+    assert column(tmp_path / "run", "loss")[:9] == before and len(column(tmp_path / "run", "loss")) == 12
+    assert contents(tmp_path / "run/corpus") == corpora
 
 
 @pytest.mark.long

@@ -9,12 +9,13 @@ from pathlib import Path
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.run_dir import RunDir
 
 # A rotated log has a number or a date after its suffix.
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)([.-]\d[\d_-]*)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 _METADATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|metadata\.\w+", re.IGNORECASE)
 _DOCUMENT = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
-_OUR_OWN = ("train.log", "token_ids.bin")  # A folder with one of these is a run, or a corpus.
+_OUR_OWN = (RunDir(Path()).log.name, "token_ids.bin")  # A folder with one of these is a run, or a corpus.
 # A split's name is a word of the path. Only the hub's shards have longer ones: train_sft-00000-of-00003.parquet.
 _SPLIT = re.compile(r"(?<![a-z])(?:train|test|validation|valid|val|dev|eval)(?:_\w+(?=-\d{5})|(?![a-z]))")
 _MOST_NAMED = 20
@@ -30,18 +31,24 @@ def folder_files(folder: Path, data: DataSettings, needs_subset: bool) -> list[P
         raise UserError(
             f"{folder} has no subset named {data.subset}, in a README.md or as a folder; unset data.subset."
         )
+    if shards := saved_shards(folder, data):
+        return shards
+    if not (files := data_among(_all_files(folder), folder)):
+        raise UserError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .parquet or .arrow file.")
+    return of_the_split(files, folder, data)
+
+
+def saved_shards(folder: Path, data: DataSettings) -> list[Path]:
+    """Those of a folder that `datasets` saved; none for any other."""
     try:
         if (folder / "dataset_dict.json").is_file():
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             folder = folder / choose_split(folder, splits, data)
-        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-            shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            return [folder / shard["filename"] for shard in shards]
+        elif not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+            return []
+        return [folder / shard["filename"] for shard in json.loads((folder / "state.json").read_bytes())["_data_files"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is not a whole saved data set ({error!r}); save or copy it again.") from error
-    if not (files := data_among(_all_files(folder), folder)):
-        raise UserError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .parquet or .arrow file.")
-    return _of_the_split(files, folder, data)
 
 
 def choose_split(source: object, splits: list[str], data: DataSettings) -> str:
@@ -99,7 +106,7 @@ def _declared(folder: Path, data: DataSettings) -> list[Path] | None:
     return files
 
 
-def _of_the_split(files: list[Path], folder: Path, data: DataSettings) -> list[Path]:
+def of_the_split(files: list[Path], folder: Path, data: DataSettings) -> list[Path]:
     """Files that name no split count as training data."""
     split_of = {file: (found := _SPLIT.search(str(file.relative_to(folder)).lower())) and found[0] for file in files}
     if len(set(split_of.values())) == 1 and not (data.split and any(split_of.values())):
