@@ -70,7 +70,7 @@ def crash_after(step, folder, *overrides):
 def change_the_reader(monkeypatch):
     """As a later release might: the same data gives other tokens."""
     masked = Tokenizing.masked
-    monkeypatch.setattr(Tokenizing, "masked", lambda self, ids, spans: masked(self, [ids[1], *ids[1:]], spans))
+    monkeypatch.setattr(Tokenizing, "masked", lambda self, ids, spans: masked(self, ids + ids[-1:], spans))
     for module in ("data.inputs", "training.resume"):
         monkeypatch.setattr(f"dflash_ddp.{module}.READER_VERSION", READER_VERSION + 1)
 
