@@ -5,8 +5,10 @@ import multiprocessing
 import random
 import tempfile
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.encoding import Encoder
 from dflash_ddp.data.packing import pack
+from dflash_ddp.data.readers.records import Record
 
 _WORDS = ("river", "stone", "lamp", "garden", "window", "market", "winter", "engine", "letter", "bridge", "cloud")
 _RECIPE_ROWS = ((4096, 8192), (3072, 12288), (16384, 40000))  # data.max_length and data.row_tokens of the GPU recipes
@@ -37,6 +41,7 @@ def measure_preparation(settings: Settings, counts: tuple[int, ...] = (100_000, 
     return {
         "runs": runs,
         "time_ratio": runs[-1]["seconds"] / runs[0]["seconds"],
+        "traces": [_trace(settings, turns) for turns in (50, 200, 800)],
         "fullness_on_mixed_lengths": {f"{longest}/{row}": _fullness(longest, row) for longest, row in _RECIPE_ROWS},
     }
 
@@ -48,6 +53,22 @@ def _write_conversations(path: Path, count: int) -> None:
             question = {"role": "user", "content": f"Describe picture {number}."}
             answer = {"role": "assistant", "content": " ".join(draw.choices(_WORDS, k=draw.randint(2, 16)))}
             print(json.dumps({"messages": [question, answer]}), file=file)
+
+
+def _trace(settings: Settings, turns: int) -> dict[str, float]:
+    """One conversation of that many exchanges, with no limit on its length. The least of three times."""
+    draw, data = random.Random(0), DataSettings(max_length=2**24)
+    messages = [
+        {"role": role, "content": " ".join(draw.choices(_WORDS, k=50))} for role in ("user", "assistant") * turns
+    ]
+    encoder = Encoder(load_tokenizer(settings.target), Settings(target=settings.target, data=data))
+    encode = partial(encoder.encode, [Record({"messages": messages}, "a trace", 0)])
+    tokens = len(encode().loss_mask)
+    return {
+        "turns": turns,
+        "tokens": tokens,
+        "microseconds_a_token": 1e6 * min(timeit.repeat(encode, number=1, repeat=3)) / tokens,
+    }
 
 
 def _fullness(max_length: int, row_tokens: int) -> float:

@@ -81,6 +81,7 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
         "--tensor-parallel-size": str(target.gpus),
         "--dtype": "float32" if device.type == "cpu" else None,
         "--max-model-len": "auto",  # the target's, or as much of it as the memory holds
+        "--chat-template-content-format": "string",  # as training renders it
         "--seed": str(settings.seed),
         "--generation-config": "vllm",
         "--override-generation-config": json.dumps({"max_new_tokens": asked.max_new_tokens}),

@@ -163,6 +163,14 @@ def test_a_corpus_of_format_1_opens():
     assert (len(corpus), corpus.tokens, sorted(unpacked(corpus))) == (2, 16, rows)
 
 
+def test_a_corpus_of_format_1_with_weighted_sources_opens():
+    corpus = Corpus(FIXTURE.with_name("corpus_v1_mixed"))
+    corpus.verify()
+    assert sorted(Counter(ids[0] // 10 for ids, _ in unpacked(corpus)).items()) == [(1, 8), (2, 4)]
+    assert corpus.held_out_sources == ["a.jsonl", "b.jsonl"]
+    assert [int(row.token_ids[0]) // 10 for row in corpus.held_out_rows] == [1, 2]
+
+
 def test_a_corpus_of_a_newer_format_is_refused_and_left_alone(tmp_path, tiny_chats):
     manifest = prepare(tmp_path, tiny_chats).folder / "manifest.json"
     manifest.write_text('{"format_version": 2}')

@@ -250,6 +250,16 @@ def test_a_key_reaches_nested_fields(tmp_path, columns, container):
     assert listed(corpus) == listed(prepare_rows(tmp_path, [chat("q", "a")]))
 
 
+def test_a_response_that_the_messages_hold_already_is_read_once(tmp_path):
+    row = chat("q", "a") | {"response": completion(assistant("a")), "custom_id": 1, "params": {"temperature": 0}}
+    assert trained(prepare_rows(tmp_path, [row])) == [["a" + END]]
+
+
+def test_instructions_come_before_a_developers_message(tmp_path):
+    row = {"instructions": "One", "input": [{"role": "developer", "content": "Two"}, user("q")], "output": "a"}
+    assert texts(prepare_rows(tmp_path, [row]))[0].startswith(f"<|im_start|>system\nOne\n\nTwo{END}")
+
+
 def test_columns_that_only_look_like_a_logs_are_ordinary(tmp_path):
     row = {"prompt": "q", "response": '{"choices": [1]}', "body": "Text", "choices": ["x", "y"], "custom_id": 7}
     [found] = read_conversations(write_jsonl(tmp_path / "a.jsonl", [row]), DataSettings(), extras=True)

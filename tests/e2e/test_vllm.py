@@ -111,7 +111,7 @@ def test_reasoning_and_calls_are_parsed_as_without_vllm(tmp_path, rehearsed):
 
 
 def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path):
-    names = ["qwen3", "qwen3_6", "gemma4_v10", "glm4_7", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"]
+    names = ["qwen3", "qwen3_6", "gemma4_v3", "glm4_7", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"]
     tokenizer, row = tokenizer_for(*names), agent_trace(rounds=2, steps=2, thinks=True)
     row["tools"].append({"function": {"parameters": {"type": "object", "properties": {}}, "name": "moon", "x": 1}})
     row["tools"][-1]["function"]["description"] = "Its fields are in another order."

@@ -1,10 +1,13 @@
 """Training reads the ids that were generated, as long as they still stand for the same answer."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from preparing import answers_in, listed, reported, settings_for
 from regenerating import answer_file, assistant, completion, echo, serving, user
-from tiny import SPECIAL, TEMPLATE, chat, make_tokenizer, read_jsonl, write_jsonl
+from tiny import ROOT, SPECIAL, TEMPLATE, chat, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp.data.cache import prepare_corpus
@@ -47,6 +50,12 @@ def test_after_a_change_the_text_is_read(answers, tiny_target, tmp_path, change)
     corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", [row]), tiny_target, tokenizer)
     [(_, answer)] = answers_in(listed(corpus))
     assert tokenizer.decode(answer) == row["messages"][1]["content"].strip() and UNUSED in reported(corpus, "noted")
+
+
+def test_ids_of_format_1_are_used(tiny_target, tmp_path):
+    path = Path(shutil.copy(ROOT / "tests/fixtures/generated_ids_v1.jsonl", tmp_path))
+    stored = [each["token_ids"] for row in read_jsonl(path) for each in row["dflash_generated"]]
+    assert [answer for _, answer in answers_in(listed(corpus_of(path, tiny_target)))] == stored
 
 
 def test_answers_that_are_kept_keep_their_ids(answers, tiny_target, tmp_path):

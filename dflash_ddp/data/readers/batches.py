@@ -22,7 +22,8 @@ def half_of_a_batch(record: Any) -> str | None:
     given = {name for name, value in record.items() if value is not None}
     if given & {*RESPONSES, "error"}:
         return RESULT if given <= _IN_A_RESULT else None
-    return REQUEST if given & set(REQUESTS) else None
+    bodies = [record[name] for name in given.intersection(REQUESTS) if given.isdisjoint(("messages", "prompt"))]
+    return REQUEST if any(isinstance(body, dict) or str(body).startswith("{") for body in bodies) else None
 
 
 def joined(records: Iterable[tuple[Path, Record]]) -> Iterator[Record]:

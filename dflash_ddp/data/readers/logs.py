@@ -33,6 +33,8 @@ def unwrapped(record: dict, notes: list[str]) -> dict:
         raise Unusable("its history is not in the request, which names a previous_response_id")
     turns = _listed(asked["messages"]) if "messages" in asked else _items(first_of(asked, "input", "prompt"), notes)
     if response and turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
+        if not request and "messages" in asked:  # The logger has added the answer to them.
+            return record
         raise Unusable("its response goes on from an answer that the request began")
     return asked | {"messages": turns + (_answer(response, notes) if response else [])}
 

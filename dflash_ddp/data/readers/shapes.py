@@ -36,7 +36,7 @@ def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation
 
 
 def _by_shape(record: dict, raw: dict, origin: str, notes: list[str]) -> Conversation:
-    if any(record.get(name) for name in MEDIA):
+    if any(record[name] and record[name] != "[]" for name in record.keys() & MEDIA):
         raise Unusable("it holds an image, audio or video")
     if "input_ids" in record and record.keys() & MASKS:
         return _tokens(record, origin, notes)
@@ -48,8 +48,10 @@ def _by_shape(record: dict, raw: dict, origin: str, notes: list[str]) -> Convers
             raise Unusable("the conversation is empty")
         if system := first_of(record, *SYSTEMS):
             turn = read_turn("system", {"content": system})
-            if messages[0]["role"] != "system" or ("instructions" in record and messages[0] != turn):
+            if messages[0]["role"] != "system":
                 messages.insert(0, turn)
+            elif "instructions" in record and messages[0]["content"] != turn["content"]:  # Templates take only one.
+                messages[0]["content"] = f"{turn['content']}\n\n{messages[0]['content']}"
             elif messages[0]["content"] != turn["content"]:
                 notes.append("a system column beside a system turn: only the turn is used")
         tools = read_tools(record.get("tools") or record.get("functions"))
