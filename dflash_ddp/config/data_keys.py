@@ -40,7 +40,7 @@ class DataSettings:
         if self.weights is not None and (len(self.weights) != entries or not all(0 < w < inf for w in self.weights)):
             raise UserError(
                 f"data.weights={self.weights} is not possible: it needs one number above 0 for each entry of "
-                f"data.path, which has {entries}."
+                f"data.path, which has {entries}. data.weights=null gives none."
             )
         if self.max_length > self.row_tokens:
             raise UserError(

@@ -121,6 +121,12 @@ def test_reasoning_is_trained_as_it_was_written_with_no_mode_given(name, expecte
         )
 
 
+@pytest.mark.parametrize("name", ["deepseek_r1_distill_v2", "gemma4"])
+def test_reasoning_that_also_occurs_in_the_rendering_is_still_added(name):
+    [text] = written(name, {"messages": [user("18?"), assistant("Nine.", reasoning_content="n")]})
+    assert "\nn\n" in text
+
+
 def test_an_answer_without_reasoning_stands_behind_the_prompt_that_has_none():
     tokenizer, messages = tokenizer_for("qwen3_6"), [user("18?"), assistant("Nine.")]
     [(before, _)] = answers_in(sequences_of(tokenizer, [{"messages": messages}])[0])

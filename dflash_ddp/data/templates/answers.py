@@ -11,6 +11,7 @@ from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.calls import NO_CALLS
 from dflash_ddp.data.templates.chat_template import Template
 from dflash_ddp.data.templates.habits import shared_start
+from dflash_ddp.data.templates.reasoning import Tags
 
 _MARK = "\ue000MARK\ue000"
 
@@ -41,10 +42,10 @@ def rendered_answer(template: Template, messages: list[dict], tools: list[dict] 
         header = template.habits.generation_prompt
         return rest if prompt.endswith(header) else rest.removeprefix(header), follows
 
-    text, follows = behind_the_prompt(reasoning if template.habits.reasoning_field else "")
-    filler = ""
-    if tags and not (reasoning and _shows(text, reasoning, content) and (follows or not tags.left_open_by(prompt))):
-        if reasoning and template.habits.reasoning_field:
+    given, filler = reasoning if template.habits.reasoning_field else "", ""
+    text, follows = behind_the_prompt(given)
+    if tags and not (given and _starts_with_reasoning(text, prompt, follows, tags)):
+        if given:
             text, follows = behind_the_prompt("")
         block = tags.empty_block(text)
         text = text.removeprefix(block)
@@ -69,9 +70,9 @@ def _can_reason(template: Template, prompt: str) -> bool:
     return all(template.variables.get(name, True) for name in habits.switches)
 
 
-def _shows(text: str, reasoning: str, content: str) -> bool:
-    """An answer may repeat its reasoning."""
-    return text.count(reasoning.strip()) > content.count(reasoning.strip())
+def _starts_with_reasoning(text: str, prompt: str, follows_prompt: bool, tags: Tags) -> bool:
+    opened = follows_prompt if tags.left_open_by(prompt) else text.lstrip().startswith(tags.opener.strip())
+    return opened and not tags.empty_block(text)
 
 
 def _line_up(template: Template, messages: list[dict], tools: list[dict] | None) -> str:

@@ -100,7 +100,8 @@ class Template:
         third = [self.habits.reasoning_field or "reasoning"] * (is_last or "tool_calls" in turn)
         names = dict.fromkeys(["reasoning_content", "reasoning", *third], reasoning)
         plain = {name: value for name, value in turn.items() if name not in names}
-        return plain | {"content": content or (turn["content"] and "")} | (names if reasoning else {})
+        empty = None if turn["content"] is None else ""  # Some templates see a call only beside a null.
+        return plain | {"content": content or empty} | (names if reasoning else {})
 
     def ready_prompt(self, messages: list[dict]) -> str | None:
         """The text of a lone prompt that has been through this template already."""
