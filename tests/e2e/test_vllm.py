@@ -110,8 +110,14 @@ def test_reasoning_and_calls_are_parsed_as_without_vllm(tmp_path, rehearsed):
     assert read_jsonl(tmp_path / "vllm.jsonl") == read_jsonl(tmp_path / "local.jsonl")  # The generated ids too.
 
 
-def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path):
-    names = ["qwen3", "qwen3_6", "gemma4_v3", "glm4_7", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"]
+@pytest.mark.parametrize(
+    ("content_format", "names"),
+    [
+        ("auto", ["qwen3", "qwen3_6", "glm4_7", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"]),
+        ("string", ["gemma4_v10"]),  # Given a list of parts, it adds a blank after the system prompt.
+    ],
+)
+def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path, content_format, names):
     tokenizer, row = tokenizer_for(*names), agent_trace(rounds=2, steps=2, thinks=True)
     row["tools"].append({"function": {"parameters": {"type": "object", "properties": {}}, "name": "moon", "x": 1}})
     row["tools"][-1]["function"]["description"] = "Its fields are in another order."
@@ -122,6 +128,7 @@ def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     turns = [place for place, turn in enumerate(wire) if turn["role"] == "assistant"]
     more = ["--trust-request-chat-template", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+    more.append(f"--chat-template-content-format={content_format}")
     with vllm_server([str(folder), "--dtype=float32", *ARGUMENTS, *more], tmp_path / "log", 600) as server:
         for name in names:
             tokenizer.chat_template, variables = TEMPLATES[name], {"enable_thinking": True}
