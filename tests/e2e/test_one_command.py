@@ -5,7 +5,7 @@ import json
 import pytest
 from greedy import data, greedy_rows
 from harness import SMALL, Launched, column, lines_in
-from tiny import read_jsonl
+from regenerating import words_in
 
 TURNS = [[f"Question {number}?"] for number in range(30)]
 STEPS = 12
@@ -30,7 +30,7 @@ def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_p
     assert (run / "drafter").exists() and not evaluation.exists()
     output = Launched(run, *keys).finish()
 
-    rows = read_jsonl(answers)
+    rows = words_in(answers)
     assert [[row["messages"][0]["content"]] for row in rows] == TURNS
     if not where:  # A GPU's bf16 may choose other tokens.
         assert rows == greedy_rows(opinionated, TURNS, 12)

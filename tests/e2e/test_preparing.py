@@ -29,6 +29,7 @@ def test_a_killed_preparation_leaves_no_worker_and_is_built_again(tmp_path, tiny
     settings = settings_for(tmp_path, write_jsonl(tmp_path / "a.jsonl", rows), max_length=256, row_tokens=256)
     settings.target.name = str(tiny_target)
     given = {"output_dir": tmp_path, "target.name": tiny_target, "data.path": settings.data.path, "data.holdout": 0}
+    given["data.deduplicate"] = settings.data.deduplicate
     line = command_line("prepare", "data.row_tokens=256", "data.workers=2", *(f"{k}={v}" for k, v in given.items()))
     with subprocess.Popen(line, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while not any(file.stat().st_size for file in tmp_path.glob("corpus/*.partial/token_ids.bin")):

@@ -44,8 +44,8 @@ def test_validation_leaves_training_as_it_was_and_the_best_checkpoint_stays(
 ):
     validated, scores = StepLogger._validated, iter([1.1, 1.5, 1.2, 1.3])
 
-    def scripted(logger, totals):
-        return validated(logger, type(totals)(**vars(totals) | {"acceptance": next(scores)}))
+    def scripted(logger, totals, by_source):
+        return validated(logger, type(totals)(**vars(totals) | {"acceptance": next(scores)}), by_source)
 
     monkeypatch.setattr(StepLogger, "_validated", scripted)
     folder = train_here(tmp_path / "run", *small, "validation.every=5", "checkpoint.every=3", "checkpoint.keep=1")
