@@ -1,6 +1,6 @@
 """From records to token ids and loss masks. This is the part that worker processes run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -33,9 +33,7 @@ class Batch:
     sequences: list[tuple] = field(default_factory=list)
     answers: list[tuple] = field(default_factory=list)
     questions: list[int] = field(default_factory=list)
-    sources: list[tuple[int, Entry | None]] = field(
-        default_factory=list
-    )  # each conversation's entry, and the one it names
+    sources: list[tuple[int, Entry | None]] = field(default_factory=list)  # where each was read, and what it names
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
 
@@ -115,20 +113,11 @@ class Encoder:
                     notes.append("the chat template does not show the tools")
                 yield from self._tokenizing.sequences(passage)
 
-        sequences, room = list[Sequence](), self.data.split_limit * self.data.max_length
-        for sequence in sequences_of(turns):
-            if len(sequence.token_ids) > room:
-                # The last answer stays, since in a log it may be the only one that no other record has.
-                last = list(sequences_of(turns[-1:]))
-                while last and len(last[0].token_ids) > room:
-                    room += len(sequences.pop().token_ids)
-                sequences += [] if _turns_in(sequences) & {turns[-1]} else last
-                notes.append(f"split into more than data.split_limit={self.data.split_limit} allows: answers left out")
-                break
-            sequences.append(sequence)
-            room -= len(sequence.token_ids)
-        else:
-            notes += [self._cut] * (len(_turns_in(sequences)) < len(turns))
+        sequences, capped = _within(self.data.split_limit * self.data.max_length, sequences_of, turns)
+        if capped:
+            notes.append(f"split into more than data.split_limit={self.data.split_limit} allows: answers left out")
+        elif len(_turns_in(sequences)) < len(turns):
+            notes.append(self._cut)
         notes += ["split, so that each answer stands behind its serving prompt"] * (len(sequences) > 1)
         return _Encoded(sequences, self._hashed(questions_of(messages)), notes, answer_hashes(conversation))
 
@@ -159,6 +148,27 @@ class Encoder:
     def _vocabulary_size(self) -> int:
         """The embedding may have more rows than the tokenizer has tokens."""
         return load_facts(self.target).vocab_size
+
+
+def _within(
+    room: int, sequences_of: Callable[[list[int]], Iterator[Sequence]], turns: list[int]
+) -> tuple[list[Sequence], bool]:
+    """The sequences that fit in `room` tokens, and whether there were more.
+
+    The last answer stays, since in a log it may be the only one that no other record has.
+    """
+    kept: list[Sequence] = []
+    for sequence in sequences_of(turns):
+        if len(sequence.token_ids) > room:
+            break
+        kept.append(sequence)
+        room -= len(sequence.token_ids)
+    else:
+        return kept, False
+    last = list(sequences_of(turns[-1:]))
+    while last and len(last[0].token_ids) > room:
+        room += len(kept.pop().token_ids)
+    return kept if turns[-1] in _turns_in(kept) else kept + last, True
 
 
 def _turns_in(sequences: list[Sequence]) -> set[int]:

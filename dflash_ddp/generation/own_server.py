@@ -108,9 +108,8 @@ def _reasoning_parser(template: Template) -> str | None:
         return parser
     if "enable_thinking" in source and "think>" in source:
         return "qwen3"
-    return (
-        "deepseek_r1" if "<think>" in template.habits.lead_in else None
-    )  # Training reads a pair of tags in the text too.
+    # Training reads a pair of tags in the text too.
+    return "deepseek_r1" if "<think>" in template.habits.lead_in else None
 
 
 def _call_parser(template: str, given: list[str]) -> str | None:

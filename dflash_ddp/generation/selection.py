@@ -41,6 +41,7 @@ def select(conversations: Iterable[Conversation], settings: Settings) -> Selecti
         chosen.append(place * GOLDEN % 1 < share or not has_answers(conversation))
         has_tools |= bool(conversation.tools)
         said = questions_of(conversation.messages)
+        # This very hash, so that a file which an earlier release began goes on with the same held-out questions.
         questions.extend(int(digest([{"role": "user", "content": each.strip()}]), 16) for each in said)
         counts.append(len(said))
         source.append(own := conversation.source.place if conversation.source else 0)

@@ -167,11 +167,9 @@ class Servers:
         if status == 200:
             if (answer := read_reply(response.text)) is None:
                 raise Failure(f"the reply is not a chat completion: {self._quote(response.text)}")
-            return (
-                answer
-                if isinstance(answer, Unusable)
-                else answer | self._served_ids.of(question, answer, response.json())
-            )
+            if isinstance(answer, Unusable):
+                return answer
+            return answer | self._served_ids.of(question, answer, response.json())
         if status == 422 and "Unexpected fields" in response.text and not as_transformers:
             server.is_transformers = True
             return await self._request(client, server, question)

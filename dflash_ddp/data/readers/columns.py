@@ -6,7 +6,7 @@ from typing import Any
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Unusable
 from dflash_ddp.data.readers.logs import REQUESTS, RESPONSES, unwrapped
-from dflash_ddp.data.readers.messages import MEDIA, column_name, decoded, fields
+from dflash_ddp.data.readers.messages import MEDIA, column_name, decoded, decoded_or_none, fields
 
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input")
@@ -71,10 +71,7 @@ def with_structures(record: dict[str, Any]) -> dict[str, Any]:
 
 def _structure(text: str) -> Any:
     """Messages, the items or choices of a response, or blocks of text. None for anything else."""
-    try:
-        value = decoded(text, "a column")
-    except Unusable:
-        return None
+    value = decoded_or_none(text)
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return None

@@ -6,7 +6,7 @@ They may be of OpenAI's chat, completions or Responses API, or of Anthropic's; i
 from typing import Any
 
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.readers.messages import decoded, fields, first_of
+from dflash_ddp.data.readers.messages import decoded_or_none, fields, first_of, listed_turns
 
 REQUESTS = ("request", "request_body", "body", "params")
 RESPONSES = ("response", "response_body", "result")
@@ -31,7 +31,8 @@ def unwrapped(record: dict, notes: list[str]) -> dict:
         raise Unusable("it is a response without its request; give a batch's file of requests too")
     if asked.get("previous_response_id"):
         raise Unusable("its history is not in the request, which names a previous_response_id")
-    turns = _listed(asked["messages"]) if "messages" in asked else _items(first_of(asked, "input", "prompt"), notes)
+    given = first_of(asked, "messages", "input", "prompt")
+    turns = listed_turns(given) if "messages" in asked else _items(given, notes)
     if response and turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
         if not request and "messages" in asked:  # The logger has added the answer to them.
             return record
@@ -58,10 +59,7 @@ def _response(record: dict, request: dict | None) -> dict | None:
 def _structure(value: Any) -> dict | None:
     """Loggers often store a body as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = decoded(value, "a body")
-        except Unusable:
-            return None
+        value = decoded_or_none(value)
     return value if isinstance(value, dict) else None
 
 
@@ -93,11 +91,6 @@ def _refuse_failure(record: dict, response: dict | None) -> None:
         raise Unusable("the logged request failed", str(error or status))
     if response is None and isinstance(first_of(record, *RESPONSES), list) and record.keys() & REQUESTS:
         raise Unusable("its response is a stream of chunks; log the whole response")
-
-
-def _listed(turns: Any) -> list:
-    turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
-    return turns if isinstance(turns, list) else [turns]
 
 
 def _answer(response: dict, notes: list[str]) -> list:

@@ -68,6 +68,14 @@ def decoded(value: Any, what: str) -> Any:
     raise Unusable(f"{what} nests deeper than the limit of {MAX_NESTING} levels")
 
 
+def decoded_or_none(text: str) -> Any:
+    """For text that may just be text."""
+    try:
+        return decoded(text, "it")
+    except Unusable:
+        return None
+
+
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
@@ -86,10 +94,14 @@ def as_text(value: Any) -> str:
     return value or ""
 
 
+def listed_turns(turns: Any) -> list:
+    turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
+    return turns if isinstance(turns, list) else [turns]
+
+
 def read_messages(turns: Any, loss_mask: list[int] | None = None) -> list[dict]:
     """`loss_mask` has a number for each turn."""
-    turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
-    turns, messages = turns if isinstance(turns, list) else [turns], list[dict]()
+    turns, messages = listed_turns(turns), list[dict]()
     if loss_mask is not None and len(loss_mask) != len(turns):
         raise Unusable("`loss_mask` does not have one number for each message", f"{len(loss_mask)} for {len(turns)}")
     for place, turn in enumerate(turns):

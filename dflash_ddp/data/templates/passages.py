@@ -47,11 +47,8 @@ class Splitter:
     """Of one conversation. `generated` holds the ids of those of its turns that have them."""
 
     def __init__(self, template: Template, conversation: Conversation, generated: dict[int, list[int]]) -> None:
-        self._messages, self._tools, self._generated = (
-            template.adapt(conversation.messages),
-            conversation.tools,
-            generated,
-        )
+        self._messages = template.adapt(conversation.messages)
+        self._tools, self._generated = conversation.tools, generated
         self._template = template if generated else template.given(_mode(template, self._messages))
         self._last_prompt = -1, ""
 
