@@ -22,12 +22,13 @@ from dflash_ddp.data import inspection
 from dflash_ddp.data.inspection import PrepareResult
 from dflash_ddp.evaluation import acceptance
 from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.training import run
+from dflash_ddp.training import capturing, run
+from dflash_ddp.training.capturing import CaptureResult
 from dflash_ddp.training.run import TrainResult
 
 __all__ = [
-    *("Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),
-    *("evaluate", "load_settings", "prepare", "train"),
+    *("CaptureResult", "Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),
+    *("capture", "evaluate", "load_settings", "prepare", "train"),
 ]
 
 
@@ -46,6 +47,12 @@ def prepare(settings: Settings) -> PrepareResult:
     """Build the corpus, or find the one that was built before."""
     with _calling(settings):
         return inspection.prepare(settings)
+
+
+def capture(settings: Settings) -> CaptureResult:
+    """Store the target's hidden states in features.path. Called again, it adds what is missing."""
+    with _calling(settings):
+        return capturing.capture(settings)
 
 
 def train(settings: Settings) -> TrainResult:

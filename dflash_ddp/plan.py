@@ -8,7 +8,7 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
-KEYS = ("plan", "recipe", "target.name", "target.precision", "target.gpus", "data.path")
+KEYS = ("plan", "recipe", "target.name", "target.precision", "target.gpus", "data.path", "features.url")
 KEYS_OF_TRAINING = ("train.precision", "train.epochs", "train.replay", "train.rows_per_step")
 
 

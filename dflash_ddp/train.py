@@ -8,7 +8,7 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
-KEYS = ("recipe", "output_dir", "seed", "device", "target", "data", "drafter", "train")
+KEYS = ("recipe", "output_dir", "seed", "device", "target", "features", "data", "drafter", "train")
 KEYS_OF_THE_JOB = (
     "validation",
     "monitor",

@@ -12,10 +12,12 @@ import torch
 from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
 from dflash_ddp.benchmarks.drafter_speed import measure_auto, measure_drafter, measure_saving
 from dflash_ddp.benchmarks.generation_speed import measure_generation
+from dflash_ddp.benchmarks.intake import measure_intake
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
 from dflash_ddp.benchmarks.target_speed import measure_target
+from dflash_ddp.benchmarks.two_stages import measure_two_stages
 from dflash_ddp.benchmarks.whole_job import measure_job
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
@@ -35,6 +37,8 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
     "dspark_27b": partial(measure_drafter, shape="27b", kind="dspark"),
     "target_27b": partial(measure_target, shape="27b"),
     "target_8b": partial(measure_target, shape="8b"),
+    "target_35b_a3b": partial(measure_target, shape="35b_a3b", loss="kl"),
+    "two_stages_8b": measure_two_stages,
     "generation_27b": partial(measure_generation, shape="27b"),
     "generation_8b": partial(measure_generation, shape="8b"),
     "job_27b": partial(measure_job, shape="27b"),
@@ -49,6 +53,7 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
 ANYWHERE: dict[str, Callable[[Settings, torch.device], dict]] = {
     "preparation": lambda settings, _: measure_preparation(settings),
     "acceptance": measure_acceptance,
+    "intake": measure_intake,
 }
 
 
@@ -58,7 +63,7 @@ def run_benchmarks(settings: Settings) -> None:
         if name not in ON_GPU | ANYWHERE:
             raise UserError(f"bench.only has {name}, which is none of {', '.join(ON_GPU | ANYWHERE)}.")
         if name in ON_GPU and device.type != "cuda":
-            raise UserError(f"{name} needs a GPU; without one, only {' and '.join(ANYWHERE)} run.")
+            raise UserError(f"{name} needs a GPU; without one, only {', '.join(ANYWHERE)} run.")
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
     log.info(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {versions}")
     for name in names:

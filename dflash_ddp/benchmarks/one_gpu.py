@@ -16,9 +16,9 @@ from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.features.feature_source import OwnTarget
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.target.capture import Target
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import vocabulary_of
+from dflash_ddp.target.prefill import Target
 from dflash_ddp.training.compile_warmup import new_learner, random_model
 from dflash_ddp.training.drafter_loop import DrafterLoop
 from dflash_ddp.training.gradient_sync import GradientSync

@@ -9,6 +9,7 @@ import torch
 from dflash_ddp.benchmarks.budget import spend
 from dflash_ddp.benchmarks.generation_speed import PROMPT, SteadyBatch
 from dflash_ddp.benchmarks.scaling import GIB, Projection, Roles, measure_roles, project
+from dflash_ddp.benchmarks.source_costs import compare_sources
 from dflash_ddp.benchmarks.timing import start_afresh
 from dflash_ddp.benchmarks.workloads import row_of
 from dflash_ddp.config import Settings
@@ -40,25 +41,31 @@ def plan(settings: Settings) -> None:
     gpus = settings.plan.nodes * settings.plan.gpus_per_node if settings.plan.nodes else settings.plan.gpus
     if not possible_splits(gpus, settings.target.gpus):
         raise UserError(f"plan.gpus={gpus} leaves no room for a drafter beside target.gpus={settings.target.gpus}.")
-    check_precision(settings, spec, device)
+    check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
     has_data = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
     work, row, tokens_per_row = _data(settings, spec) if has_data else _made_up_data(settings, spec)
     work, is_sized = work.part((settings.plan.tokens or work.tokens) / work.tokens), has_data or settings.plan.tokens
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
     log.info(f"Measuring on {name}. From an empty compile cache this takes a few minutes.")
-    machine = Machine(device)
+    machine, served = Machine(device), settings.features.url is not None
+    rates = replace(estimated_rates(settings, config, spec, work, machine), tokens_per_row=tokens_per_row)
+    if served:
+        log.info("With features.url the target is not built: its time is estimated, and its memory is left out.")
     try:
         with forgetting_graphs(settings.compile):
-            roles = measure_roles(settings, config, spec, row, device)
+            roles = measure_roles(settings, config, spec, row, device, rates.costs.target_row if served else None)
     except torch.OutOfMemoryError as error:
-        raise UserError("One role alone overflows this GPU. Lower train.anchors_per_row or data.row_tokens.") from error
+        raise UserError(
+            "One role alone overflows this GPU. Lower train.anchors_per_row or data.row_tokens. "
+            "For a target that only vLLM will run, set features.url to any address."
+        ) from error
     gpu_gib = (machine.memory or math.inf) / GIB
     log.info(describe(settings, roles, gpus, tokens_per_row, work.tokens if is_sized else None, gpu_gib))
+    log.info(compare_sources(settings, spec, roles, gpus, tokens_per_row, work.tokens))
 
-    rates = replace(estimated_rates(settings, config, spec, work, machine), tokens_per_row=tokens_per_row)
     if work.generated:
-        fits = settings.target.gpus == 1 and roles.target_weights + roles.target_rest < 0.9 * gpu_gib
+        fits = not served and settings.target.gpus == 1 and roles.target_weights + roles.target_rest < 0.9 * gpu_gib
         timed = device.type == "cuda" and fits and not why_no_static_cache(config, device)
         if timed:
             rates = replace(rates, generation=_generation_rate(settings, config, work, device))

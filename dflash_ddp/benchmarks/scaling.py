@@ -14,8 +14,9 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.features.ring import RING, drafter_buffers
-from dflash_ddp.target.capture import Target
 from dflash_ddp.target.fast import FastPath, why_not_fast
+from dflash_ddp.target.prefill import Target
+from dflash_ddp.target.quantized import quantization_of
 from dflash_ddp.training.balance import Costs, possible_splits
 from dflash_ddp.training.bill import Rates
 from dflash_ddp.training.compile_cache import compiling
@@ -52,35 +53,44 @@ class Projection:
         return replace(settings, train=train), replace(rates, costs=self.costs), self.split
 
 
-def measure_roles(settings: Settings, config: Any, spec: DrafterSpec, row: Row, device: torch.device) -> Roles:
+def measure_roles(
+    settings: Settings, config: Any, spec: DrafterSpec, row: Row, device: torch.device, target_s: float | None = None
+) -> Roles:
+    """Given `target_s`, the target's time for a row, it is not built, and its memory counts as nothing."""
+    weights = rest = 0.0
+    if target_s is None:
+        target_s, weights, rest = _measure_target(settings, config, spec, row, device)
+    rank = DrafterRank(settings, spec, row, device, buffers=1)
+    costs, buffer = Costs(target_s, sustained_seconds(rank.learn), sustained_seconds(rank.update, 0.3)), rank.buffers[0]
+    return Roles(
+        costs=costs,
+        target_weights=weights,
+        target_rest=rest,
+        drafter=max(0, peak_gib() - buffer.nbytes / GIB),
+        buffer=buffer.nbytes / GIB,
+        gradient=4 * parameter_count(spec) / GIB,
+    )
+
+
+def _measure_target(
+    settings: Settings, config: Any, spec: DrafterSpec, row: Row, device: torch.device
+) -> tuple[float, float, float]:
+    """Seconds for a row; the GiB of its layers; and of the rest."""
     start_afresh()
     model = random_model(config, LAYERS_TIMED, device)
     layout = spec.feature_layout(settings.train.loss, model.dtype)
     layers, tokens = len(model.get_decoder().layers), len(row.token_ids)
     fast = None if why_not_fast(config, settings, device) else FastPath(tokens, settings.target.precision)
     layer_gib = sum(each.nbytes for each in model.get_decoder().layers.parameters()) / layers / GIB
-    target, out = (
-        Target(model, [layers - 1], fast),
-        replace(layout, taps=(layers - 1,), final_layer=None).buffer(tokens, device),
-    )
+    target = Target(model, [layers - 1], fast)
+    out = replace(layout, taps=(layers - 1,), final_layer=None).buffer(tokens, device)
     with compiling(settings.compile):
         target.features(row, out)
-    target_s = (
-        sustained_seconds(partial(target.features, row, out)) * (layout.layers[-1] + 1) / layers / settings.target.gpus
-    )
-    target_rest = max(0, peak_gib() - layer_gib * layers)
-    del model, target, out
-
-    rank = DrafterRank(settings, spec, row, device, buffers=1)
-    costs, buffer = Costs(target_s, sustained_seconds(rank.learn), sustained_seconds(rank.update, 0.3)), rank.buffers[0]
-    return Roles(
-        costs=costs,
-        target_weights=layer_gib * spec.target_layers,  # All are loaded, in bf16, for the self-check.
-        target_rest=target_rest,
-        drafter=max(0, peak_gib() - buffer.nbytes / GIB),
-        buffer=buffer.nbytes / GIB,
-        gradient=4 * parameter_count(spec) / GIB,
-    )
+    layer_s = sustained_seconds(partial(target.features, row, out)) / layers / settings.target.gpus
+    # All layers are loaded for the self-check, in the precision that they are stored in.
+    stored = 0.5 if fast and quantization_of(config) else 1
+    weights = stored * layer_gib * spec.target_layers
+    return layer_s * (layout.layers[-1] + 1), weights, max(0, peak_gib() - layer_gib * layers)
 
 
 def project(settings: Settings, roles: Roles, gpus: int, tokens_per_row: float) -> Projection | None:

@@ -46,6 +46,7 @@ def profile(work: Callable[[], object]) -> dict[str, float]:
     marks = {
         "attention": ("flash", "triton_tem", "sdpa", "_attend"),
         "matmul": ("nvjet", "gemm"),
+        "experts": ("_multiply",),
         "delta_rule": ("chunk_", "_w_u_"),
     }
     spent = dict.fromkeys([*marks, "other"], 0.0)

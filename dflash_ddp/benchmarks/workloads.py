@@ -62,9 +62,7 @@ class Workload:
         """As recipe=auto trains this target. Its rows hold four conversations."""
         settings = replace(Settings(), compile=settings.compile, bench=settings.bench)
         values = auto_values(settings, (), self.config(), gpu)
-        for name, value in (values | {"train.precision": precision, "target.precision": precision}).items():
-            section, key = name.split(".")
-            setattr(getattr(settings, section), key, value)
+        settings = settings.with_values(values | {"train.precision": precision, "target.precision": precision})
         length, anchors = settings.data.row_tokens // 4, settings.train.anchors_per_row
         workload = Workload(self.target, 4, length, anchors, settings.drafter.sliding_window)
         return workload, settings, DrafterSpec.for_target(settings.drafter, facts_of(self.config()), mask_token_id=0)
@@ -89,7 +87,20 @@ _QWEN3_6_27B = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_QWEN3_6_35B_A3B = {name: size for name, size in _QWEN3_6_27B.items() if name != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 WORKLOADS = {
+    "35b_a3b": Workload(_QWEN3_6_35B_A3B, 16, 2048, 2048),
     "27b": Workload(_QWEN3_6_27B, 16, 2500, 2048, window=2048),
     "8b": Workload(_QWEN3 | {"hidden_size": 4096, "intermediate_size": 12288}, 4, 3072, 2048),
     "4b": Workload(

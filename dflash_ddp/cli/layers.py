@@ -15,12 +15,12 @@ from dflash_ddp.core.errors import UserError
 DEFAULTS = {name: value for name, value, _ in walk(Settings())}
 _SCHEMA = OmegaConf.structured(Settings)
 SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
-LIST_KEYS = {"data.path", "evaluate.path", "regenerate.url", "report.compare"}
+LIST_KEYS = {"data.path", "evaluate.path", "features.url", "regenerate.url", "report.compare"}
 # Paths, names and addresses: text, whatever it looks like.
 TEXT_KEYS = LIST_KEYS | {
     *("output_dir", "target.name", "target.revision", "data.subset", "data.split", "data.cache_dir"),
     *("drafter.init", "drafter.path", "compile.cache_dir", "prepare.out", "regenerate.out", "regenerate.model"),
-    *("evaluate.url", "export.checkpoint"),
+    *("evaluate.url", "export.checkpoint", "features.path", "target.merged_dir"),
 }
 
 
@@ -72,6 +72,10 @@ def _implied(layer: Layer, below: dict[str, Any], merged: dict[str, Any]) -> Ite
         yield "train.min_steps", 0
     if layer.values.get("regenerate.share") is not None:
         yield "regenerate.in_train", True
+    if layer.values.get("features.url") is not None:
+        yield "features.path", None
+    if layer.values.get("features.path") is not None:
+        yield "features.url", None
     if _resolved(merged, "drafter.kind") == "dspark" != _resolved(below, "drafter.kind"):
         yield "train.loss", "dspark"
     if _resolved(merged, "target.name") != _resolved(below, "target.name"):

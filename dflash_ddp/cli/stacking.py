@@ -70,6 +70,8 @@ def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
             if reads.init and first.drafter.init:
                 below.append(_init_layer(merge(*below, *exported, *own), given.layer))
             below[:0] = _auto_layers([], *below, *exported, *own)
+            if given.recipe is None and first.target.name != DEFAULT_TARGET:
+                below += _fitting_layers(merge(*below, *exported, *own), given.layer)
             if reads.init and saved:
                 notes += _unused_trial(saved, merge(*below, *exported, *own))
         settings = merge(*below, *exported, *own)
@@ -133,6 +135,18 @@ def _auto_layers(below: list[Layer], recipe: Layer, *above: Layer) -> list[Layer
     load_facts(settings.target)  # It explains a model that cannot be a target.
     gpu = None if settings.device == "cpu" else first_gpu()
     return [Layer("recipe auto", auto_values(settings, stated, load_config(settings.target), gpu))]
+
+
+def _fitting_layers(settings: Settings, given: Layer) -> list[Layer]:
+    """The nearest recipe was made for another target, and perhaps for a larger GPU."""
+    from dflash_ddp.core.devices import first_gpu
+
+    if settings.device == "cpu" or not (gpu := first_gpu()):
+        return []
+    from dflash_ddp.training.compile_warmup import planned_spec
+    from dflash_ddp.training.memory import fitted_sizes
+
+    return [Layer("the GPU's memory", fitted_sizes(settings, given.values, planned_spec(settings), gpu))]
 
 
 def _nearest_recipe(settings: Settings) -> str:

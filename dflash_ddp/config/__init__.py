@@ -1,8 +1,11 @@
 """The typed settings. Hydra stops at the entry point; everything past it takes these records."""
 
+import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dflash_ddp.config.command_keys import (
     BenchSettings,
@@ -15,7 +18,7 @@ from dflash_ddp.config.command_keys import (
 )
 from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.config.keys import check_ranges, key
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.target_keys import FeatureSettings, TargetSettings
 from dflash_ddp.config.training_keys import (
     CheckpointSettings,
     CompileSettings,
@@ -37,6 +40,7 @@ class Settings:
     seed: int = key(0, "Decides initial weights, row order, anchors and sampling.", least=0, most=2**32 - 1, fixed=True)
     device: str = key("auto", "auto is the GPU on a machine that has one.", among=("auto", "cuda", "cpu"))
     target: TargetSettings = field(default_factory=TargetSettings)
+    features: FeatureSettings = field(default_factory=FeatureSettings)
     data: DataSettings = field(default_factory=DataSettings)
     drafter: DrafterSettings = field(default_factory=DrafterSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
@@ -58,6 +62,14 @@ class Settings:
     def run_dir(self) -> RunDir:
         named_after = Path(os.path.abspath(os.path.expanduser(self.target.name))).name
         return RunDir(Path(self.output_dir or f"runs/{named_after}").expanduser())
+
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        """A copy with these, by the dotted names of keys in sections."""
+        changed = copy.deepcopy(self)
+        for name, value in values.items():
+            section, _, within = name.partition(".")
+            setattr(getattr(changed, section), within, value)
+        return changed
 
     def check(self) -> None:
         """Refuse impossible values: each key alone, then each section's own `check`, where it has one."""

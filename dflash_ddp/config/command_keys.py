@@ -65,6 +65,8 @@ class PlanSettings:
     gpu_hours: float | None = key(None, "A budget, to be spent on conversations and epochs.", above=0)
     link_gb_s: float = key(50.0, "Assumed speed between two GPUs of a node, in GB/s.", above=0)
     network_gb_s: float = key(20.0, "Assumed speed between GPUs of two nodes, in GB/s.", above=0)
+    disk_gb_s: float = key(3.0, "Assumed speed of the disk that holds stored hidden states, in GB/s.", above=0)
+    server_gb_s: float = key(0.7, "Assumed speed at which one vLLM server hands out hidden states, in GB/s.", above=0)
 
 
 @dataclass

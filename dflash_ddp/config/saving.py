@@ -15,7 +15,7 @@ from dflash_ddp.core.run_dir import RunDir
 def shareable(settings: Settings) -> dict[str, Any]:
     """All sections, with no password or query left in a URL."""
     sections = asdict(settings)
-    for name in ("regenerate", "evaluate"):
+    for name in ("features", "regenerate", "evaluate"):
         sections[name]["url"] = without_credentials(sections[name]["url"])
     return sections
 

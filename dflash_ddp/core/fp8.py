@@ -20,6 +20,18 @@ class Scaled(NamedTuple):
         return Scaled(self.data.T.contiguous(), self.scale)
 
 
+class Tiled(NamedTuple):
+    """A matrix, or a stack of them, as FP8 checkpoints are published: with a scale for each tile."""
+
+    data: Tensor  # [..., rows, columns] float8
+    scales: Tensor  # [..., tiles down, tiles across] float32
+
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
+        down, across = self.scales.shape[-2:]
+        tiles = self.data.float().unflatten(-1, (across, -1)).unflatten(-3, (down, -1))
+        return (tiles * self.scales[..., None, :, None]).to(dtype).reshape(self.data.shape)
+
+
 def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn) -> Scaled:
     """Scales are powers of two, so dividing by them rounds nothing, in any dtype."""
     # In float32: in bf16 one compiled kernel would see it rounded and another not, and their scales could differ.

@@ -1,9 +1,10 @@
 """What is known of the target without its weights: its configuration and its tokenizer."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors import SafetensorError
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 
+ADAPTER = "adapter_config.json"
 _NO_TOKENIZER = "It has no tokenizer that transformers can read; save the model's tokenizer to that folder too."
 
 
@@ -33,6 +35,8 @@ class TargetFacts:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    latent_attention: bool = False  # It caches one compressed vector for all heads (MLA).
+    residual_streams: int = 1  # DeepSeek-V4 has four, of which vLLM hands out only the mean.
 
 
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
@@ -52,6 +56,31 @@ def loading(target: TargetSettings) -> Iterator[str]:
         raise UserError(f"target.name={target.name} cannot be loaded. {_remedy(error, Path(name))}") from error
 
 
+def is_adapter(name: str) -> bool:
+    return Path(os.path.expanduser(name), ADAPTER).is_file()
+
+
+def base_of(target: TargetSettings) -> TargetSettings:
+    """The model that an adapter changes: the one in the same folder, or else the one that it names."""
+    folder = Path(os.path.expanduser(target.name))
+    weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    if weights or not is_adapter(target.name):
+        return target
+    with loading(target):
+        adapter = json.loads((folder / ADAPTER).read_bytes())
+    base = replace(target, name=adapter.get("base_model_name_or_path") or "", revision=adapter.get("revision"))
+    try:
+        if not base.name or is_adapter(base.name):
+            raise UserError("It names no whole model.")
+        load_config(base)
+    except UserError as error:
+        raise UserError(
+            f"target.name={target.name} is an adapter, whose base model was not found. Correct "
+            f"base_model_name_or_path in its {ADAPTER}. {str(error).removeprefix('target.name=')}"
+        ) from error
+    return base
+
+
 def canonical_name(name: str) -> str:
     """A hub name as it is; a folder by its real path."""
     folder = Path(os.path.expanduser(name))
@@ -64,10 +93,12 @@ def _remedy(error: Exception, path: Path) -> str:
         return "It needs Python code of its own. Read that code, then set target.trust_remote_code=true to run it."
     if isinstance(error, SafetensorError):
         return f"A weights file is damaged or cut short ({reason}); download or copy it again."
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not (path / "config.json").is_file() and not is_adapter(str(path)):
         return "The folder has no config.json; give the one that save_pretrained wrote."
     if "instantiate the backend tokenizer" in reason:
         return f"{_NO_TOKENIZER} {reason}"
+    if "Should have a `model_type` key" in reason and not path.is_dir():
+        return "It has no model's config.json. If it is an adapter, download it and give its folder."
     if isinstance(error, OSError) and not path.is_dir():
         return f"It is not a folder, and the hub did not supply it: {reason}"
     return reason
@@ -76,8 +107,12 @@ def _remedy(error: Exception, path: Path) -> str:
 def load_tokenizer(target: TargetSettings) -> Any:
     from transformers import AutoTokenizer
 
-    load_config(target)  # A wrong name gets a clearer message there.
-    tokenizer = from_pretrained(AutoTokenizer, target)
+    config = load_config(target)  # A wrong name gets a clearer message there.
+    if not is_adapter(target.name):
+        tokenizer = from_pretrained(AutoTokenizer, target)
+    else:  # Its own, where it has one.
+        has_own = Path(os.path.expanduser(target.name), "tokenizer_config.json").is_file()
+        tokenizer = from_pretrained(AutoTokenizer, target if has_own else base_of(target), config=config)
     if len(tokenizer) == len(tokenizer.added_tokens_decoder):  # For some families transformers makes up an empty one.
         raise UserError(f"target.name={target.name} cannot be loaded. {_NO_TOKENIZER}")
     return tokenizer
@@ -86,7 +121,7 @@ def load_tokenizer(target: TargetSettings) -> Any:
 def load_config(target: TargetSettings) -> Any:
     from transformers import AutoConfig
 
-    return from_pretrained(AutoConfig, target)
+    return from_pretrained(AutoConfig, base_of(target))
 
 
 def load_facts(target: TargetSettings) -> TargetFacts:
@@ -108,7 +143,8 @@ def facts_of(whole_config: Any) -> TargetFacts:
     def given(name: str, default: Any = None) -> Any:
         return getattr(first_layer, name, None) or default
 
-    rope = config.rope_parameters
+    # Gemma and DeepSeek-V4 have one for each kind of layer.
+    rope = config.rope_parameters.get("full_attention") or config.rope_parameters.get("main") or config.rope_parameters
     gemma = config.model_type.startswith("gemma")
     return TargetFacts(
         hidden_size=config.hidden_size,
@@ -118,19 +154,32 @@ def facts_of(whole_config: Any) -> TargetFacts:
         heads=config.num_attention_heads,
         kv_heads=given("num_key_value_heads", config.num_attention_heads),
         head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
-        rope_theta=float(rope.get("full_attention", rope)["rope_theta"]),  # Gemma has one for each kind of layer.
+        rope_theta=float(rope["rope_theta"]),
         max_positions=config.max_position_embeddings,
         bos_token_id=config.bos_token_id,
         eos_token_id=config.eos_token_id,
         embedding_scale=config.hidden_size**0.5 if gemma else float(given("embedding_multiplier", 1)),
         logit_scale=given("logit_scale", 1) / given("logits_scaling", 1),
         logit_cap=given("final_logit_softcapping"),
+        latent_attention=bool(given("kv_lora_rank")),
+        residual_streams=given("hc_mult", 1),
     )
+
+
+def active_experts(config: Any) -> int:
+    """How many a token passes through, of the text model's routed experts. 0 in a dense model."""
+    if getattr(config, "enable_moe_block", False):  # Gemma 4
+        return config.top_k_experts
+    return getattr(config, "num_experts_per_tok", None) or 0
 
 
 def _active_mlp_size(config: Any) -> int:
     """In a mixture of experts, the width that one token passes through."""
-    if not (experts := getattr(config, "num_experts_per_tok", None)):
+
+    def given(name: str) -> int:
+        return getattr(config, name, None) or 0
+
+    if not (experts := active_experts(config)):
         return config.intermediate_size
-    expert_size = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-    return experts * expert_size + (getattr(config, "shared_expert_intermediate_size", None) or 0)
+    routed = (experts + given("n_shared_experts")) * (given("moe_intermediate_size") or config.intermediate_size)
+    return routed + given("intermediate_size" if given("enable_moe_block") else "shared_expert_intermediate_size")

@@ -1,7 +1,7 @@
 """A finished corpus: flat arrays on disk, which every rank maps into memory."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -63,12 +63,16 @@ class Corpus:
     def row(self, index: int) -> Row:
         index = range(len(self))[index]
         first, last = self._arrays["row_starts"][index : index + 2]
-        return Row.pack([self._conversation(n) for n in self._arrays["packed"][first:last]], self.row_tokens)
+        return self.row_of(self._arrays["packed"][first:last])
+
+    def row_of(self, numbers: Iterable[int]) -> Row:
+        """Of the sequences that have these numbers, in file order."""
+        return Row.pack(list(map(self._conversation, numbers)), self.row_tokens)
 
     @cached_property
     def held_out_rows(self) -> list[Row]:
         """The held-out sequences, packed for validation. No row mixes sources."""
-        return [Row.pack(list(map(self._conversation, row)), self.row_tokens) for _, row in self._held_out_packing]
+        return [self.row_of(row) for _, row in self._held_out_packing]
 
     @property
     def held_out_sources(self) -> list[str]:
@@ -92,6 +96,9 @@ class Corpus:
         """The same of up to `count` held-out ones, from all over the data."""
         numbers = self._held_out()
         return [self._conversation(number) for number in numbers[:: max(1, -(-len(numbers) // count))]]
+
+    def longest(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._conversation(int(np.diff(self._arrays["starts"]).argmax()))
 
     def kept(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The same of every conversation, held out or not, in file order."""

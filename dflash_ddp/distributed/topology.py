@@ -39,9 +39,12 @@ class Split:
     world: int
     drafters: int
     target_gpus: int = 1
+    has_target: bool = True  # Without one, every rank is a drafter.
 
     @classmethod
     def choose(cls, settings: Settings, world: int) -> "Split":
+        if settings.features.external:
+            return cls(world, world, has_target=False)
         asked, gpus = settings.topology.drafters, settings.target.gpus
         drafters = asked or max(1, 3 * world // 8)
         if drafters >= max(world, 2):
@@ -61,7 +64,7 @@ class Split:
     @property
     def senders(self) -> range:
         """The first rank of each copy of the target."""
-        return range(self.drafters, self.world, self.target_gpus) if self.world > 1 else range(1)
+        return range(self.drafters, self.world, self.target_gpus) if self.world > 1 else range(self.has_target)
 
     def replica_of(self, rank: int) -> range:
         """The ranks that hold one copy of the target together with this one."""
@@ -69,7 +72,7 @@ class Split:
         return range(first, first + self.target_gpus)
 
     def role(self, rank: int) -> str:
-        return "both" if self.world == 1 else "drafter" if rank < self.drafters else "target"
+        return "both" if self.world == 1 and self.has_target else "drafter" if rank < self.drafters else "target"
 
 
 def claim_device(settings: Settings, launch: Launch) -> torch.device:
@@ -92,9 +95,7 @@ def claim_device(settings: Settings, launch: Launch) -> torch.device:
         )
     if launch.world == 1:
         return torch.device("cuda", 0)
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible = listed.split(",")[:gpus] if listed else [str(gpu) for gpu in range(gpus)]
-    mine = launch.local_rank % gpus
+    visible, mine = visible_gpus(gpus), launch.local_rank % gpus
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[mine:] + visible[:mine])  # NCCL needs the peers visible.
     os.environ["LOCAL_RANK"] = "0"  # accelerate, transformers and DeviceMesh move to this GPU.
     # A send that waits for its receive slows the sender's matmuls, and more so with more channels.
@@ -103,6 +104,12 @@ def claim_device(settings: Settings, launch: Launch) -> torch.device:
     if launch.local_world > gpus:  # NCCL accepts two ranks on a GPU only if it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{launch.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     return torch.device("cuda", 0)
+
+
+def visible_gpus(count: int) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
 
 
 def _machine_has_gpu() -> bool:

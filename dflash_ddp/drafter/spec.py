@@ -11,6 +11,7 @@ from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.vocabulary import Vocabulary
 
+MOST_HEADS, MOST_KV_HEADS, WIDEST_MLP = 64, 8, 4  # of a derived drafter; the last is in hidden sizes
 RANK = 256  # of the selector and of the Markov head, as published
 
 
@@ -81,14 +82,14 @@ class DrafterSpec:
             )
         if drafter.kind == "dflash2" and facts.hidden_size % cls.conv_group:
             raise UserError(f"drafter.kind=dflash2 needs a target whose width is a multiple of {cls.conv_group}.")
-        own_heads = facts.head_size in (64, 128)  # the sizes that every engine's attention takes
+        heads, kv_heads, head_size = choose_heads(drafter, facts)
         sliding = drafter.layers - drafter.full_layers
         return cls(
             hidden_size=facts.hidden_size,
-            mlp_size=facts.mlp_size,
-            heads=facts.heads if own_heads else 32,
-            kv_heads=facts.kv_heads if own_heads else 8,
-            head_size=facts.head_size if own_heads else 128,
+            mlp_size=drafter.mlp_size or min(facts.mlp_size, WIDEST_MLP * facts.hidden_size),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
             windows=[drafter.sliding_window if layer < sliding else None for layer in range(drafter.layers)],
             block_size=drafter.block_size,
             target_layer_ids=choose_taps(drafter, facts.layers),
@@ -108,6 +109,18 @@ class DrafterSpec:
             rank=0 if drafter.kind == "dflash" else RANK,
             confidence_inputs=facts.hidden_size + RANK if drafter.kind == "dspark" else 0,
         )
+
+
+def choose_heads(drafter: DrafterSettings, facts: TargetFacts) -> tuple[int, int, int]:
+    """Query heads, key and value heads, and their size. Each of the latter heads costs a server cache."""
+    # Every engine's attention takes these two sizes. Latent attention's heads say nothing about a plain cache.
+    usual = facts.head_size in (64, 128) and not facts.latent_attention
+    heads, kv_heads, head_size = (facts.heads, facts.kv_heads, facts.head_size) if usual else (32, 8, 128)
+    heads = drafter.heads or min(heads, MOST_HEADS)
+    kv_heads = drafter.kv_heads or max(n for n in range(1, min(kv_heads, MOST_KV_HEADS) + 1) if heads % n == 0)
+    if heads % kv_heads:
+        raise UserError(f"drafter.kv_heads={kv_heads} must divide the {heads} heads; change it, or drafter.heads.")
+    return heads, kv_heads, head_size
 
 
 def choose_taps(drafter: DrafterSettings, target_layers: int) -> list[int]:

@@ -1,5 +1,6 @@
 """An OpenAI-compatible server's address and key."""
 
+import json
 import os
 
 import httpx
@@ -16,8 +17,24 @@ def key_header() -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def quoted(text: str, key: str | None = None) -> str:
+    """A server's words, short and on one line. Some repeat the key that they were sent."""
+    if key := os.environ.get(KEY_VARIABLE, "").strip() if key is None else key:
+        for spelling in (key, json.dumps(key)[1:-1], key.replace("/", "\\/")):
+            text = text.replace(spelling, f"<{KEY_VARIABLE}>")
+    return " ".join(text.split())[:400]
+
+
 def chat_endpoint(given: object, name: str) -> str:
-    """The chat endpoint, from a server's root, its /v1, or the endpoint itself. A bad one may hold a secret."""
+    return _endpoint(given, name, "/chat/completions")
+
+
+def completions_endpoint(given: object, name: str) -> str:
+    return _endpoint(given, name, "/completions")
+
+
+def _endpoint(given: object, name: str, path: str) -> str:
+    """From a server's root, its /v1, or the endpoint itself. A bad one may hold a secret."""
     try:
         url = httpx.URL(str(given))
     except httpx.InvalidURL:
@@ -26,5 +43,5 @@ def chat_endpoint(given: object, name: str) -> str:
         raise UserError(f"{name} must be an address like http://localhost:8000/v1.")
     if url.userinfo or url.query:
         raise UserError(f"{name} may hold no password and no query; put the key in {KEY_VARIABLE}.")
-    base = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-    return str(url.copy_with(path=f"{base}/chat/completions"))
+    base = url.path.rstrip("/").removesuffix(path) or "/v1"
+    return str(url.copy_with(path=base + path))

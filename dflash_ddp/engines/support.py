@@ -7,16 +7,19 @@ _BOTH = ("vLLM", "SGLang")
 # By model_type: the engines whose own implementation of that family hands tapped layers to a drafter.
 _ENGINES = {
     **dict.fromkeys(["llama", "mistral", "phi3", "gpt_oss", "gemma4", "deepseek_v2", "deepseek_v3"], _BOTH),
-    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "nemotron_h"], _BOTH),
-    **dict.fromkeys(["qwen2", "qwen2_5_vl", "granite", "minimax_m2"], ("vLLM",)),
-    "lfm2": ("SGLang",),
+    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_moe"], _BOTH),
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa", "kimi_k25"], _BOTH),
+    **dict.fromkeys(["qwen2", "qwen2_5_vl", "granite", "minimax_m2", "mistral3", "deepseek_v4"], ("vLLM",)),
+    **dict.fromkeys(["lfm2", "glm4_moe_lite"], ("SGLang",)),
     **dict.fromkeys(["gemma2", "gemma3", "mixtral", "glm4_moe"], ()),
 }
 
 
 def serving_notes(target: TargetSettings, kind: str) -> list[str]:
     """What the user should know before days of training: it needs no weights."""
-    family = load_config(target).get_text_config().model_type.removesuffix("_text")
+    config = load_config(target)  # An engine implements a multimodal wrapper apart from the text model inside.
+    family = config.model_type if config.model_type in _ENGINES else config.get_text_config().model_type
+    family = family.removesuffix("_text")
     if family not in _ENGINES:
         return [f"Check that your engine serves DFlash drafters for {family} targets: neither is known to."]
     notes = [

@@ -16,8 +16,10 @@ from pathlib import Path
 import httpx
 import psutil
 
+from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
+from dflash_ddp.target.merging import merged
 
 # When our end of the pipe closes, as it does however we end, this kills the server's whole process group.
 _TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
@@ -36,19 +38,42 @@ def vllm_program() -> str:
     program = shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent)
     if program is None:
         raise UserError(
-            "regenerate.engine=vllm needs the vllm command. Install the extra, as in pip install '.[vllm]', "
-            "put vllm on PATH, or set regenerate.engine=transformers."
+            "regenerate.engine=vllm needs the vllm command, and so does launch/vllm.sh. Install the extra, as in "
+            "pip install '.[vllm]', or put vllm on PATH. regenerate.engine=transformers generates without it."
         )
     return program
 
 
+def target_arguments(target: TargetSettings, on_cpu: bool) -> list[str]:
+    """The first ones for `vllm serve`."""
+    plain = merged(target)
+    return [
+        os.path.expanduser(plain.name),
+        *("--served-model-name", target.name),
+        *(["--revision", plain.revision] if plain.revision else []),
+        *("--tensor-parallel-size", str(target.gpus)),
+        *["--dtype", "float32"] * on_cpu,
+        *["--trust-remote-code"] * target.trust_remote_code,
+    ]
+
+
 @contextmanager
-def vllm_server(arguments: list[str], log_path: Path, patience_s: float) -> Iterator[VllmServer]:
-    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without a word in the log."""
+def vllm_server(
+    arguments: list[str],
+    log_path: Path,
+    patience_s: float,
+    key: str | None = None,
+    environment: dict[str, str] | None = None,
+    section: str = "regenerate",
+) -> Iterator[VllmServer]:
+    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without a word in the log.
+
+    `section` is that of the key by which the user adds arguments.
+    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    key = secrets.token_hex()
+    key = key or secrets.token_hex()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
     with writing(log_path):
         log_path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,13 +86,13 @@ def vllm_server(arguments: list[str], log_path: Path, patience_s: float) -> Iter
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=inherited | {"VLLM_API_KEY": key},
+            env=inherited | (environment or {}) | {"VLLM_API_KEY": key},
             start_new_session=True,
         ) as process,
     ):
         try:
             server = VllmServer(f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"})
-            _await_start(process, server, log_path, patience_s)
+            _await_start(process, server, log_path, patience_s, section)
             yield server
         finally:
             _end_group(process.pid)
@@ -82,7 +107,9 @@ def last_words(log_path: Path, since: int = 0) -> str:
     return "\n  ".join([f"From its log, {log_path}:", *(errors or lines)[-5:]])
 
 
-def _await_start(process: subprocess.Popen, server: VllmServer, log_path: Path, patience_s: float) -> None:
+def _await_start(
+    process: subprocess.Popen, server: VllmServer, log_path: Path, patience_s: float, section: str
+) -> None:
     first = size = log_path.stat().st_size
     spoke = time.monotonic()
     with httpx.Client(headers=server.key, trust_env=False) as client:
@@ -99,7 +126,7 @@ def _await_start(process: subprocess.Popen, server: VllmServer, log_path: Path, 
                 )
             time.sleep(0.2)
     raise UserError(
-        f"vLLM ended with status {process.returncode} before it served; regenerate.vllm_args gives it further "
+        f"vLLM ended with status {process.returncode} before it served; {section}.vllm_args gives it further "
         f"arguments. {last_words(log_path, first)}"
     )
 

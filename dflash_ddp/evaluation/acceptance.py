@@ -21,6 +21,7 @@ from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import load_drafter, locate, read_spec
 from dflash_ddp.engines.counters import served_acceptance
 from dflash_ddp.evaluation.decoding import Answer, decode_plainly, decode_speculatively
+from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server
 from dflash_ddp.evaluation.prompts import corpus_trained_on, evaluation_prompts
 from dflash_ddp.evaluation.results import (
     Evaluation,
@@ -42,7 +43,12 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
     if settings.evaluate.prompts == 0:
         log.info("evaluate.prompts=0: nothing to evaluate.")
         return None
-    launch, gpus, run = Launch.from_environment(), settings.target.gpus, settings.run_dir
+    launch, gpus, run = (
+        Launch.from_environment(),
+        settings.target.gpus if settings.features.url is None else 1,
+        settings.run_dir,
+    )
+    check_greedy(settings)
     if launch.world % gpus:
         raise UserError(f"target.gpus={gpus} needs torchrun --nproc_per_node {gpus}, or a multiple; or set it to 1.")
     drafter, split = settings.drafter.path or run.export.path, Split(launch.world, drafters=0, target_gpus=gpus)
@@ -66,7 +72,11 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
             job.post("the server", bool(served) and is_evaluated(settings, drafter, prompts))
         if not job.read("the server", [0])[0]:
             log.info(f"Evaluating {drafter} with {settings.target.name} on {len(prompts)} prompts")
-            evaluate_together(job, split, make_groups(job, split).replica, settings, drafter, prompts)
+            if settings.features.url is None:
+                evaluate_together(job, split, make_groups(job, split).replica, settings, drafter, prompts)
+            elif job.rank == 0:
+                job.watchdog.enter("evaluating", "slow")
+                evaluate_by_server(settings, drafter, prompts, job.device)
         job.watchdog.enter("writing the results", "slow")
         if served:
             add_served(run, served)

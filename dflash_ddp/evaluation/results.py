@@ -21,11 +21,12 @@ class PromptResult:
     device: str
     drafts: int  # in a round
     rounds: list[int]  # tokens gained by each
-    seconds: float
-    plain_tokens: int
-    plain_seconds: float
-    identical: bool
-    sample: dict[str, Any] | None  # for the report
+    # The rest is known only where the answer was really decoded.
+    seconds: float = 0.0
+    plain_tokens: int = 0
+    plain_seconds: float = 0.0
+    identical: bool | None = None
+    sample: dict[str, Any] | None = None  # for the report
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,14 @@ def write_evaluation(
 ) -> None:
     rounds = np.array([gained for each in results for gained in each.rounds])
     plain_tokens, weights = sum(each.plain_tokens for each in results), locate(drafter).weights
+    decoded, seconds = results[0].identical is not None, sum(each.seconds for each in results)
     greedy, slots = settings.evaluate.temperature == 0, range(1, results[0].drafts + 1)
     evaluation = Evaluation(
         acceptance_length=float(rounds.mean()) if len(rounds) else None,
         by_position=[float((rounds > slot).mean()) for slot in slots] if len(rounds) else [],
-        tokens_per_second=int(rounds.sum()) / sum(each.seconds for each in results) if len(rounds) else None,
+        tokens_per_second=int(rounds.sum()) / seconds if decoded and len(rounds) else None,
         plain_tokens_per_second=plain_tokens / sum(each.plain_seconds for each in results) if plain_tokens else None,
-        identical=sum(each.identical for each in results) / len(results) if greedy else None,
+        identical=sum(bool(each.identical) for each in results) / len(results) if decoded and greedy else None,
         prompts=len(results),
         rounds=len(rounds),
         temperature=settings.evaluate.temperature,

@@ -5,9 +5,14 @@ from typing import Protocol
 
 from torch import Tensor
 
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.watchdog import Watchdog
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
-from dflash_ddp.target.capture import Target
+from dflash_ddp.target.prefill import Target
+
+
+class SourceFailed(UserError):
+    """No more features will come, but every rank is still well, so the run can save."""
 
 
 class FeatureSource(Protocol):

@@ -1,7 +1,6 @@
 """Answers from a vLLM server that one replica starts, starts again if it dies, and stops."""
 
 import json
-import os
 import shlex
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -17,7 +16,7 @@ from dflash_ddp.core.console import log, warn_from_any_rank
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.templates.chat_template import Template, template_variables
-from dflash_ddp.engines.vllm_process import last_words, vllm_server
+from dflash_ddp.engines.vllm_process import last_words, target_arguments, vllm_server
 from dflash_ddp.generation.servers import NoAnswer, Servers
 from dflash_ddp.generation.turns import Dialogue
 
@@ -76,10 +75,6 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
     target, asked = settings.target, settings.regenerate
     template = Template(load_tokenizer(target), template_variables(settings.data))
     options = {
-        "--served-model-name": target.name,
-        "--revision": target.revision,
-        "--tensor-parallel-size": str(target.gpus),
-        "--dtype": "float32" if device.type == "cpu" else None,
         "--max-model-len": "auto",  # the target's, or as much of it as the memory holds
         "--chat-template-content-format": "string",  # as training renders it
         "--seed": str(settings.seed),
@@ -90,11 +85,10 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
         if has_tools
         else None,
     }
-    switches = {"--trust-remote-code": target.trust_remote_code, "--enable-auto-tool-choice": has_tools}
     return [
-        os.path.expanduser(target.name),
+        *target_arguments(target, device.type == "cpu"),
         *(word for name, value in options.items() if value for word in (name, value)),
-        *(name for name, on in switches.items() if on),
+        *["--enable-auto-tool-choice"] * has_tools,
         *asked.vllm_args,
     ]
 

@@ -17,7 +17,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
 from dflash_ddp.generation.protocol import Failure, read_reply, request_body
 from dflash_ddp.generation.served_ids import ServedIds
 from dflash_ddp.generation.turns import EMPTY, REFUSED, WINDOW, Dialogue, Question
@@ -185,11 +185,7 @@ class Servers:
         raise UserError(f"{server.url} said: {said}\n{remedy}.")
 
     def _quote(self, text: str) -> str:
-        """A server's words, short and on one line. Some repeat the key that they were sent."""
-        if self._key:
-            for spelling in (self._key, json.dumps(self._key)[1:-1], self._key.replace("/", "\\/")):
-                text = text.replace(spelling, f"<{KEY_VARIABLE}>")
-        return " ".join(text.split())[:400]
+        return quoted(text, self._key)
 
 
 def _cancel(window: deque[Future[Dialogue]]) -> None:

@@ -7,6 +7,7 @@ import yaml
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.files import checksum, read_json, write_text
+from dflash_ddp.core.pretrained import is_adapter
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.engines.serving import serving_commands
 
@@ -33,12 +34,15 @@ def write_card(settings: Settings) -> None:
     }
     header = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
     header |= {} if Path(made["target"]).is_absolute() else {"base_model": target}
+    served, serving = target, "## Serving\n\nReplace `DRAFTER` with this repository's name or folder."
+    if is_adapter(made["target"]):
+        served, serving = "MERGED", f"{serving} The target is a LoRA adapter: `MERGED` is its base with it merged in."
     sections = [
         f"---\n{_yaml(header)}---\n{MARK}\n\n# DFlash draft model for speculative decoding",
         "It drafts blocks of tokens for the target below, which checks them, so the output stays the target's own. "
         "It cannot be used alone, and it drafts best in the thinking mode that it was trained for.",
-        "## Serving\n\nReplace `DRAFTER` with this repository's name or folder.",
-        *(f"{name}:\n\n{_code(line)}" for name, line in serving_commands(export, target, "DRAFTER").items()),
+        serving,
+        *(f"{name}:\n\n{_code(line)}" for name, line in serving_commands(export, served, "DRAFTER").items()),
         f"## Results\n\n{_results(settings.run_dir)}",
         f"## Training\n\n{_code(_yaml({name: value for name, value in facts.items() if value not in (None, {})}))}",
     ]
@@ -61,8 +65,9 @@ def _results(run: RunDir) -> str:
     found = read_json(run.evaluation)
     if not found.get("rounds") or not _describes(found, run.export):
         return "Not evaluated."
+    method = "real" if found.get("tokens_per_second") else "the exact count for"
     text = (
-        f"Acceptance length **{found['acceptance_length']:.2f}** tokens for each pass of the target, by real "
+        f"Acceptance length **{found['acceptance_length']:.2f}** tokens for each pass of the target, by {method} "
         f"speculative decoding of {found['prompts']} prompts at temperature {found['temperature']:g}, with up to "
         f"{found['max_new_tokens']} new tokens each."
     )

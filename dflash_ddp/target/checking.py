@@ -72,10 +72,16 @@ def read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples:
             raise UserError("The target gives non-finite logits on a real conversation; check target.name's weights.")
         _require_equal("embeddings", vocabulary.embed(tokens), states[0], model)
         _require_equal("logits", vocabulary.logits(states[-1][-last:]), logits, model)
-        answer = torch.tensor(mask[-last:][1:], device=model.device)
-        surprise = _surprise(logits[:-1], tokens[-last:][1:])[answer]
-        readings.append(Reading((ids, mask), torch.stack([states[tap + 1] for tap in taps], 1), surprise))
+        features = torch.stack([states[tap + 1] for tap in taps], 1)
+        readings.append(Reading((ids, mask), features, _surprise((ids, mask), logits)))
     return readings
+
+
+def reading_of_states(sample: Sample, states: Tensor, vocabulary: Vocabulary) -> Reading:
+    """The same from a whole conversation's `states`, [tokens, layers, hidden], which end in the final one."""
+    opening = _opening(*sample)
+    states = states[: len(opening[0])].clone()
+    return Reading(opening, states, _surprise(opening, vocabulary.logits(states[-ANSWER_TOKENS - 1 :, -1])))
 
 
 def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:
@@ -87,9 +93,11 @@ def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:
         )
 
 
-def _surprise(logits: Tensor, chosen: Tensor) -> Tensor:
-    log_p = logits.log_softmax(-1)
-    return (log_p.exp() * log_p).sum(-1) - log_p.gather(1, chosen[:, None])[:, 0]
+def _surprise(sample: Sample, logits: Tensor) -> Tensor:
+    """`logits` are those of its last places."""
+    chosen, answer = (torch.tensor(each[-len(logits) :][1:], device=logits.device) for each in sample)
+    log_p = logits[:-1].log_softmax(-1)
+    return ((log_p.exp() * log_p).sum(-1) - log_p.gather(1, chosen[:, None])[:, 0])[answer]
 
 
 def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
@@ -121,17 +129,33 @@ def feature_rms(readings: Sequence[Reading]) -> Tensor:
 @torch.no_grad()
 def are_greedy(model: Any, samples: Sequence[Sample]) -> bool:
     """Whether the model would give these answers itself, but for near-ties and for text that tokenizes another way."""
+
+    def logits_at(_whole: np.ndarray, tokens: Tensor, places: Tensor) -> Tensor:
+        kept = last_places(tokens, len(tokens) - int(places[0]))
+        with any_length_attention():
+            return model(tokens[None], use_cache=False, logits_to_keep=kept).logits[0, places - len(tokens)].float()
+
+    return _are_greedy(logits_at, samples, model.device)
+
+
+def are_greedy_by_states(
+    states_of: Callable[[np.ndarray], Tensor], vocabulary: Vocabulary, samples: Sequence[Sample]
+) -> bool:
+    """The same from a conversation's states, [tokens, layers, hidden], which end in the final one."""
+    device = vocabulary.head.device
+    return _are_greedy(lambda whole, _, places: vocabulary.logits(states_of(whole)[places, -1]), samples, device)
+
+
+def _are_greedy(
+    logits_at: Callable[[np.ndarray, Tensor, Tensor], Tensor], samples: Sequence[Sample], device: torch.device
+) -> bool:
     gaps = []
     for ids, mask in samples:
-        tokens, answer = (torch.tensor(each, device=model.device) for each in _opening(ids, mask))
+        tokens, answer = (torch.tensor(each, device=device) for each in _opening(ids, mask))
         # An answer's last token is left out: the template closes even one that was cut short.
         places = (answer[1:-1] & answer[2:]).nonzero()[:, 0]
         if len(places):
-            kept = last_places(tokens, len(tokens) - int(places[0]))
-            with any_length_attention():
-                logits = (
-                    model(tokens[None], use_cache=False, logits_to_keep=kept).logits[0, places - len(tokens)].float()
-                )
+            logits = logits_at(ids, tokens, places)
             gaps.append(logits.amax(1) - logits.gather(1, tokens[places + 1, None])[:, 0])
     return bool(gaps) and float((torch.cat(gaps) > NEAR_TIE).float().mean()) <= MOST_NOT_GREEDY
 

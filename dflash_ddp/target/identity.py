@@ -13,7 +13,8 @@ from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.core.pretrained import load_config
-from dflash_ddp.target.weights import fetch, map_tensors, weight_files
+from dflash_ddp.target.checkpoint_files import fetch, map_tensors, stamp_of, weight_files
+from dflash_ddp.target.merging import merged, refuse_adapter_on_the_hub
 
 # Keys of config.json that no hidden state depends on.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
@@ -26,24 +27,26 @@ class TargetIdentity:
     config: dict[str, Any]  # its config.json
     code: dict[str, str]  # a checksum of each Python file that it runs
     weights: str  # a checksum of every tensor, however they are divided into files
-    stamp: str  # of the files' places, sizes and times: while that stays, they need not be read again
+    stamp: str  # of the files that it was made from
 
 
 def pinned(target: TargetSettings) -> TargetSettings:
     """With the commit that its revision means now. A folder has none."""
     load_config(target)  # A wrong name gets a clearer message there.
-    folder = _config_file(target).parent
-    return target if Path(target.name).expanduser().is_dir() else replace(target, revision=folder.name)
+    if Path(target.name).expanduser().is_dir():
+        return target
+    refuse_adapter_on_the_hub(target)
+    return replace(target, revision=_config_file(target).parent.name)
 
 
 def identify(target: TargetSettings, known: TargetIdentity | None = None) -> TargetIdentity:
     """`target` is pinned. Its weights are read whole, unless they are the very files that `known` was made from."""
+    target = merged(target)
     commit = None if Path(target.name).expanduser().is_dir() else target.revision
     if known and commit and commit == known.commit:
         return known
     files, config_file = weight_files(target), _config_file(target)
-    stats = [(file.resolve(), file.stat()) for file in files]
-    stamp = digest([(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats])
+    stamp = stamp_of(files)
     weights = known.weights if known and known.stamp == stamp else _weights_checksum(target, files)
     config = json.loads(config_file.read_bytes())
     modules = config_file.parent.glob("*.py") if target.trust_remote_code and "auto_map" in config else ()
@@ -59,7 +62,7 @@ def difference(then: TargetIdentity, now: TargetIdentity, target: TargetSettings
     if now.config == then.config:
         return None
     # Both through today's transformers, which may spell a setting otherwise than the one that wrote the file.
-    kind = type(load_config(target))
+    kind = type(load_config(merged(target)))
     old, new = (_flat(kind.from_dict(json.loads(json.dumps(each.config))).to_dict()) for each in (then, now))
     for name in sorted(old.keys() | new.keys()):
         if old.get(name) != new.get(name):

@@ -1,6 +1,6 @@
 """Reading the residual stream after chosen layers of a reference model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -35,6 +35,25 @@ def decoder_of(model: Any) -> Any:
     return decoder
 
 
+def hidden_of(output: Any) -> Tensor:
+    """[tokens, hidden], of what a layer returns for one sequence."""
+    return (output[0] if isinstance(output, tuple) else output)[0]
+
+
+@contextmanager
+def watched(decoder: Any, after_layer: Callable[[int, Tensor], None] | None) -> Iterator[None]:
+    """Inside this block `after_layer` is shown each layer's output, which it may overwrite."""
+
+    def show(index: int, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        assert after_layer
+        after_layer(index, hidden_of(output))
+
+    with ExitStack() as hooks:
+        for index, layer in enumerate(decoder.layers if after_layer else []):
+            hooks.enter_context(layer.register_forward_hook(partial(show, index)))
+        yield
+
+
 @contextmanager
 def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """A forward inside this block fills `out`, [tokens, taps * hidden], from the end of its one sequence.
@@ -43,8 +62,9 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """
 
     def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
-        hidden = output[0] if isinstance(output, tuple) else output
-        columns.copy_(hidden[0, -len(columns) :].reshape_as(columns))  # Too few rows must fail, not be repeated.
+        columns.copy_(
+            hidden_of(output)[-len(columns) :].reshape_as(columns)
+        )  # Too few rows must fail, not be repeated.
 
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):

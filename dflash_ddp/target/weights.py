@@ -1,70 +1,43 @@
-"""The target's files, read without building the model."""
+"""Parts of the target, read from its files without building the model. They stay on the host."""
 
-import json
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import TargetFacts, load_config, loading
+from dflash_ddp.core.ops import rms_norm
+from dflash_ddp.core.pretrained import TargetFacts, load_config
 from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.target.checkpoint_files import map_tensors, weight_files
+from dflash_ddp.target.merging import merged
+from dflash_ddp.target.quantized import MATRIX_NAMES, read_matrix
 
-# In the order in which transformers looks for them.
-_ENTRIES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-
-
-def fetch(target: TargetSettings, file: str) -> Path | None:
-    """From the target's folder, or through the hub's cache. None where the target has no such file."""
-    with loading(target) as name:
-        if Path(name).is_dir():
-            return Path(name, file) if Path(name, file).is_file() else None
-        try:
-            return Path(hf_hub_download(name, file, revision=target.revision))
-        except EntryNotFoundError:
-            return None
+_FINAL_NORM = r"((model|language_model|backbone)\.)*(norm|norm_f|final_layernorm|embedding_norm)\.weight"
+_NORM_LESS_ONE = ("gemma2", "gemma3", "qwen3_5", "qwen3_next")  # These families store each norm's weight less one.
 
 
-def weight_files(target: TargetSettings) -> list[Path]:
-    """Those that transformers would load."""
-    own_name = getattr(load_config(target), "transformers_weights", None)
-    entry = next(filter(None, (fetch(target, name) for name in ([own_name] if own_name else _ENTRIES))), None)
-    if entry is None:
-        raise UserError(f"target.name={target.name} cannot be loaded. It has no {_ENTRIES[0]}, nor an index of shards.")
-    if entry.suffix != ".json":
-        return [entry]
-    with loading(target), ThreadPoolExecutor(8) as pool:
-        names = sorted(set(json.loads(entry.read_bytes())["weight_map"].values()))
-        files = list(pool.map(lambda name: fetch(target, name), names))
-    if None in files:
-        raise UserError(f"target.name={target.name} cannot be loaded. It lacks {names[files.index(None)]}.")
-    return [file for file in files if file]
+class FinalNorm(NamedTuple):
+    weight: Tensor
+    eps: float
 
-
-def map_tensors(target: TargetSettings, file: Path) -> dict[str, Tensor]:
-    """They are read from disk only as they are used."""
-    with loading(target):
-        return (
-            load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True, mmap=True)
-        )
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.weight.to(hidden.device), self.eps)
 
 
 def read_vocabulary(target: TargetSettings, facts: TargetFacts) -> Vocabulary:
-    """On the host, in the dtype that they are stored in. Families name them variously, so they are found by shape."""
-    matrices: dict[str, Tensor] = {}
-    for file in weight_files(target):
-        stored = map_tensors(target, file)
-        for name, tensor in stored.items():
-            # Layers that predict further tokens may have copies of their own.
-            if tensor.shape == (facts.vocab_size, facts.hidden_size) and not {"layers", "mtp"} & set(name.split(".")):
-                matrices[name] = _dequantized(tensor, stored.get(f"{name}_scale_inv"))
+    """Families name the two matrices variously, so they are found by shape."""
+    stored, matrices = _stored(target), {}
+    for name, tensor in stored.items():
+        module, _, kind = name.rpartition(".")
+        # Layers that predict further tokens may have copies of their own.
+        if facts.vocab_size in tensor.shape and not {"layers", "mtp"} & set(name.split(".")):
+            matrix = read_matrix(stored, module) if kind in (*MATRIX_NAMES, "scales") else tensor
+            if matrix.shape == (facts.vocab_size, facts.hidden_size):
+                matrices[module] = matrix
     names = sorted(matrices, key=lambda name: "head" in name or not ("embed" in name or "wte" in name))
     if len(names) not in (1, 2):
         raise UserError(
@@ -75,21 +48,29 @@ def read_vocabulary(target: TargetSettings, facts: TargetFacts) -> Vocabulary:
     return Vocabulary(embedding, head, facts.embedding_scale, facts.logit_scale, facts.logit_cap)
 
 
+def read_final_norm(target: TargetSettings) -> FinalNorm:
+    config = load_config(target).get_text_config()
+    found = [tensor for name, tensor in _stored(target).items() if re.fullmatch(_FINAL_NORM, name)]
+    eps = getattr(config, "rms_norm_eps", None) or getattr(config, "norm_eps", None)
+    if len(found) != 1 or not eps:
+        raise UserError(
+            f"target.name={target.name} does not end in an RMS norm as Llama does, so features.url cannot supply its "
+            "last hidden state. docs/targets.md lists the families that work."
+        )
+    return FinalNorm(found[0].float() + config.model_type.startswith(_NORM_LESS_ONE), eps)
+
+
 def read_layer(target: TargetSettings, index: int, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    """Those of a layer's tensors that have these names within the layer, and these shapes. They stay on the host."""
-    found: dict[str, Tensor] = {}
-    for file in weight_files(target):
-        stored = map_tensors(target, file)
-        for name, tensor in stored.items():
-            model, _, within = name.partition(f"layers.{index}.")
-            if tensor.shape == shapes.get(within) and not re.search("vis|audio|mtp", model):  # Those have layers too.
-                found[within] = _dequantized(tensor, stored.get(f"{name}_scale_inv"))
-    return found
+    """Those of a layer's matrices that have these names within the layer, and these shapes."""
+    stored, found = _stored(target), {}
+    for module, _, kind in (name.rpartition(".") for name in stored):
+        model, _, within = f"{module}.weight".partition(f"layers.{index}.")
+        if kind in MATRIX_NAMES and within in shapes and not re.search("vis|audio|mtp", model):  # They have layers too.
+            found[within] = read_matrix(stored, module)
+    return {name: matrix for name, matrix in found.items() if matrix.shape == shapes[name]}
 
 
-def _dequantized(weight: Tensor, scales: Tensor | None) -> Tensor:
-    """Published FP8 has a scale for each tile."""
-    if scales is None:
-        return weight
-    tiles = weight.float().unflatten(1, (scales.shape[1], -1)).unflatten(0, (scales.shape[0], -1))
-    return (tiles * scales[:, None, :, None]).view(weight.shape)
+def _stored(target: TargetSettings) -> dict[str, Tensor]:
+    """Of all files, since a matrix's scales may lie in another one."""
+    target = merged(target)
+    return {name: tensor for file in weight_files(target) for name, tensor in map_tensors(target, file).items()}

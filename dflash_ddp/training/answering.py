@@ -52,6 +52,15 @@ def needs_answers(settings: Settings) -> bool:
     return found or halves == {REQUEST}
 
 
+def check_can_answer(settings: Settings) -> None:
+    asked, features = settings.regenerate, settings.features
+    if features.path is not None or (features.url is not None and asked.url is None and asked.engine != "vllm"):
+        raise UserError(
+            f"data.path={data_path(settings)} needs answers, but with features.url or features.path no rank loads the "
+            "target. Write them first with python -m dflash_ddp.regenerate, and give that file as data.path."
+        )
+
+
 def generate(job: Job, settings: Settings, tokenizer: Any) -> Generated:
     """On rank 0, while the others `help_generate`. The target is pinned."""
     prompts = survey(settings, tokenizer)

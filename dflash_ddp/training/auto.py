@@ -13,7 +13,8 @@ from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
-from dflash_ddp.training.compile_warmup import why_not_fp8
+from dflash_ddp.training.compile_warmup import planned_spec, why_not_fp8
+from dflash_ddp.training.memory import fitted_sizes
 
 METHOD = {
     "drafter.kind": "dflash2",
@@ -48,13 +49,11 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
         choose(name, value)
     taps = choose("drafter.target_layer_ids", deep_taps(facts.layers)) or range(settings.drafter.layers)
 
-    # Rows do not follow the GPU, so a corpus that was prepared on another machine fits.
+    # Rows follow the GPU only where they must, so a corpus that was prepared on another machine mostly fits.
     longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
     row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest))
     slots = min(2 * row_tokens, 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384)
-    anchors = choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
-    rows = settings.train.rows_per_step
-    choose("train.lr", learning_rate_for(facts, rows * anchors))
+    choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
     row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
     held = row_bytes * drafter_buffers(replace(settings.train, replay=2), Split(1, 1))
     choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
@@ -63,6 +62,10 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
         choose("train.precision", "fp8")
         if not why_not_fast(config, settings, torch.device("cuda")):
             choose("target.precision", "fp8")
+    if gpu:
+        tried = settings.with_values({name: value for name, value in chosen.items() if "." in name})
+        chosen |= fitted_sizes(tried, stated, planned_spec(tried, facts), gpu)
+    choose("train.lr", learning_rate_for(facts, settings.train.rows_per_step * chosen["train.anchors_per_row"]))
     return {name: value for name, value in chosen.items() if name not in stated}
 
 

@@ -31,6 +31,11 @@ def possible_splits(world: int, target_gpus: int) -> list[Split]:
 
 def advice(split: Split, rows: int, replay: int, drafter_wait: float, target_wait: float) -> str | None:
     """What to change, given the shares of the time that each role has waited."""
+    if not split.has_target and drafter_wait >= 0.15:
+        return (
+            f"Drafters wait {drafter_wait:.0%} of the time for hidden states. More servers or a faster disk would "
+            f"help, and so would a higher features.rows_ahead; or, in a new run, train.replay={replay + 1}."
+        )
     if split.world == 1 or max(drafter_wait, target_wait) < 0.15:
         return None
     costs = Costs(

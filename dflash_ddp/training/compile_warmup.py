@@ -2,6 +2,8 @@
 
 import copy
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,20 +19,21 @@ from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, load_config, load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.importing import read_spec
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.target.capture import Target
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.loading import hide_gpu_kernels
+from dflash_ddp.target.prefill import Target
 from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, forgetting_graphs
 
 
-def planned_spec(settings: Settings) -> DrafterSpec:
+def planned_spec(settings: Settings, facts: TargetFacts | None = None) -> DrafterSpec:
     """The mask token may still be unknown. It is data to the compiled graphs, so any will do for them."""
-    facts, drafter = load_facts(settings.target), settings.drafter
+    facts, drafter = facts or load_facts(settings.target), settings.drafter
     spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
     return spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec
 
@@ -43,8 +46,10 @@ def why_not_fp8(sizes: DrafterSpec | TargetFacts, capability: tuple[int, int]) -
     return None
 
 
-def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device) -> None:
-    for name in ("target", "train") if device.type == "cuda" else ():
+def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device, roles: Sequence[str] = ()) -> None:
+    """`roles` are the sections to check. Without any, those that a run has."""
+    roles = roles or (["train"] if settings.features.external else ["target", "train"])
+    for name in roles if device.type == "cuda" else ():
         if getattr(settings, name).precision != "fp8":
             continue
         slow = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
@@ -94,6 +99,19 @@ def warm_up(learner: Learner, features: Tensor) -> CompileRecord:
     return CompileRecord.since(started)
 
 
+@contextmanager
+def in_turn(job: Job, settings: Settings, work: str) -> Iterator[None]:
+    """On each node the first rank of a role is its warm-up rank: it compiles, and its peers then only load."""
+    first = next(each.rank for each in job.watchdog.heartbeats if (each.node, each.role) == (job.launch.node, job.role))
+    if job.rank != first:
+        job.read(work, [first])
+    job.watchdog.enter(f"in {work}", "slow")
+    log.info(f"Starting {work}. From an empty compile cache this takes a minute or two.")
+    with CompileCache(settings.compile).use(fill=job.rank == first):
+        yield
+    job.post(work)
+
+
 def _warm_up_fast_target(settings: Settings, device: torch.device) -> None:
     """Four layers hold every kind that the fast path has."""
     model, tokens = random_model(load_config(settings.target), 4, device), settings.data.row_tokens
@@ -111,7 +129,7 @@ def fill_cache(settings: Settings) -> None:
     check_precision(settings, spec, device)
     log.info(f"Warming up {cache.folder} for recipe {settings.recipe} on {device.type}.")
     with forgetting_graphs(settings.compile), cache.use(fill=True):
-        if not why_not_fast(load_config(settings.target), settings, device):
+        if not (settings.features.external or why_not_fast(load_config(settings.target), settings, device)):
             _warm_up_fast_target(settings, device)
         learner = new_learner(settings, spec, blank_vocabulary(spec, device))
         log.info(str(warm_up(learner, learner.layout.buffer(settings.data.row_tokens, device))))

@@ -30,6 +30,7 @@ class Counts(NamedTuple):
     tokens: float  # that the target read
     waited_s: float  # for features
     recompiles: float  # since the loop began
+    failures: float = 0  # drafters whose source has failed
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,12 @@ class DrafterLoop:
     held_out_sources: list[str] = field(default_factory=list)  # of each held-out row, if there are several
 
     def steps(self, learning_rate: Callable[[int], float]) -> Iterator[Step]:
+        """They end early if any drafter's ring has a `failure`."""
         schedule, graphs = self.schedule, graphs_traced()
         for step in schedule.steps:
             totals, counts, _ = self._accumulate(schedule.step(step), graphs, backward=True)
+            if counts.failures:  # All drafters see it here, with the weights as the last step left them.
+                return
             held_out = schedule.validation(step)
             following = held_out or (schedule.step(step + 1) if step < schedule.steps[-1] else [])
             if mine := self._mine(following):
@@ -75,9 +79,11 @@ class DrafterLoop:
             validation, by_source = None, dict[str, Totals]()
             if held_out:
                 validation, later, by_source = self._accumulate(held_out, graphs, backward=False)
-                counts = counts._replace(recompiles=later.recompiles)
+                counts = counts._replace(recompiles=later.recompiles, failures=later.failures)
                 self.learner.clear()
-            yield Step(totals, counts, validation, lr, norm, by_source)
+            yield Step(totals, counts, None if counts.failures else validation, lr, norm, by_source)
+            if counts.failures:
+                return
 
     def _accumulate(
         self, batches: Sequence[MicroBatch], graphs: int, backward: bool
@@ -105,7 +111,7 @@ class DrafterLoop:
         synchronize(self.job.device)
 
         watchdog.enter(f"reducing rows {batches[0].place} to {batches[-1].place}", "waiting", batches[-1].place + 1)
-        own = Counts(tokens, self.ring.waited_s - waited_before_s, graphs_traced() - graphs)
+        own = Counts(tokens, self.ring.waited_s - waited_before_s, graphs_traced() - graphs, bool(self.ring.failure))
         sums = torch.cat([learner.totals, *by_source.values(), learner.totals.new_tensor(own)])  # One small all-reduce.
         self.sync.start(sums)
         self.sync.wait()

@@ -56,7 +56,7 @@ def _sizes(conversation: Conversation, tokenizer: Any, answer: int | None) -> tu
 
 
 def announce(job: Job, settings: Settings, tokenizer: Any, selection: Selection) -> None:
-    if not selection.asked.any():
+    if not selection.asked.any() or settings.features.external:
         return
     work, split = work_of(settings, selection, tokenizer), Split.choose(settings, job.launch.world)
     rates = estimated_rates(settings, load_config(settings.target), planned_spec(settings), work, Machine(job.device))

@@ -3,8 +3,6 @@
 import shutil
 from dataclasses import replace
 
-import torch
-
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
@@ -13,6 +11,7 @@ from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.inputs import survey
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
@@ -24,9 +23,12 @@ from dflash_ddp.training import answering, resume
 from dflash_ddp.training.checkpoints import half_written
 from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.memory import check_drafter_fits
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.run_state import RunState
 from dflash_ddp.training.schedule import total_steps
+from dflash_ddp.training.target_start import check_can_load
+from dflash_ddp.training.without_target import check_coverage, check_source
 
 
 def preflight(job: Job, settings: Settings) -> RunPlan:
@@ -34,17 +36,20 @@ def preflight(job: Job, settings: Settings) -> RunPlan:
     check_installed(settings)
     if found := resume.resume_point(settings.run_dir):
         answering.generate_nothing(job)
-        return _resumed_run(settings, job.device, *found)
-    return _new_run(job, settings)
+    plan = _resumed_run(job, settings, *found) if found else _new_run(job, settings)
+    if settings.features.external and plan.state.steps > plan.state.step:
+        check_coverage(plan.pin(settings), plan)
+    return plan
 
 
 def _new_run(job: Job, asked: Settings) -> RunPlan:
     """The quick checks come first, and reading the target's weights last."""
     settings, device = replace(asked, target=pinned(asked.target)), job.device
     spec = planned_spec(settings)
-    _check_can_train(settings, spec, device)
+    _check_can_train(job, settings, spec)
     tokenizer = load_tokenizer(settings.target)
     if answering.needs_answers(settings):
+        answering.check_can_answer(settings)
         if settings.evaluate.path is not None:
             evaluation_prompts(settings)  # A mistake in them should not wait for hours of generation.
         generated, on_data = answering.generate(job, settings, tokenizer), answering.on_answers(settings)
@@ -76,7 +81,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     return RunPlan(state, None, corpus, prompts, why_not_fast(load_config(settings.target), settings, device))
 
 
-def _resumed_run(asked: Settings, device: torch.device, checkpoint: CheckpointDir, saved: RunState) -> RunPlan:
+def _resumed_run(job: Job, asked: Settings, checkpoint: CheckpointDir, saved: RunState) -> RunPlan:
     """The drafter and the corpus are the checkpoint's, whatever this release would make of the same settings."""
     resume.check_same_settings(saved, asked)
     target, identity = resume.same_target(saved, asked.target)
@@ -88,15 +93,20 @@ def _resumed_run(asked: Settings, device: torch.device, checkpoint: CheckpointDi
     steps = total_steps(settings.train, len(corpus))
     resume.check_new_length(checkpoint, saved, steps, settings)
     if steps > saved.step:
-        _check_can_train(settings, saved.spec, device)
+        _check_can_train(job, settings, saved.spec)
     fixed = saved.settings | {"target.name": canonical_name(target.name)}
     state = replace(saved, settings=fixed, target=identity, data=inputs, sampled=None, steps=steps)
     prompts = evaluation_prompts(settings, corpus)
-    return RunPlan(state, checkpoint, corpus, prompts, why_not_fast(load_config(target), settings, device))
+    return RunPlan(state, checkpoint, corpus, prompts, why_not_fast(load_config(target), settings, job.device))
 
 
-def _check_can_train(settings: Settings, spec: DrafterSpec, device: torch.device) -> None:
-    check_precision(settings, spec, device)
+def _check_can_train(job: Job, settings: Settings, spec: DrafterSpec) -> None:
+    if settings.features.external:
+        check_source(settings, spec)
+    else:
+        check_can_load(settings, job.device)
+    check_precision(settings, spec, job.device)
+    check_drafter_fits(settings, spec, Split.choose(settings, job.launch.world), job.device)
     _check_disk(settings, spec)
     if settings.compile.enabled:
         CompileCache(settings.compile).open_lock().close()

@@ -18,6 +18,7 @@ from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance,
 from dflash_ddp.engines.serving import serving_commands
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.model_card import write_card
+from dflash_ddp.target.merging import merged
 from dflash_ddp.training.checkpoints import newest_intact, read_state
 from dflash_ddp.training.run_state import RunState
 
@@ -68,7 +69,8 @@ def conclude(settings: Settings, state: RunState) -> None:
     if state.best_step not in (0, made.step):
         best = command_line("export", {"output_dir": str(run), "export.checkpoint": "best"})
         log.info(f"Step {state.best_step} did better on held-out data. To export that one:\n  {best}")
-    for engine, command in serving_commands(run.export, made.target, str(run.export.path.resolve())).items():
+    target = merged(replace(settings.target, name=made.target)).name
+    for engine, command in serving_commands(run.export, target, str(run.export.path.resolve())).items():
         log.info(f"Serve it with {engine}:\n  {command}")
 
 

@@ -1,9 +1,7 @@
 """Each role's start-up: loading, the compile warm-up and the barrier; then its loop."""
 
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -24,23 +22,23 @@ from dflash_ddp.drafter.importing import start_from
 from dflash_ddp.drafter.initialization import start_from_target
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
+from dflash_ddp.features.outside import open_states
+from dflash_ddp.features.read_ahead import ReadAhead
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.streaming import Sender, TargetRanks
-from dflash_ddp.target.capture import Target, checked_target
-from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, accept_fp8, are_greedy
-from dflash_ddp.target.fast import FastPath
-from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.weights import read_layer, read_vocabulary
 from dflash_ddp.training.checkpoints import Tensors, load_into
-from dflash_ddp.training.compile_cache import CompileCache, CompileRecord
-from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
+from dflash_ddp.training.compile_cache import CompileRecord
+from dflash_ddp.training.compile_warmup import blank_vocabulary, in_turn, new_learner, warm_up
 from dflash_ddp.training.drafter_loop import DrafterLoop
 from dflash_ddp.training.gradient_sync import GradientSync
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.schedule import Schedule
 from dflash_ddp.training.step_logger import StepLogger
 from dflash_ddp.training.target_loop import stream_features
+from dflash_ddp.training.target_start import StartedTarget, start_target
+from dflash_ddp.training.without_target import survey
 
 _SELF_CHECK = "the target's self-check"
 
@@ -65,7 +63,7 @@ class Run:
 
 
 def be_target(run: Run) -> None:
-    target, vocabulary, record = _load_target(run)
+    target, vocabulary, record, _ = _load_target(run)
     sender, borrowed = Sender(run.job, run.groups.links, run.routing, run.new_buffer), vocabulary.checksum()
     del vocabulary
     _barrier(run, record, borrowed, target.notes)
@@ -83,33 +81,41 @@ def be_drafter(run: Run) -> None:
         vocabulary.head.copy_(stored.head)
         del stored
     _share_from_rank_0(run, "the embedding and head", [vocabulary.embedding, vocabulary.head])
-    _train(run, TargetRanks(job, run.groups.links, run.routing), vocabulary, [])
+    if run.routing.split.has_target:
+        _train(run, TargetRanks(job, run.groups.links, run.routing), vocabulary, [])
+    else:
+        _train_without_target(run, vocabulary)
 
 
 def be_both(run: Run) -> None:
-    target, vocabulary, _ = _load_target(run)
+    target, vocabulary, *_ = _load_target(run)
     _train(run, OwnTarget(target, run.plan.row, run.job.watchdog), vocabulary, target.notes)
 
 
-def _load_target(run: Run) -> tuple[Target, Vocabulary, CompileRecord]:
-    job, settings = run.job, run.settings
-    job.watchdog.enter("loading the target", "slow")
-    model = load_model(settings.target, job.device, run.groups.replica)
-    first = job.rank in run.routing.split.replica_of(run.routing.split.senders[0])
-    held_out = run.plan.corpus.held_out_conversations(GREEDY_SAMPLES) if first and settings.validation.every else []
-    greedy = are_greedy(model, held_out)
-    fast = None if run.plan.why_not_fast else FastPath(settings.data.row_tokens, settings.target.precision)
-    with _in_turn(run, "the target's warm-up") if fast else nullcontext():
-        job.watchdog.enter("checking the target", "slow")
-        started, samples = time.time(), run.plan.corpus.conversations(SAMPLES)
-        target, vocabulary = checked_target(model, load_facts(settings.target), run.layout.layers, samples, fast)
-        synchronize(job.device)
-        record = CompileRecord.since(started)
-    if fast and fast.precision == "fp8":
-        target.notes.append(accept_fp8(max(target.errors), settings.target.fp8_tolerance))
+def _load_target(run: Run) -> StartedTarget:
+    job, settings, plan, split = run.job, run.settings, run.plan, run.routing.split
+    first = job.rank in split.replica_of(split.senders[0])
+    fast, judges = not plan.why_not_fast, first and bool(settings.validation.every)
+    started = start_target(job, settings, run.groups.replica, plan.corpus, run.layout.layers, fast, judges)
     if first:
-        job.post(_SELF_CHECK, [greedy, target.feature_rms])
-    return target, vocabulary, record
+        job.post(_SELF_CHECK, [started.greedy, started.target.feature_rms])
+    return started
+
+
+def _train_without_target(run: Run, vocabulary: Vocabulary) -> None:
+    job, settings, plan, layers = run.job, run.settings, run.plan, run.layout.layers
+    job.watchdog.enter("opening the hidden states", "slow")
+    with open_states(settings, plan.state.spec, job.rank) as states:
+        notes = list(states.notes)
+        if job.rank == 0:
+            *found, further_notes = survey(settings, plan.state.spec, plan.corpus, states, vocabulary)
+            job.post(_SELF_CHECK, found)
+            notes += further_notes
+        mine = (batch for batch in run.schedule.to_compute() if run.routing.receiver(batch) == job.rank)
+        rows, pinned = range(settings.features.rows_ahead), job.device.type == "cuda"
+        staging = (states.staging(layers, plan.corpus.row_tokens, pinned) for _ in rows)
+        with closing(ReadAhead(states, layers, mine, plan.row, staging, job.watchdog)) as source:
+            _train(run, source, vocabulary, notes)
 
 
 def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[str]) -> None:
@@ -118,11 +124,11 @@ def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[
     ring = FeatureRing(source, run.new_buffer, settings.train, split)
     learner = new_learner(settings, state.spec, vocabulary)
     optimizer = Optimizer(learner.drafter, settings.train)
-    with _in_turn(run, "the drafter's warm-up") if settings.compile.enabled else nullcontext():
+    with in_turn(job, settings, "the drafter's warm-up") if settings.compile.enabled else nullcontext():
         record = warm_up(learner, ring.buffers[0])
 
     tensors = Tensors(learner.drafter.state_dict(keep_vars=True), optimizer.state())
-    ((greedy, feature_rms),) = job.read(_SELF_CHECK, split.senders[:1])
+    ((greedy, feature_rms),) = job.read(_SELF_CHECK, split.senders[:1] or [0])
     if job.rank == 0:
         job.watchdog.enter("restoring the drafter", "slow")
         if run.plan.checkpoint:
@@ -143,20 +149,13 @@ def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[
         for step in loop.steps(partial(learning_rate, settings.train, steps=state.steps, warmup=state.warmup_steps)):
             if job.rank == 0:
                 logger.record(step)
-
-
-@contextmanager
-def _in_turn(run: Run, work: str) -> Iterator[None]:
-    """On each node the first rank of a role is its warm-up rank: it compiles, and its peers then only load."""
-    job = run.job
-    first = next(each.rank for each in job.watchdog.heartbeats if (each.node, each.role) == (job.launch.node, job.role))
-    if job.rank != first:
-        job.read(work, [first])
-    job.watchdog.enter(f"in {work}", "slow")
-    log.info(f"Starting {work}. From an empty compile cache this takes a minute or two.")
-    with CompileCache(run.settings.compile).use(fill=job.rank == first):
-        yield
-    job.post(work)
+        failures = [] if split.has_target else list(filter(None, job.gather("the last step", ring.failure)))
+        if failures and job.rank == 0 and not state.troubled_steps:
+            logger.save()
+    if failures:
+        job.post("the checkpoint", job.rank == 0 and logger.saved_step)
+        (saved,) = job.read("the checkpoint", [0])
+        raise UserError(failures[0] + (f" Saved at step {saved}: the same command resumes." if saved else ""))
 
 
 def _share_from_rank_0(run: Run, what: str, tensors: list[Tensor]) -> None:

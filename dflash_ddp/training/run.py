@@ -26,6 +26,7 @@ from dflash_ddp.training.publishing import conclude, ensure_export
 from dflash_ddp.training.roles import Run, be_both, be_drafter, be_target
 from dflash_ddp.training.run_plan import RunPlan, receive_plan, send_plan
 from dflash_ddp.training.schedule import Schedule
+from dflash_ddp.training.without_target import evaluate_without_target
 
 ROLES = {"drafter": be_drafter, "target": be_target, "both": be_both}
 _TO_SAVE_MEMORY = {
@@ -99,15 +100,18 @@ def _introduce(run: Run) -> None:
         each.precision if job.device.type == "cuda" else "float32" for each in (settings.target, train)
     )
     commit = f" at {settings.target.revision[:10]}" if settings.target.revision else ""
+    source = f" in {target_in}, on {path}"
+    if not split.has_target:
+        source = f", whose hidden states come from {settings.features.path or 'vLLM'}"
     summary = {
-        "Target": f"{settings.target.name}{commit} in {target_in}, on {path}",
+        "Target": f"{settings.target.name}{commit}{source}",
         "Drafter": f"{spec.kind} in {drafter_in}, {len(spec.windows)} layers, {parameter_count(spec) / 1e6:,.1f}M "
         f"parameters, block {spec.block_size}, taps {spec.target_layer_ids}, mask token {spec.mask_token_id}"
         + (f", from {state.init}" if state.init else ""),
         "Data": f"{corpus.tokens:,} tokens in {len(corpus):,} rows of {corpus.row_tokens:,}",
         "Steps": f"{state.steps:,} of {rows} rows; epochs {state.steps * rows / train.replay / len(corpus):.3g}, "
         f"recipe {settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}",
-        "Split": f"{roles if split.world > 1 else 'one process with both roles'}, on {job.device.type}",
+        "Split": f"{'one process with both roles' if job.role == 'both' else roles}, on {job.device.type}",
         "Files": str(settings.run_dir),
     }
     log.info("\n".join(f"{label + ':':<9}{text}" for label, text in summary.items()))
@@ -124,15 +128,18 @@ def _introduce(run: Run) -> None:
 
 
 def _export_and_evaluate(run: Run, trained: bool) -> None:
-    """A run evaluates its own export, whatever drafter.path says, and asks no server."""
+    """A run evaluates its own export, whatever drafter.path and evaluate.url say."""
     job, settings, plan, folder = run.job, run.settings, run.plan, run.settings.run_dir
     if job.rank == 0:
         job.watchdog.enter("exporting", "slow")
         ensure_export(folder, plan.state, trained)
         job.post("the export", bool(plan.prompts) and not folder.evaluation.exists())
     (to_evaluate,) = job.read("the export", [0])
-    if to_evaluate:
+    if to_evaluate and run.routing.split.has_target:
         evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.prompts)
+    elif to_evaluate and job.rank == 0:
+        job.watchdog.enter("evaluating", "slow")
+        evaluate_without_target(settings, plan, job.device)
     if job.rank == 0:
         job.watchdog.enter("writing the report", "slow")
         conclude(settings, plan.state)

@@ -65,4 +65,5 @@ def _must_agree(settings: Settings) -> dict[str, Any]:
     """Each node may keep the target's folder where it likes."""
     layout = {"topology.drafters": settings.topology.drafters, "target.gpus": settings.target.gpus}
     layout |= {"validation.every": settings.validation.every, "compile.enabled": settings.compile.enabled}
+    layout |= {"features.url or features.path": settings.features.external}
     return fixed_settings(settings) | layout | {"target.name": None}

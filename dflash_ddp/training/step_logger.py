@@ -77,6 +77,14 @@ class StepLogger:
             self._report_trouble(totals.skipped_rows, totals.weight)
         self._save_if_due()
 
+    def save(self) -> None:
+        """Begin to write this step's checkpoint, unless it has one."""
+        if self.saved_step != self.state.step:
+            self.job.watchdog.enter("writing a checkpoint", "slow")
+            self.metrics.sync()
+            self.saver.save(self.state)
+            self.saved_step, self.saved_at = self.state.step, time.monotonic()
+
     def _validated(self, totals: Totals, by_source: dict[str, Totals]) -> dict[str, Any]:
         state = self.state
         if best := totals.acceptance > state.best_acceptance:
@@ -140,10 +148,7 @@ class StepLogger:
         by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s
         # During trouble the last checkpoint stays the newest, so that the lost steps can be made again.
         if stop or state.step in (state.steps, state.best_step) or ((by_steps or by_time) and not state.troubled_steps):
-            watchdog.enter("writing a checkpoint", "slow")
-            self.metrics.sync()
-            self.saver.save(state)
-            self.saved_step, self.saved_at = state.step, time.monotonic()
+            self.save()
         if stop:
             self.saver.wait()
             self.trackers.close()

@@ -4,7 +4,7 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.features.micro_batch import RowOf
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.streaming import Sender
-from dflash_ddp.target.capture import Target
+from dflash_ddp.target.prefill import Target
 from dflash_ddp.training.schedule import Schedule
 
 

@@ -21,8 +21,8 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.rounds import decoded_rounds
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.decoding import decode_speculatively
-from dflash_ddp.target.capture import Target
 from dflash_ddp.target.loading import vocabulary_of
+from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.sampling import Sampler
 
 

@@ -13,8 +13,8 @@ from tiny import make_tokenizer
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.row import Row
-from dflash_ddp.target.capture import checked_target
 from dflash_ddp.target.loading import hide_gpu_kernels, load_model
+from dflash_ddp.target.prefill import checked_target
 
 CPU = torch.device("cpu")
 TAPS = [1, 3]
@@ -135,6 +135,16 @@ def features_packed(target, chats, padding=5):
     target.features(row, out)
     assert out.isfinite().all()
     return out[: row.tokens]
+
+
+def grouped_matmul(x, weights, routes, gated):
+    """Expert by expert, in float32."""
+    x, weights = (each.data.float() * each.scale if isinstance(each, tuple) else each.float() for each in (x, weights))
+    out = x.new_full((len(routes.pairs), weights.shape[1]), torch.nan)
+    for weight, pairs in zip(weights, routes.pairs.split(routes.starts.diff().tolist()), strict=True):
+        out[pairs] = x[pairs // (len(out) // len(x))] @ weight.T
+    opening, up = out.chunk(2, 1)
+    return torch.nn.functional.silu(opening) * up if gated else out
 
 
 def quantize_to_fp8(folder, block):

@@ -11,7 +11,7 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer
 from dflash_ddp.cli.stacking import load_runs
 
-COMMANDS = ["train", "regenerate", "prepare", "plan", "warmup", "evaluate", "export", "report", "bench"]
+COMMANDS = ["train", "regenerate", "prepare", "capture", "plan", "warmup", "evaluate", "export", "report", "bench"]
 
 
 def check_commands(text):

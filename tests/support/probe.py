@@ -118,7 +118,7 @@ def main(settings):
     wrap(Learner, "accumulate", remember)
     wrap(checkpoints, "save_file", save_file)
     if "nan_rows" in OPTIONS:
-        from dflash_ddp.target.capture import Target
+        from dflash_ddp.target.prefill import Target
 
         wrap(Target, "features", features)
     if "slow_prepare_s" in OPTIONS:

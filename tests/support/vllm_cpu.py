@@ -30,3 +30,7 @@ if __name__ == "__main__":
     record = Path(sysconfig.get_path("purelib"), f"vllm-{release}.dist-info")
     record.mkdir(exist_ok=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}\n")
+    # The connector that writes hidden states uses pinned memory and CUDA events, of which this build has only shells.
+    connector = record.with_name("vllm") / "distributed/kv_transfer/kv_connector/v1/example_hidden_states_connector.py"
+    source = connector.read_text().replace("pin_memory=True", "pin_memory=False")
+    connector.write_text(source.replace("not event.query()", "False"))

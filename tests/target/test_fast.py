@@ -1,24 +1,38 @@
-"""The fast path against transformers. On a CPU, plain PyTorch stands in for its two GPU kernels."""
+"""The fast path against transformers. On a CPU, plain PyTorch stands in for its GPU kernels."""
 
 from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
-from families import CPU, TAPS, build, conversations, features_alone, features_packed
+from families import (
+    CPU,
+    TAPS,
+    build,
+    conversations,
+    features_alone,
+    features_packed,
+    grouped_matmul,
+    quantize_to_fp8,
+    save,
+)
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core import fp8
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.target import fast, kernels
-from dflash_ddp.target.capture import checked_target
+from dflash_ddp.target import kernels, layer_graphs
 from dflash_ddp.target.fast import FastPath, why_not_fast
+from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.prefill import checked_target
 
 LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=1e4, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 MODELS = {
     "llama": dict(rope_parameters=LLAMA3_ROPE | {"original_max_position_embeddings": 32}),
     "qwen3": {},
     "qwen3_5": {},
+    "qwen3_moe": dict(mlp_only_layers=[1]),
+    "qwen3_5_moe": {},
 }
 
 
@@ -46,6 +60,7 @@ def delta_rule(inputs, bounds):
 def plain_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "attention", attention)
     monkeypatch.setattr(kernels, "delta_rule", delta_rule)
+    monkeypatch.setattr(kernels, "grouped_matmul", grouped_matmul)
 
 
 def on_fast_path(model, taps=TAPS, precision="bf16"):
@@ -75,7 +90,7 @@ def test_the_self_check_refuses_a_fast_path_that_leaks_or_is_wrong(monkeypatch):
         patch.setattr(kernels, "delta_rule", lambda inputs, at: delta_rule(inputs, at._replace(starts=at.starts[:1])))
         on_fast_path(build("qwen3_5"))
     with pytest.raises(UserError, match="after layer 1 differ"):
-        monkeypatch.setattr(fast, "rotate", lambda x, _: x)
+        monkeypatch.setattr(layer_graphs, "rotate", lambda x, _: x)
         on_fast_path(build("qwen3"), precision="fp8")
 
 
@@ -88,3 +103,53 @@ def test_start_up_can_say_why_a_target_keeps_the_reference_path(family, changes,
     said = why_not_fast(config, Settings(), torch.device("cuda"))
     assert said is None if reason is None else reason in said
     assert "needs a GPU" in why_not_fast(config, Settings(), CPU)
+
+
+def test_experts_whose_weights_are_renormalized_are_right_too():
+    model, chats = build("qwen3_moe", norm_topk_prob=True), conversations([40, 30])
+    expected = features_alone(model, chats)
+    torch.testing.assert_close(features_packed(on_fast_path(model)[0], chats), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize(("precision", "most"), [("bf16", 1e-4), ("fp8", 0.3)])
+def test_a_published_fp8_checkpoint_is_never_held_in_more_bytes(tmp_path, family, precision, most):
+    settings, chats = save(build(family, initializer_range=0.05), tmp_path), conversations([40, 21])
+    quantize_to_fp8(tmp_path, block=16)
+    plain, kept = load_model(settings, CPU), load_model(settings, CPU, for_fast_path=True)
+    sizes = [sum(each.nbytes for each in model.get_decoder().layers.parameters()) for model in (plain, kept)]
+    assert sizes[1] < 0.3 * sizes[0]  # of float32's
+    target, expected = on_fast_path(kept, precision=precision)[0], features_alone(plain, chats)
+    matrices = [
+        each for first, rest in target.fast.layers for each in (first.qkv, rest.out, rest.mlp.gate_up, rest.mlp.down)
+    ]
+    assert {each.data.dtype for each in matrices} == {torch.float8_e4m3fn}
+    assert (features_packed(target, chats) - expected).norm() / expected.norm() < most
+
+
+def deep(**changes):
+    return build("qwen3", num_hidden_layers=64, initializer_range=0.03, **changes)
+
+
+def test_one_wrong_scale_in_a_deep_layer_is_found_though_the_features_hide_it(monkeypatch):
+    assert max(on_fast_path(deep(), [1, 61], "fp8")[0].layer_errors) < 0.1
+    model, cast = deep(), fp8.cast
+    victim = model.model.layers[58].self_attn.o_proj.weight
+
+    def wrong(x, by_row):
+        data, scale = cast(x, by_row)
+        return fp8.Scaled(data, 2 * scale if x.shape == victim.shape and x.equal(victim) else scale)
+
+    monkeypatch.setattr(fp8, "cast", wrong)
+    with pytest.raises(UserError, match="its layer 58 differs"):  # The features are checked first.
+        on_fast_path(model, [1, 61], "fp8")
+
+
+def test_a_fault_that_shows_only_past_2048_tokens_is_found(monkeypatch):
+    def forgetful(inputs, bounds):
+        return attention(inputs, bounds._replace(starts=torch.tensor(sorted({*bounds.starts.tolist(), 2100}))))
+
+    model, chats = build("qwen3", max_position_embeddings=4096), conversations([50] * 8 + [2600])
+    monkeypatch.setattr(kernels, "attention", forgetful)
+    with pytest.raises(UserError, match=r"its layer 0 differs .* on 2600 tokens"):
+        checked_target(model, facts_of(model.config), TAPS, chats, FastPath(2600, compiled=False))

@@ -55,7 +55,9 @@ def test_facts_come_from_the_config_alone(tmp_path, model_type, sizes, expected)
     [
         ("qwen3", []),
         ("qwen3_5", []),
-        ("mistral3", []),
+        ("mistral3", ["SGLang cannot"]),
+        ("glm4_moe_lite", ["vLLM cannot"]),
+        ("nemotron_h", ["Check that"]),
         ("qwen2", ["SGLang cannot"]),
         ("gemma3", ["vLLM cannot", "SGLang cannot"]),
         ("gemma4", ["vLLM leaves out"]),

@@ -7,7 +7,7 @@ from families import TAPS, build, conversations, features_alone, features_packed
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.target.capture import checked_target
+from dflash_ddp.target.prefill import checked_target
 
 CHATS = conversations([30, 17, 25])
 

@@ -9,15 +9,19 @@ from families import (
     conversations,
     features_alone,
     features_packed,
+    grouped_matmul,
     load_target,
     quantize_to_fp8,
     save,
 )
 
+from dflash_ddp.core import fp8
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.evaluation.verifier import Verifier
-from dflash_ddp.target.capture import checked_target
+from dflash_ddp.target import kernels
 from dflash_ddp.target.fast import FastPath
+from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.target.taps import any_length_attention
 from dflash_ddp.training.compile_cache import graphs_traced
 
@@ -35,12 +39,14 @@ HYBRID = WIDE | dict(
     layer_types=["linear_attention"] * 3 + ["full_attention", "linear_attention"],
     initializer_range=0.02,
 )
+MIXTURE = dict(num_experts=24, num_experts_per_tok=6, moe_intermediate_size=128)
 SHAPES = {
     "qwen3": WIDE,
     "mistral": WIDE | dict(sliding_window=100),
-    "qwen3_moe": WIDE,
+    "qwen3_moe": WIDE | MIXTURE,
     "gpt_oss": WIDE | dict(head_dim=64, initializer_range=0.02),
     "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | MIXTURE | dict(shared_expert_intermediate_size=128),
 }
 
 
@@ -103,14 +109,38 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
             read += kept
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_5_moe_text"])
 def test_the_fast_path_equals_each_conversation_alone_and_compiles_once(family):
     chats, taps = conversations([640, 70, 1, 250]), [*TAPS, 4]
-    for precision, most in [("bf16", 0.05), ("fp8", 0.4)]:
+    for precision, most in [("bf16", 0.1 if "moe" in family else 0.05), ("fp8", 0.4)]:
         model = on_gpu(family)
         expected = features_alone(model, chats, taps)
         target, _ = checked_target(model, facts_of(model.config), taps, chats[:2], FastPath(1000, precision))
         graphs = graphs_traced()
         found = error(features_packed(target, chats), expected)
-        print(family, precision, found, target.errors)
+        print(family, precision, found, target.errors, target.layer_errors)
         assert found < most and graphs_traced() == graphs
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+@pytest.mark.parametrize(("tokens", "experts", "width", "depth"), [(700, 24, 384, 256), (3, 5, 96, 80)])
+def test_the_experts_kernel_equals_one_matmul_for_each_expert(in_fp8, tokens, experts, width, depth):
+    torch.manual_seed(0)
+    with DEVICE:
+        shares = torch.rand(tokens, experts) * torch.arange(experts)  # Some get many tiles, and some nothing.
+        routes = kernels.routes(shares.topk(3).indices, experts)
+        for rows, gated in [(tokens, True), (3 * tokens, False)]:
+            operands = torch.randn(rows, depth).bfloat16(), torch.randn(experts, width, depth).bfloat16() / 10
+            operands = [fp8.cast(each, by_row=True) for each in operands] if in_fp8 else operands
+            ours, theirs = (each(*operands, routes, gated) for each in (kernels.grouped_matmul, grouped_matmul))
+            assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 0.01
+
+
+@pytest.mark.parametrize(("precision", "most"), [("bf16", 0.1), ("fp8", 0.4)])
+def test_a_published_fp8_mixture_stays_in_fp8_on_the_fast_path(tmp_path, precision, most):
+    settings, chats = save(on_gpu("qwen3_moe"), tmp_path), conversations([250, 70])
+    quantize_to_fp8(tmp_path, block=128)
+    expected, model = features_alone(load_model(settings, DEVICE), chats), load_model(settings, DEVICE, None, True)
+    target, _ = checked_target(model, facts_of(model.config), TAPS, chats, FastPath(1000, precision))
+    assert {rest.mlp.gate_up.data.dtype for _, rest in target.fast.layers} == {torch.float8_e4m3fn}
+    assert error(features_packed(target, chats), expected) < most

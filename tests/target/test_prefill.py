@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dflash_ddp.target import packed_forward as packing
-from dflash_ddp.target.capture import Target
+from dflash_ddp.target.prefill import Target
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """From a row to its features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,11 @@ from dflash_ddp.target.checking import (
     read_alone,
     tolerance,
 )
-from dflash_ddp.target.fast import USUAL_LENGTH, FastLayers, FastPath
+from dflash_ddp.target.fast import FastLayers, FastPath
+from dflash_ddp.target.layer_check import MOST_TOKENS, LongReading, layer_tolerance
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.packed_forward import Packing, Unpackable
-from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped
+from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped, watched
 
 
 class Target:
@@ -41,19 +42,20 @@ class Target:
         self.packing = None if fast else Packing(self.decoder)
         self.notes: list[str] = []  # warnings for the user
         self.errors: list[float] = []  # for each tap, the relative error that the self-check found
+        self.layer_errors: list[float] = []  # and for each layer alone
         self.feature_rms: list[float] = []  # for each column, as the self-check's conversations have it
 
     @torch.no_grad()
-    def features(self, row: Row, out: Tensor) -> None:
+    def features(self, row: Row, out: Tensor, after_layer: Callable[[int, Tensor], None] | None = None) -> None:
         """Fill `out`, [row_tokens, taps * hidden]. The padding is not read, and gets zeros."""
         out[row.tokens :] = 0
         if not row.lengths:
             return
         if self.fast:
-            return self.fast.features(row, out)
+            return self.fast.features(row, out, after_layer)
         out = out[: row.tokens]
         token_ids, position = (to_device(part[: row.tokens], out.device) for part in (row.token_ids, row.position))
-        with any_length_attention():
+        with any_length_attention(), watched(self.decoder, after_layer):
             if self.packing:
                 with tapped(self.decoder, self.taps, out):
                     self.packing.forward(token_ids, position, row.lengths)
@@ -62,17 +64,17 @@ class Target:
                 with tapped(self.decoder, self.taps, part):
                     self.decoder(ids[None], use_cache=False)
 
-    def hold_to(self, readings: Sequence[Reading]) -> None:
+    def hold_to(self, readings: Sequence[Reading], long: LongReading) -> None:
         """Stop packing if that gives other features than the reference's; refuse the model if they still differ."""
         family = self.decoder.config.model_type
-        if (fault := self._fault(readings)) and self.packing:
+        if (fault := self._fault(readings, long)) and self.packing:
             self.packing.undo()
             self.packing = None
             self.notes.append(
                 f"This {family} target failed the self-check on packed rows: {fault}. It will read one conversation "
                 "at a time, which is correct, but several times slower on a GPU when conversations are short."
             )
-            fault = self._fault(readings)
+            fault = self._fault(readings, long)
         if fault and self.fast:
             raise UserError(
                 f"The self-check failed: on the fast path, in target.precision={self.fast.path.precision}, {fault}. "
@@ -84,7 +86,7 @@ class Target:
                 f"{fault}. docs/targets.md lists the families that work."
             )
 
-    def _fault(self, readings: Sequence[Reading]) -> str | None:
+    def _fault(self, readings: Sequence[Reading], long: LongReading) -> str | None:
         room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
         readings = [reading.shortened(room and max(1, room // PACKED_SAMPLES)) for reading in readings]
         try:
@@ -96,25 +98,35 @@ class Target:
         for tap, error in zip(self.taps, self.errors, strict=True):
             if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8):
                 return f"its features after layer {tap} differ from the reference model's by {error:.2%}"
+        like = readings[0].features.flatten(1)
+        self.layer_errors = long.errors(
+            lambda row, after_layer: self.features(row, like.new_empty(row.tokens, like.shape[1]), after_layer)
+        )
+        for layer, error in enumerate(self.layer_errors):
+            if not error <= layer_tolerance(like.dtype, in_fp8):
+                return (
+                    f"its layer {layer} differs from the reference model's by {error:.2%} on {long.row.tokens} tokens"
+                )
         return None
 
 
 def checked_target(
     model: Any, facts: TargetFacts, taps: Sequence[int], samples: Sequence[Sample], fast: FastPath | None = None
 ) -> tuple[Target, Vocabulary]:
-    """`samples` are a few real conversations, for the self-check."""
+    """`samples` are a few real conversations, for the self-check. The longest of them is read at length."""
     assert samples, "the self-check needs a conversation"
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
-    first = fast
+    longest = max((ids for ids, _ in samples), key=len)[: fast and fast.row_tokens]
+    long, first = LongReading(decoder_of(model), max(taps) + 1, longest), fast
     # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
     if fast and fast.precision == "fp8":
-        first = FastPath(min(fast.row_tokens, 4 * USUAL_LENGTH), compiled=False)
+        first = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)
     target = Target(model, taps, first)
-    target.hold_to(readings)
+    target.hold_to(readings, long)
     if fast and target.fast and first is not fast:
         target.fast.follow(fast)
-        target.hold_to(readings)
+        target.hold_to(readings, long)
     target.feature_rms = feature_rms(readings).tolist()
     if note := foreign_answers_note(readings):
         target.notes.append(note)

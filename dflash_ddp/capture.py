@@ -1,0 +1,21 @@
+"""Store the target's hidden states for data.path, so that `train` with the same keys loads no target. It resumes.
+
+python -m dflash_ddp.capture recipe=auto target.name=Qwen/Qwen3-8B data.path=answers.jsonl features.path=states
+torchrun --nproc_per_node 8 -m dflash_ddp.capture recipe=qwen3_8b data.path=a.jsonl features.path=states
+"""
+
+from dflash_ddp.cli.arguments import Reads
+from dflash_ddp.cli.command import run
+from dflash_ddp.config import Settings
+
+KEYS = ("features", "recipe", "output_dir", "device", "target", "data", "drafter.target_layer_ids", "compile")
+
+
+def main(settings: Settings) -> None:
+    from dflash_ddp.training.capturing import capture
+
+    capture(settings, owns_process=True)
+
+
+if __name__ == "__main__":
+    run(main, __doc__, KEYS, Reads(init=True))

@@ -1,0 +1,108 @@
+"""All experts' matmuls in one kernel, in bf16 or FP8. Importing this needs Triton.
+
+It gathers its inputs and scatters its outputs itself. torch's grouped matmul wants both sorted by expert, and copying
+them takes about as long as multiplying them.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash_ddp.core.fp8 import Scaled
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: int
+    stages: int
+
+
+# By `gated`, and the bytes of an entry. Chosen by timing an H100.
+TILES = {
+    (True, 2): Tile(128, 256, 128, 8, 4),
+    (True, 1): Tile(128, 256, 128, 8, 4),
+    (False, 2): Tile(128, 128, 128, 8, 3),
+    (False, 1): Tile(128, 128, 128, 8, 3),
+}
+
+
+def multiply(x: Tensor | Scaled, weights: Tensor | Scaled, pairs: Tensor, starts: Tensor, gated: bool) -> Tensor:
+    x, x_scales = x if isinstance(x, Scaled) else (x, None)
+    weights, weight_scales = weights if isinstance(weights, Scaled) else (weights, None)
+    (experts, width, depth), tile = weights.shape, TILES[gated, x.itemsize]
+    out = x.new_empty(len(pairs), width // (1 + gated), dtype=torch.bfloat16)
+    gpu: Any = torch.cuda.get_device_properties(x.device)
+    stages = min(tile.stages, gpu.shared_memory_per_block_optin // ((tile.rows + tile.columns) * tile.depth_bytes))
+    # Each expert's last tile may be nearly empty, and programs past the last one do nothing.
+    kernel: Any = _multiply[(len(pairs) // tile.rows + experts) * triton.cdiv(width, tile.columns),]
+    kernel(
+        *(x.contiguous(), x_scales, weights.contiguous(), weight_scales, out, pairs, starts),
+        *(experts, triton.next_power_of_2(experts), len(pairs) // len(x), width, depth, gated),
+        *(tile.rows, tile.columns, tile.depth_bytes // x.itemsize),
+        num_warps=tile.warps,
+        num_stages=stages,
+    )
+    return out
+
+
+@triton.jit
+def _multiply(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types.
+    x,
+    x_scales,
+    weights,
+    weight_scales,
+    out,
+    pairs,
+    starts,
+    experts: tl.constexpr,
+    padded_experts: tl.constexpr,
+    pairs_per_input: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    gated: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+    step: tl.constexpr,
+):
+    """One program for each tile of one expert's pairs and outputs."""
+    across: tl.constexpr = (width + columns - 1) // columns
+    tile, first_column = tl.program_id(0) // across, tl.program_id(0) % across * columns
+    each = tl.arange(0, padded_experts)
+    firsts, ends = tl.load(starts + each, each < experts, 0), tl.load(starts + each + 1, each < experts, 0)
+    tiles = (ends - firsts + rows - 1) // rows
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= experts:
+        return
+    end = tl.load(starts + expert + 1)
+    place = tl.load(starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * rows + tl.arange(0, rows)
+    pair = tl.load(pairs + tl.minimum(place, end - 1))
+    source, column = pair // pairs_per_input, (first_column + tl.arange(0, columns)) % width
+    if gated:  # A gate and its up projection become neighbours, and so lie in one thread.
+        column = column // 2 + column % 2 * (width // 2)
+    column = column + expert.to(tl.int64) * width
+
+    inner = tl.arange(0, step)[None, :]
+    left, right = x + source[:, None] * depth + inner, weights + column[:, None] * depth + inner
+    total = tl.zeros([rows, columns], tl.float32)
+    for done in range(0, depth, step):
+        if depth % step == 0:
+            total = tl.dot(tl.load(left + done), tl.load(right + done).T, total)
+        else:
+            inside = inner < depth - done
+            total = tl.dot(tl.load(left + done, inside, 0.0), tl.load(right + done, inside, 0.0).T, total)
+    if x_scales is not None:
+        total *= tl.load(x_scales + source)[:, None] * tl.load(weight_scales + column)[None, :]
+
+    halved: tl.constexpr = 2 if gated else 1
+    if gated:
+        opening, up = tl.split(tl.reshape(total, [rows, columns // 2, 2]))
+        total = opening * tl.sigmoid(opening) * up
+    output = first_column // halved + tl.arange(0, columns // halved)[None, :]
+    real = (place < end)[:, None] & (output < width // halved)
+    tl.store(out + pair[:, None] * (width // halved) + output, total.to(tl.bfloat16), real)

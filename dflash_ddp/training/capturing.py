@@ -1,0 +1,218 @@
+"""The `capture` command. Every rank holds the target, or asks servers. Started again, it does only what is missing."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.console import Progress, log
+from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.files import PARTIAL, try_lock, writing
+from dflash_ddp.core.pretrained import load_config, load_tokenizer
+from dflash_ddp.core.row import Row
+from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.packing import pack
+from dflash_ddp.distributed.groups import make_groups
+from dflash_ddp.distributed.job import Job, join
+from dflash_ddp.distributed.mailbox import Mailbox
+from dflash_ddp.distributed.topology import Launch, Split
+from dflash_ddp.drafter.learner import all_finite
+from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
+from dflash_ddp.features.micro_batch import MicroBatch, RowOf
+from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
+from dflash_ddp.features.read_ahead import ReadAhead
+from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, shard_files
+from dflash_ddp.target.fast import why_not_fast
+from dflash_ddp.target.identity import identify, pinned
+from dflash_ddp.training.compile_cache import forgetting_graphs
+from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.target_start import check_can_load, start_target
+from dflash_ddp.training.without_target import require_target
+
+WRITERS = 3  # shards that are on their way to the disk
+
+
+@dataclass(frozen=True)
+class CaptureResult:
+    path: Path
+    layers: list[int]  # the taps, then the target's last layer
+    bytes: int  # of all shards
+
+
+def capture(settings: Settings, owns_process: bool = False) -> CaptureResult:
+    if settings.features.path is None:
+        raise UserError("capture needs features.path, the folder to fill.")
+    launch, folder, served = Launch.from_environment(), store_folder(settings), settings.features.url is not None
+    split = Split(launch.world, drafters=0, target_gpus=1 if served else settings.target.gpus)
+    if launch.world % (gpus := split.target_gpus):
+        raise UserError(f"target.gpus={gpus} needs torchrun --nproc_per_node {gpus}, or a multiple; or set it to 1.")
+    settings = replace(settings, device="cpu") if served else settings  # The GPUs are the servers'.
+    with join(settings, launch, "target", "Lower data.row_tokens", owns_process) as job, ExitStack() as held:
+        shares = Mailbox(job.store, "rows to capture")
+        if job.rank == 0:
+            job.watchdog.enter("checking the settings, the data and the folder", "slow")
+            held.enter_context(_owning(folder))
+            settings, corpus, rows = _plan(replace(settings, target=pinned(settings.target)), job.device)
+            for rank in range(launch.world):
+                shares.put(rank, rows[rank // gpus :: len(split.senders)])
+            job.post("the plan", [settings.target.revision, str(corpus.folder), len(rows)])
+        ((revision, corpus_folder, to_write),) = job.read("the plan", [0])
+        settings, store = replace(settings, target=replace(settings.target, revision=revision)), StateStore(folder)
+        if to_write:
+            with forgetting_graphs(settings.compile):
+                _write_share(job, settings, split, store, Corpus(corpus_folder), shares.take(job.rank))
+        job.gather("all ranks to write their shards")
+    size = sum(path.stat().st_size for path in shard_files(folder))
+    log.info(f"{folder} is complete, with {size / 1e9:,.3g} GB. To use it, give train the same keys.")
+    return CaptureResult(folder, store.manifest.layers, size)
+
+
+@contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    with writing(folder, "Fix that or choose another features.path"):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".capture.lock").open("a")
+        locked = try_lock(lock)
+    with lock:
+        if not locked:
+            raise UserError(f"Another capture is writing to features.path={folder}.")
+        yield
+
+
+def _plan(settings: Settings, device: torch.device) -> tuple[Settings, Corpus, list[list[int]]]:
+    """The sequences that are missing, by their numbers, in rows."""
+    spec = planned_spec(settings)
+    if settings.features.url is None:
+        check_can_load(settings, device)
+        check_precision(settings, spec, device, roles=["target"])
+    else:
+        with open_states(settings, spec, rank=0):
+            pass
+    corpus = prepare_corpus(settings, load_tokenizer(settings.target))
+    store = _open_or_begin(settings, spec)
+    stored, missing, lengths = _intact_keys(store), [], []
+    for number, (ids, _) in enumerate(corpus.kept()):
+        if (key := key_of(ids)) not in stored:
+            stored.add(key)
+            missing.append(number)
+            lengths.append(len(ids))
+    _announce(store, sum(lengths))
+    order, starts = pack(np.array(lengths), corpus.row_tokens) if missing else ([], [])
+    return settings, corpus, [[missing[each] for each in order[first:last]] for first, last in pairwise(starts)]
+
+
+def _open_or_begin(settings: Settings, spec: DrafterSpec) -> StateStore:
+    folder, layers, precision = store_folder(settings), outside_layers(settings, spec), settings.features.precision
+    if not (folder / MANIFEST).exists() and not shard_files(folder):
+        # The last state stays in bf16, since the target's own logits come from it.
+        in_fp8 = spec.target_layer_ids if precision == "fp8" else []
+        Manifest(settings.target.name, identify(settings.target), spec.hidden_size, layers, in_fp8).write(folder)
+    store = StateStore(folder)
+    require_target(store, identify(settings.target, store.manifest.target), settings)
+    require_layers(store, layers)
+    if bool(store.manifest.in_fp8) != (precision == "fp8"):
+        raise UserError(f"features.path={folder} was not begun with features.precision={precision}; set the other.")
+    return store
+
+
+def _intact_keys(store: StateStore) -> set[int]:
+    """It reads all that is there, and removes what is damaged or half written."""
+    files, keys = shard_files(store.folder), set[int]()
+    for partial in [*store.folder.glob(f"states-*{PARTIAL}"), *store.folder.glob(".tmp??????")]:
+        partial.unlink()
+
+    def verified(path: Path) -> list[int]:
+        try:
+            return store.verify(path)
+        except Damaged:
+            log.warning(f"{path} is damaged, and is captured again.")
+            path.unlink()
+            return []
+
+    progress = Progress("Checked the stored shards:", len(files))
+    with ThreadPoolExecutor(store.threads) as pool:
+        for found in pool.map(verified, files):
+            keys.update(found)
+            progress.advance()
+    return keys
+
+
+def _announce(store: StateStore, tokens: int) -> None:
+    each, free = store.manifest.token_bytes, shutil.disk_usage(store.folder).free
+    log.info(
+        f"To store: {tokens * each / 1e9:,.3g} GB, for {tokens:,} tokens at {each:,} bytes (layers "
+        f"{store.manifest.layers}). That pays only for several epochs or runs, or where the target and the drafter do "
+        "not fit together. For one pass, streaming is cheaper: train without features.path."
+    )
+    if tokens * each > free:
+        raise UserError(
+            f"features.path={store.folder} has only {free / 1e9:,.3g} GB free. Choose another disk, less data, "
+            "fewer drafter.target_layer_ids or features.precision=fp8."
+        )
+
+
+def _write_share(
+    job: Job, settings: Settings, split: Split, store: StateStore, corpus: Corpus, rows: Sequence[Sequence[int]]
+) -> None:
+    """All ranks of a tensor-parallel target compute, and the first of them writes."""
+
+    def row_of(batch: MicroBatch) -> Row:
+        return corpus.row_of(rows[batch.row])
+
+    layers, batches = store.manifest.layers, [MicroBatch(place, place) for place in range(len(rows))]
+    width, pending = len(layers) * store.manifest.hidden_size, deque[Future[None]]()
+    with _source(job, settings, split, corpus, layers, batches, row_of) as source, ThreadPoolExecutor(WRITERS) as pool:
+        buffer = torch.empty(corpus.row_tokens, width, dtype=compute_dtype(job.device), device=job.device)
+        progress = Progress("Rows captured by the first rank:", len(rows))
+        for batch in batches:
+            source.start(batch, buffer)
+            source.finish(batch, buffer)
+            if not all_finite(buffer):
+                raise UserError("The target gave non-finite hidden states. Check its weights and its GPUs.")
+            if job.rank in split.senders:
+                packed = store.pack(row_of(batch), buffer)
+                synchronize(job.device)
+                pending.append(pool.submit(store.write, row_of(batch), packed))
+            job.watchdog.enter("writing shards", "slow")
+            while len(pending) > (WRITERS if batch is not batches[-1] else 0):
+                pending.popleft().result()
+            progress.advance()
+
+
+@contextmanager
+def _source(
+    job: Job,
+    settings: Settings,
+    split: Split,
+    corpus: Corpus,
+    layers: list[int],
+    batches: list[MicroBatch],
+    row_of: RowOf,
+) -> Iterator[FeatureSource]:
+    if settings.features.url is None:
+        fast = not why_not_fast(load_config(settings.target), settings, job.device)
+        target = start_target(job, settings, make_groups(job, split).replica, corpus, layers, fast).target
+        for note in target.notes:
+            log.warning(note)
+        yield OwnTarget(target, row_of, job.watchdog)
+        return
+    job.watchdog.enter("checking the servers", "slow")
+    spec = planned_spec(settings)
+    spec = replace(spec, target_layer_ids=[layer for layer in layers if layer < spec.target_layers - 1])
+    with open_states(settings, spec, job.rank) as states:
+        for note in states.notes:
+            log.warning(note)
+        staging = (states.staging(layers, corpus.row_tokens, False) for _ in range(settings.features.rows_ahead))
+        with closing(ReadAhead(states, layers, batches, row_of, staging, job.watchdog)) as source:
+            yield source
