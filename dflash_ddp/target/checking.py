@@ -34,8 +34,13 @@ class Reading:
         return Reading((self.sample[0][:tokens], self.sample[1][:tokens]), self.features[:tokens], self.surprise)
 
 
-def tolerance(dtype: torch.dtype, layers: int, in_fp8: bool = False) -> float:
-    """The relative error that rounding may cause. It adds up over the layers as a random walk does."""
+def tolerance(dtype: torch.dtype, layers: int, in_fp8: bool = False, mixture: bool = False) -> float:
+    """The relative error that rounding may cause. It adds up over the layers as a random walk does.
+
+    A `mixture`'s has no bound: experts flip on near-ties, and each flip causes more. `layer_check` holds its layers.
+    """
+    if mixture and (in_fp8 or dtype != torch.float32):
+        return torch.inf
     if in_fp8:
         return min(0.25 * layers**0.5, 0.9)
     return (1e-4 if dtype == torch.float32 else 0.05) * layers**0.5

@@ -1,12 +1,14 @@
 """The files of a model's weights, and the tensors in them."""
 
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -52,6 +54,14 @@ def map_tensors(target: TargetSettings, file: Path) -> dict[str, Tensor]:
         return (
             load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True, mmap=True)
         )
+
+
+def tensor_mapper(target: TargetSettings, file: Path) -> Callable[[str], Tensor]:
+    """By name. `map_tensors` touches a page of every tensor, and a page may be megabytes."""
+    if file.suffix != ".safetensors":
+        return map_tensors(target, file).__getitem__
+    with loading(target):
+        return safe_open(file, "pt").get_tensor
 
 
 def stamp_of(files: list[Path]) -> str:

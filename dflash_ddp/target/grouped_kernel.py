@@ -4,7 +4,7 @@ It gathers its inputs and scatters its outputs itself. torch's grouped matmul wa
 them takes about as long as multiplying them.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -13,38 +13,24 @@ from torch import Tensor
 
 from dflash_ddp.core.fp8 import Scaled
 
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth_bytes: int
-    warps: int
-    stages: int
-
-
-# By `gated`, and the bytes of an entry. Chosen by timing an H100.
-TILES = {
-    (True, 2): Tile(128, 256, 128, 8, 4),
-    (True, 1): Tile(128, 256, 128, 8, 4),
-    (False, 2): Tile(128, 128, 128, 8, 3),
-    (False, 1): Tile(128, 128, 128, 8, 3),
-}
+# A tile. Of fifteen that were timed on an H100, this was the fastest for both products, in bf16 and in FP8.
+ROWS, COLUMNS, DEPTH_BYTES, WARPS, STAGES = 128, 256, 128, 8, 4
 
 
 def multiply(x: Tensor | Scaled, weights: Tensor | Scaled, pairs: Tensor, starts: Tensor, gated: bool) -> Tensor:
     x, x_scales = x if isinstance(x, Scaled) else (x, None)
     weights, weight_scales = weights if isinstance(weights, Scaled) else (weights, None)
-    (experts, width, depth), tile = weights.shape, TILES[gated, x.itemsize]
+    experts, width, depth = weights.shape
     out = x.new_empty(len(pairs), width // (1 + gated), dtype=torch.bfloat16)
     gpu: Any = torch.cuda.get_device_properties(x.device)
-    stages = min(tile.stages, gpu.shared_memory_per_block_optin // ((tile.rows + tile.columns) * tile.depth_bytes))
+    stages = min(STAGES, gpu.shared_memory_per_block_optin // ((ROWS + COLUMNS) * DEPTH_BYTES))
     # Each expert's last tile may be nearly empty, and programs past the last one do nothing.
-    kernel: Any = _multiply[(len(pairs) // tile.rows + experts) * triton.cdiv(width, tile.columns),]
+    kernel: Any = _multiply[(len(pairs) // ROWS + experts) * triton.cdiv(width, COLUMNS),]
     kernel(
         *(x.contiguous(), x_scales, weights.contiguous(), weight_scales, out, pairs, starts),
         *(experts, triton.next_power_of_2(experts), len(pairs) // len(x), width, depth, gated),
-        *(tile.rows, tile.columns, tile.depth_bytes // x.itemsize),
-        num_warps=tile.warps,
+        *(ROWS, COLUMNS, DEPTH_BYTES // x.itemsize),
+        num_warps=WARPS,
         num_stages=stages,
     )
     return out

@@ -1,4 +1,4 @@
-"""The self-check of each layer alone, on one long conversation.
+"""The self-check of each layer alone, on a short conversation and a long one in the same row.
 
 Rounding adds up over the layers, so the features of a deep tap can be held only loosely. Here each layer is given the
 reference model's own input instead, and one tight bound holds at any depth.
@@ -17,7 +17,7 @@ from dflash_ddp.core.row import Row
 from dflash_ddp.target.taps import any_length_attention, hidden_of
 
 MOST_TOKENS, MOST_BYTES = 8192, 4 * 2**30  # of the conversation, and of its states on the host
-RUN = 256  # tokens that are judged together
+RUN, SHORT = 256, 64  # tokens that are judged together, and those of the short conversation
 STREAM_SHARE = 0.1  # Adding to the residual stream rounds it, however little is added.
 
 
@@ -26,38 +26,47 @@ def layer_tolerance(dtype: torch.dtype, in_fp8: bool) -> float:
 
 
 class LongReading:
-    """What the reference `decoder` makes of a conversation, after each of its first `layers`."""
+    """What the reference `decoder` makes of a conversation and of its start, after each of its first `layers`."""
 
     @torch.no_grad()
-    def __init__(self, decoder: Any, layers: int, token_ids: np.ndarray) -> None:
+    def __init__(self, decoder: Any, layers: int, token_ids: np.ndarray, room: int | None) -> None:
         config, embedding = decoder.config, decoder.get_input_embeddings().weight
         most = MOST_TOKENS // (2 if config._attn_implementation == "eager" else 1)  # That makes all scores at once.
-        token_ids = token_ids[: min(most, MOST_BYTES // (layers * embedding[0].nbytes))]
-        self.row = Row.pack([(token_ids, np.ones(len(token_ids), bool))], len(token_ids))
-        # A token whose experts are nearly tied may get another one, so fewer of a mixture's tokens must agree.
-        self._agreeing = 0.25 if active_experts(config) else 0.5
-        self._states: list[Tensor] = []
+        most = min(most, MOST_BYTES // (layers * embedding[0].nbytes), room or most)
+        short = token_ids[: min(SHORT, most // 2)]
+        both = short, token_ids[: most - len(short)]
+        self.row = Row.pack([(ids, np.ones(len(ids), bool)) for ids in both], sum(map(len, both)))
+        self.mixture, self._layers = bool(active_experts(config)), layers
+        self._states: list[Tensor] = []  # of the short one after each layer, then of the long one
         with ExitStack() as hooks, any_length_attention():
             for layer in decoder.layers[:layers]:
                 hooks.enter_context(layer.register_forward_hook(self._keep))
-            decoder(self.row.token_ids[None].to(embedding.device), use_cache=False)
+            for ids in self.row.token_ids.to(embedding.device).split(self.row.lengths):
+                decoder(ids[None], use_cache=False)
 
     def errors(self, read: Callable[[Row, Callable[[int, Tensor], None]], None]) -> list[float]:
         """For each layer, in its worst run of tokens, as a share of what it adds to the residual stream."""
-        found, before = [], torch.zeros(())
+        errors: list[list[Tensor]] = [[] for _ in range(self._layers)]
+        before = torch.zeros(())
 
         def compare(layer: int, ours: Tensor) -> None:
+            """`ours` is of the whole row, or of its next conversation."""
             nonlocal before
-            theirs = self._states[layer].to(ours.device).float()
-            size = (theirs - before).norm(dim=1) + STREAM_SHARE * theirs.norm(dim=1)
-            errors = ((ours - theirs).norm(dim=1) / size.clamp_min(1e-12)).cpu()
-            runs = errors.tensor_split(-(-len(errors) // RUN))
-            found.append(float(torch.stack([run.quantile(self._agreeing) for run in runs]).max()))
+            both = self._states[layer :: self._layers]
+            theirs = (torch.cat(both) if len(ours) == self.row.tokens else both[len(errors[layer])]).to(ours.device)
+            added = theirs.float() - (before if layer else 0)
+            size = added.norm(dim=1) + STREAM_SHARE * theirs.float().norm(dim=1)
+            errors[layer].append(((ours.float() - theirs).norm(dim=1) / size.clamp_min(1e-12)).cpu())
             before = theirs
             ours.copy_(theirs)
 
         read(self.row, compare)
-        return found
+        return [self._worst_run(torch.cat(parts)) for parts in errors]
+
+    def _worst_run(self, errors: Tensor) -> float:
+        """A token whose experts are nearly tied may get another one, so fewer of a mixture's tokens must agree."""
+        runs = [run for part in errors.split(self.row.lengths) for run in part.tensor_split(-(-len(part) // RUN))]
+        return float(torch.stack([run.quantile(0.25 if self.mixture else 0.5) for run in runs]).max())
 
     def _keep(self, _layer: Any, _inputs: Any, output: Any) -> None:
         self._states.append(hidden_of(output).to("cpu", copy=True))

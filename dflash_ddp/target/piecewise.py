@@ -14,7 +14,7 @@ from torch.nn.modules import module as registration
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.pretrained import from_pretrained, load_config, loading
-from dflash_ddp.target.checkpoint_files import fetch, map_tensors, weight_files
+from dflash_ddp.target.checkpoint_files import fetch, map_tensors, tensor_mapper, weight_files
 from dflash_ddp.target.quantized import quantization_of
 
 # By module and name: what is kept of a parameter.
@@ -25,12 +25,13 @@ Keeping = Mapping[tuple[nn.Module, str], Callable[[Tensor], Tensor]]
 class _StoredTensor:
     """As much of a tensor as transformers asks for while it loads."""
 
-    mapped: Callable[[], Mapping[str, Tensor]]
+    mapped: Callable[[], Callable[[str], Tensor]]
     name: str
     dtype: torch.dtype
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.mapped()[self.name][index]
+        tensor = self.mapped()(self.name)[index]
+        return tensor.clone() if tensor.ndim < 2 else tensor  # A view that is kept holds its layer's pages mapped.
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
@@ -47,7 +48,7 @@ def read_piecewise(auto_class: Any, target: TargetSettings, keeping: Callable[[A
     from transformers import GenerationConfig
 
     # A file is mapped anew for each layer, so the pages that were read do not stay in this process.
-    mapped = lru_cache(4)(lambda file, _layer: map_tensors(target, file))
+    mapped = lru_cache(2)(lambda file, _layer: tensor_mapper(target, file))
     stored = {
         name: _StoredTensor(partial(mapped, file, tuple(re.findall(r"\.\d+\.", name)[:1])), name, tensor.dtype)
         for file in weight_files(target)

@@ -96,7 +96,7 @@ class Target:
         except Unpackable as reason:
             return str(reason)
         for tap, error in zip(self.taps, self.errors, strict=True):
-            if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8):
+            if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8, long.mixture):
                 return f"its features after layer {tap} differ from the reference model's by {error:.2%}"
         like = readings[0].features.flatten(1)
         self.layer_errors = long.errors(
@@ -117,8 +117,8 @@ def checked_target(
     assert samples, "the self-check needs a conversation"
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
-    longest = max((ids for ids, _ in samples), key=len)[: fast and fast.row_tokens]
-    long, first = LongReading(decoder_of(model), max(taps) + 1, longest), fast
+    longest = max((ids for ids, _ in samples), key=len)
+    long, first = LongReading(decoder_of(model), max(taps) + 1, longest, fast and fast.row_tokens), fast
     # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
     if fast and fast.precision == "fp8":
         first = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)

@@ -36,7 +36,11 @@ class Sharding:
         # A layer without keys of its own reads another's (Gemma 4), so then no layer may hold a share of the heads.
         own_keys = all(hasattr(block, "k_proj") for block in layers.modules() if hasattr(block, "q_proj"))
         self._styles = _styles(layers, ranks, (ATTENTION, MLP) if own_keys else (MLP,))
-        kept: dict[tuple[nn.Module, str], Callable[[Tensor], Tensor]] = {}
+        kept: dict[tuple[nn.Module, str], Callable[[Tensor], Tensor]] = {
+            (owner, name): lambda whole: whole.to(self._device, copy=True)
+            for owner in layers.modules()
+            for name, _ in owner.named_parameters(recurse=False)
+        }
         for linear, style in self._styles.items():
             kept[linear, "weight"] = partial(self._share, axis=int(style == "inputs"))
             kept[linear, "bias"] = self._counted_once if style == "inputs" else self._share

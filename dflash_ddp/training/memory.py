@@ -34,8 +34,9 @@ class DrafterBytes(NamedTuple):
 def drafter_bytes(settings: Settings, spec: DrafterSpec, buffers: int) -> DrafterBytes:
     train, tokens, layers, hidden = settings.train, settings.data.row_tokens, len(spec.windows), spec.hidden_size
     in_fp8, slots = train.precision == "fp8", train.anchors_per_row * spec.block_size
-    # In float32, and once more as the matmuls take them.
-    weights = parameter_count(spec) * ((16 if train.optimizer == "adamw" else 12) + (1 if in_fp8 else 2))
+    # In float32, and again as the matmuls take them. The taps' projection is scaled and cast as a whole.
+    weights = parameter_count(spec) * ((16 if train.optimizer == "adamw" else 12) + (1 if in_fp8 else 4))
+    weights += 5 * len(spec.target_layer_ids) * hidden**2
     vocabulary = spec.vocab_size * hidden * (6 if in_fp8 else 4)
     query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
     features = 2 * buffers * spec.feature_layout(train.loss, torch.bfloat16).width
@@ -43,7 +44,7 @@ def drafter_bytes(settings: Settings, spec: DrafterSpec, buffers: int) -> Drafte
     logits = 6 * spec.vocab_size * min(4096, max(512, slots / 8))
     return DrafterBytes(
         state=weights + vocabulary,
-        row=tokens * (features + 10 * hidden + 4 * layers * key_value),
+        row=tokens * (features + 28 * hidden + 4 * layers * key_value),
         blocks=slots * layers * kept + max(logits, 6 * slots * spec.mlp_size),
     )
 

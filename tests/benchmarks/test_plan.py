@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp.benchmarks import planning, scaling
 from dflash_ddp.benchmarks.planning import describe
 from dflash_ddp.benchmarks.scaling import Roles, project
+from dflash_ddp.benchmarks.source_costs import compare_sources
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console
@@ -56,7 +57,7 @@ def test_the_command_measures_and_prints_overrides_that_parse(planned):
     said = planned("plan.nodes=2", "train.replay=2")
     overrides = re.search("For 16 GPUs, add: (.*)", said)[1].split()
     assert 0 < settings_from(*overrides).topology.drafters < 16
-    assert "and 0 generated tokens" in said
+    assert "and 0 generated tokens" in said and "vLLM (features.url)" in said
 
 
 def test_prompts_are_planned_with_their_generation_and_a_budget(planned, tmp_path):
@@ -98,3 +99,19 @@ def test_fp8_is_refused_where_it_cannot_run(capability, overrides, said, small, 
     settings = settings_from(*small, *overrides)
     with pytest.raises(UserError, match=said):
         check_precision(settings, planned_spec(settings), torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("epochs", "verdict"), [(1, "Streaming is cheaper"), (6, "Storing is cheaper, as files in bf16")]
+)
+def test_the_three_sources_are_costed(epochs, verdict):
+    """3,600 rows, so that a second for each is an hour. Seven servers hand out one a second."""
+    settings, spec = WORKLOADS["8b"].fitted(Settings())
+    size = 100 * 6 * 2 * 4096 / 1e9
+    settings = settings.with_values(
+        {"train.epochs": epochs, "plan.disk_gb_s": size / 0.1, "plan.server_gb_s": size / 7}
+    )
+    text = compare_sources(settings, spec, ROLES, 8, tokens_per_row=100, tokens=360_000)
+    ranks, served, stored, _ = (float(each) / epochs for each in re.findall(r"^  .{42} *([\d.]+)", text, re.MULTILINE))
+    assert (ranks, stored) == (4, pytest.approx(1 + 3 / epochs)) and served == 8
+    assert verdict in text and "17.7 GB" in text

@@ -3,7 +3,7 @@
 import pytest
 from families import FAMILIES
 from family_runs import assert_trained_and_decoded, keys
-from harness import column, train_here
+from harness import Launched, column, startup, train_here
 from tiny import run
 
 
@@ -21,3 +21,13 @@ def test_a_target_over_two_ranks_gives_the_same_losses_as_on_one(tiny_chats, tmp
     output = run("train", *hybrid, "target.gpus=2", f"output_dir={two}", ranks=3)
     assert_trained_and_decoded(two, output)
     assert column(two, "loss") == pytest.approx(column(one, "loss"), abs=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_a_target_over_two_nccl_ranks_gives_the_same_losses_as_on_one(family, tiny_chats, tmp_path):
+    on_gpu, two = (*keys(family, tiny_chats), "device=cuda", "distributed.share_gpu=true"), tmp_path / "two"
+    print(Launched(two, *on_gpu, "target.gpus=2", ranks=3).finish())
+    assert [(rank["role"], rank["backend"]) for rank in startup(two)[1:]] == [("target", "nccl")] * 2
+    assert column(two, "loss") == pytest.approx(column(train_here(tmp_path / "one", *on_gpu), "loss"), rel=5e-3)
+    assert (two / "evaluation.json").exists()

@@ -6,7 +6,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tiny import ROOT, environment
+from tiny import ROOT, environment, make_target
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -43,3 +43,33 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 """
     said, peak_kib = subprocess.check_output([sys.executable, "-c", script], env=environment(), text=True).splitlines()
     assert outcome in said and int(peak_kib) < 2**19
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_parallel_rank_never_holds_much_more_than_its_share(device, tmp_path):
+    """On the CPU the share itself is in host memory. A first, tiny model brings in all the code."""
+    sizes = dict(hidden_size=512, intermediate_size=2048, num_hidden_layers=40, num_attention_heads=8)
+    large = make_target(tmp_path / "large", **sizes, num_key_value_heads=8)
+    script = f"""
+import sys, threading, time, psutil, torch, torch.distributed as dist
+from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.target.loading import load_model
+dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(sys.argv[1]), world_size=2)
+load = lambda name: load_model(TargetSettings(name=name, gpus=2), torch.device("{device}"), dist.group.WORLD)
+load("{make_target(tmp_path / "tiny")}")
+resident = lambda: psutil.Process().memory_info().rss
+sizes = [resident()]
+def watch():
+    while True:
+        sizes.append(resident())
+        time.sleep(0.001)
+threading.Thread(target=watch, daemon=True).start()
+model = load("{large}")
+print(max(*sizes, resident()) - sizes[0])
+"""
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", script, n], env=environment(), stdout=subprocess.PIPE) for n in "01"
+    ]
+    shares = [int(rank.communicate()[0]) / (large / "model.safetensors").stat().st_size for rank in ranks]
+    print(shares)
+    assert max(shares) < 0.65

@@ -17,16 +17,10 @@ CHATS, PROMPT = conversations([21, 1, 40]), [5, 6, 7]
 
 
 def stored_bytes(layers):
-    shares = (weight.to_local() if hasattr(weight, "to_local") else weight for weight in layers.parameters())
-    return sum(share.untyped_storage().nbytes() for share in shares)
-
-
-def refuse_to_gather(*_):
-    raise AssertionError("Over gloo, DTensor's gather corrupts the heap now and then.")
+    return sum(share.untyped_storage().nbytes() for share in layers.parameters())
 
 
 def run_rank(rank, scratch, *folders):
-    torch.library.impl("_c10d_functional::all_gather_into_tensor", "CPU", refuse_to_gather)
     dist.init_process_group("gloo", f"file://{scratch}/store", rank=int(rank), world_size=2)
     results = []
     for folder in folders:

@@ -27,7 +27,7 @@ from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.engines.vllm_process import target_arguments
-from dflash_ddp.target.identity import difference, identify
+from dflash_ddp.target.identity import difference, identify, pinned
 from dflash_ddp.target.merging import merged
 from dflash_ddp.target.weights import read_vocabulary
 
@@ -104,3 +104,10 @@ def test_a_run_prints_a_command_that_serves_the_merged_model(small, tiny_target,
     card = (run / "drafter/README.md").read_text()
     assert "vllm serve MERGED" in card and str(tmp_path) not in card
     assert json.loads((run / "evaluation.json").read_text())["identical"] == 1
+
+
+def test_an_adapter_on_the_hub_is_not_taken_for_its_base(monkeypatch):
+    monkeypatch.setattr("dflash_ddp.target.merging.fetch", lambda _, name: name == "adapter_config.json")
+    monkeypatch.setattr("dflash_ddp.target.identity.load_config", lambda _: None)
+    with pytest.raises(UserError, match="holds an adapter"):
+        pinned(TargetSettings(name="some/tuned"))

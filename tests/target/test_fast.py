@@ -1,6 +1,6 @@
 """The fast path against transformers. On a CPU, plain PyTorch stands in for its GPU kernels."""
 
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from dflash_ddp.core import fp8
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.target import kernels, layer_graphs
+from dflash_ddp.target.checking import tolerance
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.prefill import checked_target
@@ -149,7 +150,24 @@ def test_a_fault_that_shows_only_past_2048_tokens_is_found(monkeypatch):
     def forgetful(inputs, bounds):
         return attention(inputs, bounds._replace(starts=torch.tensor(sorted({*bounds.starts.tolist(), 2100}))))
 
-    model, chats = build("qwen3", max_position_embeddings=4096), conversations([50] * 8 + [2600])
+    model, chats = build("qwen3", max_position_embeddings=4096), conversations([50] * 8 + [2700])
     monkeypatch.setattr(kernels, "attention", forgetful)
     with pytest.raises(UserError, match=r"its layer 0 differs .* on 2600 tokens"):
         checked_target(model, facts_of(model.config), TAPS, chats, FastPath(2600, compiled=False))
+
+
+def test_experts_that_flip_on_near_ties_pass_and_one_wrong_layer_of_them_does_not(monkeypatch):
+    def checked():
+        sizes = dict(num_experts=256, num_experts_per_tok=8, num_hidden_layers=12, norm_topk_prob=True)
+        model = build("qwen3_moe", torch.bfloat16, **sizes)
+        for layer in model.model.layers:
+            layer.mlp.experts.down_proj.mul_(10)
+        return on_fast_path(model, [1, 10])[0]
+
+    assert checked().errors[1] > tolerance(torch.bfloat16, 11)
+    routes, calls = kernels.routes, count()
+    monkeypatch.setattr(
+        kernels, "routes", lambda chosen, n: routes(chosen.flip(1) if next(calls) % 11 == 9 else chosen, n)
+    )
+    with pytest.raises(UserError, match="its layer 9 differs"):
+        checked()

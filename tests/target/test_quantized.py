@@ -1,4 +1,4 @@
-"""Quantized checkpoints. The layouts are written out number by number; tests/e2e/test_vllm.py uses vLLM's packers."""
+"""Quantized checkpoints. The layouts are written out number by number; `make test-engines` uses vLLM's packers."""
 
 import json
 

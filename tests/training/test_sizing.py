@@ -96,8 +96,7 @@ def test_the_estimate_is_near_the_measured_peaks(shape, kind, precision, peak_gi
         workload.auto(Settings(), H100, precision) if kind == "auto" else workload.fitted(Settings(), kind, precision)
     )
     estimate = drafter_bytes(settings, spec, 5 if kind == "auto" else 2).total / GIB
-    print(shape, kind, precision, peak_gib, estimate)
-    assert estimate == pytest.approx(peak_gib, rel=0.06)
+    assert estimate == pytest.approx(peak_gib, rel=0.05)
 
 
 @pytest.mark.parametrize("recipe", [[], ["recipe=auto"]])
