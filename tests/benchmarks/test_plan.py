@@ -2,8 +2,10 @@ import re
 
 import pytest
 import torch
+from families import edit_config
 from harness import settings_from
 from regenerating import numbered_prompts
+from tiny import make_target
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp.benchmarks import planning, scaling
@@ -58,6 +60,11 @@ def test_the_command_measures_and_prints_overrides_that_parse(planned):
     overrides = re.search("For 16 GPUs, add: (.*)", said)[1].split()
     assert 0 < settings_from(*overrides).topology.drafters < 16
     assert "and 0 generated tokens" in said and "vLLM (features.url)" in said
+
+
+def test_a_target_that_only_vllm_can_run_is_planned_from_its_config(planned, tmp_path):
+    edit_config(folder := make_target(tmp_path / "awq"), quantization_config={"quant_method": "awq", "bits": 4})
+    assert "vLLM (features.url)" in planned(f"target.name={folder}", "features.url=http://127.0.0.1:1")
 
 
 def test_prompts_are_planned_with_their_generation_and_a_budget(planned, tmp_path):

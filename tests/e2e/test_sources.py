@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -75,18 +76,38 @@ def test_a_killed_capture_resumes_on_other_ranks_which_then_train_without_a_targ
     assert contents(states) == before
 
 
-def test_the_script_starts_its_servers_and_leaves_nothing_behind(small, unbroken, tmp_path):
+@pytest.fixture
+def script(tmp_path):
+    """Starts launch/vllm.sh, with the stand-in as the vllm command."""
     program = tmp_path / "vllm"
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{ROOT}/tests/support/mock_states.py" "$@"\n')
     program.chmod(0o755)
-    env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "PYTHON": sys.executable, "NPROC": "3"}
-    env["MOCK_FOLDER"] = str(tmp_path)
+    env = {
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "PYTHON": sys.executable,
+        "MOCK_FOLDER": str(tmp_path),
+    }
+    return lambda *keys, **more: Launched(tmp_path / "run", *keys, line=[ROOT / "launch/vllm.sh"], env=env | more)
+
+
+def test_the_script_starts_its_servers_and_leaves_nothing_behind(script, small, unbroken, tmp_path):
     keys = (*small, "topology.drafters=1", "evaluate.prompts=2", "features.vllm_args=[--enforce-eager]")
-    output = Launched(tmp_path / "run", *keys, line=[ROOT / "launch/vllm.sh"], env=env).finish()
-    assert "unverified" not in output and (tmp_path / "run/evaluation.json").exists()
+    assert "unverified" not in script(*keys, NPROC="3").finish() and (tmp_path / "run/evaluation.json").exists()
     assert column(tmp_path / "run", "loss") == pytest.approx(column(unbroken, "loss"), abs=1e-3)
     servers = {int(path.stem): json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
     assert len(servers) == 2
     for pid, (folder, arguments) in servers.items():
         assert not Path(folder).exists() and not psutil.pid_exists(pid)
         assert {"--no-enable-prefix-caching", "--enforce-eager"} <= set(arguments)
+
+
+@pytest.mark.long
+def test_the_script_trains_on_two_nodes_then_evaluates_and_captures(script, small, unbroken, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        nodes = {"NODES": "2", "HEAD": f"127.0.0.1:{free.getsockname()[1]}", "MAX_RESTARTS": "0"}
+    with script(*small, **nodes) as first, script(*small, **nodes) as second:
+        first.finish(), second.finish()
+    assert_close_runs(tmp_path / "run", unbroken, 20)
+    script("evaluate.prompts=2", COMMAND="evaluate").finish()
+    assert json.loads((tmp_path / "run/evaluation.json").read_text())["prompts"] == 2
+    assert "is complete" in script(f"features.path={tmp_path / 'states'}", COMMAND="capture").finish()

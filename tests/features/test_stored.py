@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 from families import features_alone
-from harness import assert_same_run, column, contents, crash_after, train_here
+from harness import assert_close_runs, assert_same_run, column, contents, crash_after, train_here
 from hypothesis import given
 from hypothesis import strategies as st
 from mock_states import states_server
@@ -181,6 +181,11 @@ def test_a_run_from_files_resumes_exactly(small, stored, tmp_path):
     keys = *small, f"features.path={stored}", "train.replay=2", "checkpoint.every=5", "validation.every=7"
     crash_after(7, tmp_path / "run", *keys)
     assert_same_run(train_here(tmp_path / "run", *keys), train_here(tmp_path / "unbroken", *keys), 20)
+
+
+def test_a_streamed_run_resumes_from_files(small, stored, unbroken, tmp_path):
+    crash_after(10, tmp_path / "run", *small, "checkpoint.every=5")
+    assert_close_runs(train_here(tmp_path / "run", f"features.path={stored}"), unbroken, 20)
 
 
 def test_format_1_opens():

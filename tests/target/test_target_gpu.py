@@ -112,7 +112,7 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_5_moe_text"])
 def test_the_fast_path_equals_each_conversation_alone_and_compiles_once(family):
     chats, taps = conversations([640, 70, 1, 250]), [*TAPS, 4]
-    for precision, most in [("bf16", 0.3), ("fp8", 0.7)] if "moe" in family else [("bf16", 0.05), ("fp8", 0.4)]:
+    for precision, most in [("bf16", 0.2 if "moe" in family else 0.05), ("fp8", 0.4)]:
         model = on_gpu(family)
         expected = features_alone(model, chats, taps)
         target, _ = checked_target(model, facts_of(model.config), taps, chats[:2], FastPath(1000, precision))
