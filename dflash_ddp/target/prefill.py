@@ -118,7 +118,7 @@ def checked_target(
     vocabulary = vocabulary_of(model, facts)
     readings = read_alone(model, vocabulary, taps, samples)
     longest = max((ids for ids, _ in samples), key=len)
-    long, first = LongReading(decoder_of(model), max(taps) + 1, longest, fast and fast.row_tokens), fast
+    long, first = LongReading(decoder_of(model), max(taps) + 1, longest, fast.row_tokens if fast else None), fast
     # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
     if fast and fast.precision == "fp8":
         first = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)

@@ -62,9 +62,8 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """
 
     def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
-        columns.copy_(
-            hidden_of(output)[-len(columns) :].reshape_as(columns)
-        )  # Too few rows must fail, not be repeated.
+        # Too few rows must fail, not be repeated.
+        columns.copy_(hidden_of(output)[-len(columns) :].reshape_as(columns))
 
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):
