@@ -79,8 +79,8 @@ def each_row(inner, corpus, index, count=itertools.count(1)):  # noqa: B008
     return row
 
 
-def features(inner, target, row, out, count=itertools.count()):  # noqa: B008
-    inner(target, row, out)
+def features(inner, target, row, out, *more, count=itertools.count()):  # noqa: B008
+    inner(target, row, out, *more)
     if memory:  # A row of the corpus, and not the self-check's.
         nth = next(count) + 1
         if OPTIONS["nan_rows"] == "all" or nth in OPTIONS["nan_rows"]:

@@ -225,8 +225,8 @@ def test_a_non_finite_gradient_skips_its_step(small, tmp_path, monkeypatch):
 def test_a_long_streak_of_nan_stops_the_run_and_costs_no_step(stopped, unbroken, monkeypatch):
     features = Target.features
 
-    def poisoned(target, row, out):
-        features(target, row, out)
+    def poisoned(target, row, out, *more):
+        features(target, row, out, *more)
         if len(out) == 128:  # A row of the corpus, and not the self-check's.
             out[0] = torch.nan
 
