@@ -5,7 +5,6 @@ reference model's own input instead, and one tight bound holds at any depth.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from dflash_ddp.core.pretrained import active_experts
 from dflash_ddp.core.row import Row
-from dflash_ddp.target.taps import any_length_attention, hidden_of
+from dflash_ddp.target.taps import any_length_attention, watched
 
 MOST_TOKENS, MOST_BYTES = 8192, 4 * 2**30  # of the conversation, and of its states on the host
 RUN, SHORT = 256, 64  # tokens that are judged together, and those of the short conversation
@@ -38,9 +37,7 @@ class LongReading:
         self.row = Row.pack([(ids, np.ones(len(ids), bool)) for ids in both], sum(map(len, both)))
         self.mixture, self._layers = bool(active_experts(config)), layers
         self._states: list[Tensor] = []  # of the short one after each layer, then of the long one
-        with ExitStack() as hooks, any_length_attention():
-            for layer in decoder.layers[:layers]:
-                hooks.enter_context(layer.register_forward_hook(self._keep))
+        with any_length_attention(), watched(decoder, self._keep):
             for ids in self.row.token_ids.to(embedding.device).split(self.row.lengths):
                 decoder(ids[None], use_cache=False)
 
@@ -68,5 +65,6 @@ class LongReading:
         runs = [run for part in errors.split(self.row.lengths) for run in part.tensor_split(-(-len(part) // RUN))]
         return float(torch.stack([run.quantile(0.25 if self.mixture else 0.5) for run in runs]).max())
 
-    def _keep(self, _layer: Any, _inputs: Any, output: Any) -> None:
-        self._states.append(hidden_of(output).to("cpu", copy=True))
+    def _keep(self, layer: int, state: Tensor) -> None:
+        if layer < self._layers:
+            self._states.append(state.to("cpu", copy=True))
