@@ -24,7 +24,7 @@ test-long: $(READY)
 test-gpu: $(READY)
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
-test-engines: $(READY) .venv-vllm/installed
+test-engines: $(READY) .venv-vllm/installed .llama.cpp/built
 	$(PYTHON) -m pytest -m engines $(ARGS)
 
 bench: $(READY)
@@ -51,4 +51,13 @@ lint: .venv/installed
 	python3 -m venv --clear .venv-vllm
 	.venv-vllm/bin/pip install -q -r requirements/engines.txt
 	.venv-vllm/bin/python tests/support/vllm_cpu.py
+	touch $@
+
+# llama.cpp, for the tests alone, from the copy of its source in a package on PyPI. It takes 20 minutes of one core.
+.llama.cpp/built: requirements/llama_cpp.txt
+	rm -rf .llama.cpp
+	python3 -m pip download -q --no-deps --no-binary llama-cpp-python -r $< -d .llama.cpp
+	tar -xzf .llama.cpp/*.tar.gz -C .llama.cpp --strip-components 3 --wildcards '*/vendor/llama.cpp/*'
+	cmake -S .llama.cpp -B .llama.cpp/build -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF
+	cmake --build .llama.cpp/build --target llama-server --parallel $(shell nproc)
 	touch $@

@@ -62,7 +62,7 @@ def train(settings: Settings) -> TrainResult:
 
 
 def evaluate(settings: Settings) -> Evaluation:
-    """Decode with the drafter in drafter.path, or with the run's export."""
+    """Of the drafter in drafter.path, or of the run's export."""
     with _calling(settings):
         if (result := acceptance.evaluate(settings)) is None:
             raise UserError("evaluate.prompts=0 leaves nothing to evaluate.")

@@ -1,9 +1,10 @@
-"""Measure a drafter by real speculative decoding, beside plain decoding, and write evaluation.json.
+"""Measure a drafter's acceptance length, and its speedup in a server. Each result is kept in evaluations/.
 
 The target and the thinking mode are those that the export records, unless you give them.
 
-python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B
+python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B 'evaluate.suites=[gsm8k,humaneval,mt_bench]'
 python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B evaluate.url=http://localhost:8000
+python -m dflash_ddp.evaluate output_dir=runs/Qwen3-8B evaluate.baseline_url=http://localhost:8001
 python -m dflash_ddp.evaluate drafter.path=my/drafter evaluate.path=prompts.jsonl evaluate.temperature=1
 """
 

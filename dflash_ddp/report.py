@@ -1,4 +1,4 @@
-"""Write output_dir/report.html, for a finished run or a running one.
+"""Write output_dir/report.html, for a finished run, a running one, or a folder of evaluations.
 
 python -m dflash_ddp.report output_dir=runs/mine
 python -m dflash_ddp.report output_dir=runs/mine 'report.compare=[runs/other,runs/third]'
@@ -16,7 +16,7 @@ def main(settings: Settings) -> None:
     from dflash_ddp.reporting.html_report import write_report
 
     others = [RunDir(Path(folder).expanduser()) for folder in settings.report.compare]
-    log.info(f"Wrote {write_report(settings.run_dir, others)}")
+    log.info(f"Wrote {write_report(settings, others)}")
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ class Composer:
         """Answer the flags that ask about Hydra itself."""
         flags, tool = self.flags, Hydra("dflash_ddp", self._loader)
         with _explained():
-            overrides = self._for_hydra([each[0] for each in self._choices() if ".url=" not in each[0]])  # No password.
+            overrides = self._for_hydra([each[0] for each in self._choices() if "url=" not in each[0]])  # No password.
             if flags.version:
                 print(f"Hydra {hydra.__version__}")
             elif flags.hydra_help:

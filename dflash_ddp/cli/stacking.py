@@ -23,7 +23,8 @@ from dflash_ddp.core.run_dir import RunDir
 
 # Layers times width squared of each recipe's own target.
 RECIPE_SIZES = {"smollm2": 30 * 576**2, "qwen3_4b": 36 * 2560**2, "qwen3_8b": 36 * 4096**2, "qwen3_6_27b": 64 * 5120**2}
-NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.url")  # They say what one command is to work on.
+# They say what one command is to work on.
+NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.name", "evaluate.url", "evaluate.baseline_url")
 
 
 @dataclass(frozen=True)
@@ -180,14 +181,14 @@ def _differences(settings: Settings, other: Settings) -> dict[str, Any]:
 
 
 def _listed(values: dict[str, Any]) -> str:
-    shown = {name: without_credentials(value) if name.endswith(".url") else value for name, value in values.items()}
+    shown = {name: without_credentials(value) if name.endswith("url") else value for name, value in values.items()}
     return shlex.join(overrides(shown))
 
 
 def _folder_name(swept: tuple[str, ...]) -> str:
     """It follows from the swept values alone, so the same command resumes each run."""
     name = "_".join(each.lstrip("+") for each in swept)
-    if re.fullmatch(r"[\w.=+-]{1,120}", name) and ".url=" not in name:
+    if re.fullmatch(r"[\w.=+-]{1,120}", name) and "url=" not in name:
         return name
-    plain = re.sub(r"[^\w.=+-]+", "-", re.sub(r"(\.url)=.*", r"\1", name))
+    plain = re.sub(r"[^\w.=+-]+", "-", re.sub(r"(url)=.*", r"\1", name))
     return f"{plain[:100]}-{digest(name)[:8]}"

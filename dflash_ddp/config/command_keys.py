@@ -1,9 +1,13 @@
 """The keys that belong to one command each."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from dflash_ddp.config.keys import key
+from dflash_ddp.core.errors import UserError
+
+DECODED_TOKENS = 128  # of each answer that evaluate.decoded counts
 
 
 @dataclass
@@ -41,13 +45,34 @@ class RegenerateSettings:
 
 @dataclass
 class EvaluateSettings:
-    path: Any = key(None, "Prompts, in any form that data.path takes. Unset: the held-out conversations.")
-    prompts: int = key(16, "How many prompts to decode; 0 skips evaluation.", least=0)
-    max_new_tokens: int = key(128, "Longest answer in tokens.", least=2)
+    name: str | None = key(None, "The result is kept as evaluations/NAME.json. Unset: named by drafter and data.")
+    suites: list[str] = key([], "Standard benchmarks: any of gsm8k, math500, humaneval, mbpp, mt_bench.")
+    suite_dir: str | None = key(None, "A folder with a file for each suite, such as gsm8k.jsonl. Unset: the hub.")
+    path: Any = key(None, "Prompts, in any form that data.path takes. Unset, and no suites: the held-out ones.")
+    group_by: str | None = key(None, "The column of evaluate.path that holds the category. Unset: category, if any.")
+    prompts: int = key(128, "Conversations from each suite, with all their turns; 0 skips evaluation.", least=0)
+    max_new_tokens: int = key(512, "Longest answer in tokens.", least=2)
     temperature: float = key(0.0, "0 is greedy.", least=0)
     top_p: float = key(1.0, "Nucleus sampling: keep the top tokens with this much probability.", above=0, most=1)
     top_k: int = key(0, "Sample from this many tokens; 0 is all.", least=0)
-    url: str | None = key(None, "A running vLLM or SGLang server, whose acceptance is set beside ours.")
+    drafts: list[int] = key([1, 2, 3, 5, 7, 11, 15], "Numbers of draft tokens to score, beside the whole block's.")
+    decoded: int = key(4, "Prompts that are also really decoded, with the drafter and without, as a check.", least=0)
+    url: str | None = key(None, "A vLLM, SGLang or llama.cpp server with the drafter, to be counted and timed.")
+    baseline_url: str | None = key(None, "A server of the same engine without a drafter, to be timed.")
+    concurrency: list[int] = key([1, 4, 16], "Requests in flight at which a server is timed; [] only counts.")
+    requests_per_client: int = key(8, "A timing sends this many requests for each one in flight.", least=1)
+
+    def check(self) -> None:
+        if self.name is not None and not re.fullmatch(r"\w[\w .,=+-]{0,59}", self.name):
+            raise UserError(
+                f"evaluate.name={self.name} cannot name a file: use up to 60 letters, digits, spaces and _.,=+-, "
+                "starting with a letter or digit."
+            )
+        for name, numbers in (("drafts", self.drafts), ("concurrency", self.concurrency)):
+            if not all(1 <= number <= 1024 for number in numbers):
+                raise UserError(f"evaluate.{name}={numbers} is not possible: each must be from 1 to 1024.")
+        if self.group_by is not None and self.path is None:
+            raise UserError("evaluate.group_by names a column of evaluate.path, which is not set.")
 
 
 @dataclass

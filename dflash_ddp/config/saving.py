@@ -15,8 +15,8 @@ from dflash_ddp.core.run_dir import RunDir
 def shareable(settings: Settings) -> dict[str, Any]:
     """All sections, with no password or query left in a URL."""
     sections = asdict(settings)
-    for name in ("features", "regenerate", "evaluate"):
-        sections[name]["url"] = without_credentials(sections[name]["url"])
+    for name, key in (("features", "url"), ("regenerate", "url"), ("evaluate", "url"), ("evaluate", "baseline_url")):
+        sections[name][key] = without_credentials(sections[name][key])
     return sections
 
 

@@ -65,8 +65,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged ({error}); remove it, and run the command that wrote it again.") from error
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
 
 @contextmanager
@@ -95,9 +95,9 @@ def try_lock(file: IO[Any]) -> bool:
     return True
 
 
-def unused_name(path: Path) -> Path:
-    """`path`, or the first of path.2, path.3 and so on that does not exist."""
-    names = chain([path], (path.with_name(f"{path.name}.{number}") for number in count(2)))
+def unused_name(path: Path, suffix: str = "") -> Path:
+    """`path`, or the first of path.2, path.3 and so on that does not exist. The number goes before its `suffix`."""
+    names = chain([path], (path.with_name(f"{path.name.removesuffix(suffix)}.{n}{suffix}") for n in count(2)))
     return next(name for name in names if not name.exists())
 
 

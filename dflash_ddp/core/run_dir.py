@@ -54,6 +54,7 @@ class RunDir(_Folder):
     metrics = _Entry("metrics.jsonl")
     evaluation = _Entry("evaluation.json")
     previous_evaluation = _Entry("evaluation.previous.json")
+    evaluations = _Entry("evaluations")
     report = _Entry("report.html")
     tensorboard = _Entry("tensorboard")
     corpora = _Entry("corpus")
@@ -75,6 +76,12 @@ class RunDir(_Folder):
         """Oldest first."""
         folders = (folder for folder in self.checkpoints.glob("*") if re.fullmatch(r"step_\d+", folder.name))
         return sorted(map(CheckpointDir, folders), key=lambda checkpoint: checkpoint.step)
+
+    def named_evaluation(self, name: str) -> Path:
+        return self.evaluations / f"{name}.json"
+
+    def kept_answers(self, key: str) -> Path:
+        return self.evaluations / "answers" / f"{key}.json"
 
     def tracker_id(self, tracker: str) -> Path:
         return self.path / f".{tracker}_run"

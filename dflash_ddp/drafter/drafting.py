@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.model import Drafter, DrafterInput, Layer
 
 
-class _KVCache:
+class KVCache:
     """Stages that keep the context's keys and values between rounds. Those of a block are never kept."""
 
     sparse = False
@@ -44,7 +45,7 @@ class Drafting:
         if drafter.own_head:
             head, self.left_out = (each.to(vocabulary.head) for each in drafter.own_head)
             self.vocabulary = replace(self.vocabulary, head=head)
-        self.cache = _KVCache()
+        self.cache = KVCache()
 
     @torch.no_grad()
     def propose(
@@ -55,23 +56,29 @@ class Drafting:
         `new_features` are those of the tokens read since the last round.
         """
         cached, slots = self.cache.tokens, count + (not self.drafter.spec.from_anchor)
-        position = torch.arange(
-            cached, cached + len(new_features) + 1, device=anchor.device
-        )  # The anchor's comes last.
-        at = position[-1:]
+        position = torch.arange(cached, cached + len(new_features) + 1, device=anchor.device)
+        at = position[-1:]  # the anchor's
         given = DrafterInput(new_features, position[:-1], anchor.view(1), at, torch.zeros_like(at), slots, cached)
         hidden = self.drafter(given, self.vocabulary, self.cache)[0]
-        logits = self.vocabulary.logits(hidden) + self.left_out
-        selector, markov = self.drafter.candidate_selector, self.drafter.markov_head
-        if not (selector or markov):
+        logits = self.logits(hidden)
+        if not (self.drafter.candidate_selector or self.drafter.markov_head):
             return pick(logits), logits
-        tokens = [anchor]
-        for slot in range(count):  # From left to right, each given the one before.
-            if markov:
-                logits[slot] += markov.markov_w2(markov.code(tokens[-1]))
-            if selector:
-                best, candidates = logits[slot].topk(self.drafter.spec.candidates)
-                logits[slot] = -torch.inf
-                logits[slot, candidates] = best + selector(hidden[slot], *selector.codes(tokens[-1], candidates))
-            tokens.append(pick(logits[slot, None])[0])
-        return torch.stack(tokens[1:]), logits
+        tokens = [anchor.view(1)]
+        for slot in (slice(at, at + 1) for at in range(count)):  # From left to right, each given the one before.
+            logits[slot] = self.conditioned(logits[slot], hidden[slot], tokens[-1])
+            tokens.append(pick(logits[slot]))
+        return torch.cat(tokens[1:]), logits
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[slots, hidden] to [slots, vocabulary]."""
+        return self.vocabulary.logits(hidden) + self.left_out
+
+    def conditioned(self, logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:
+        """Those logits, once the token before each slot is known."""
+        if markov := self.drafter.markov_head:
+            return logits + markov.markov_w2(markov.code(previous))
+        if selector := self.drafter.candidate_selector:
+            candidates = Grouped.of(logits).top_k(self.drafter.spec.candidates)
+            scores = logits.gather(1, candidates) + selector(hidden, *selector.codes(previous, candidates))
+            return torch.full_like(logits, -torch.inf).scatter_(1, candidates, scores)
+        return logits

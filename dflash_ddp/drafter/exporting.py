@@ -60,6 +60,7 @@ class Provenance:
     corpus: str = ""  # its fingerprint
     run_step: int | None = None  # how far the run had come when this step was chosen
     checksum: str | None = None  # of the weights
+    hybrid: bool = False  # whether the target has recurrent layers
 
 
 def serving_config(spec: DrafterSpec) -> dict[str, Any]:

@@ -64,7 +64,9 @@ class Attention(nn.Module):
         key, value = torch.cat([context[0], gap, key]), torch.cat([context[1], gap, value])
         if isinstance(mask.visible, BlockMask):
             return self._sparse(query, key, value, mask.visible, mask.tiles)
-        output = F.scaled_dot_product_attention(*_by_head(query, key, value), mask.visible, enable_gqa=True)
+        if x.is_cuda:  # There the fused kernel takes a mask or shared keys, but not both.
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        output = F.scaled_dot_product_attention(*_by_head(query, key, value), mask.visible, enable_gqa=not x.is_cuda)
         return project(output[0].transpose(0, 1).flatten(1), [self.o_proj])[0]
 
     def _sparse(self, query: Tensor, key: Tensor, value: Tensor, visible: BlockMask, tiles: Any) -> Tensor:

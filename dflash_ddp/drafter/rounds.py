@@ -23,7 +23,11 @@ def decoded_rounds(
         before_pass()
         drafts = learner.accepted(row, place_blocks(row, part, count, learner.spec), features)
         accepted |= zip(part.tolist(), drafts[: len(part)].tolist(), strict=True)
+    return walk_rounds(accepted)
 
+
+def walk_rounds(accepted: dict[int, int]) -> list[int]:
+    """`accepted` has the drafts that would stand at each anchor, in rising order of the anchors."""
     rounds, following = [], 0
     for anchor, kept in accepted.items():
         if anchor >= following:

@@ -1,72 +1,149 @@
-"""A running server's own count of accepted drafts. The names are those of vLLM 0.33.0 and SGLang 0.5.23."""
+"""Requests to a running server, with its own count of accepted drafts.
 
+The names are those of vLLM 0.33.0, SGLang 0.5.23, and the llama.cpp of llama-cpp-python 0.3.38.
+"""
+
+import math
 import re
-from typing import Any
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import httpx
 
-from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
+
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # by what they call themselves
 
 
-def served_acceptance(settings: Settings, prompts: list[list[int]]) -> dict[str, Any]:
-    """Prompts go as token ids, so that the server's chat template plays no part."""
-    root = chat_endpoint(settings.evaluate.url, "evaluate.url").removesuffix("/chat/completions").removesuffix("/v1")
+class Prompt(NamedTuple):
+    token_ids: list[int]  # so that the server's chat template plays no part
+    most: int  # tokens in the answer
+    seed: int | None = None
+
+
+class Reply(NamedTuple):
+    token_ids: list[int]
+    seconds: float
+    counts: dict[str, Any]  # SGLang's, which counts for each request
+
+
+@dataclass(frozen=True)
+class Traffic:
+    replies: list[Reply]
+    seconds: float
+    rounds: int
+    kept: list[int]  # for each draft of a round, the rounds that kept it
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(reply.token_ids) for reply in self.replies)
+
+    @property
+    def acceptance_length(self) -> float:
+        """Engines count drafts past an answer's end, and omit steps without drafts. Each inflates one of these."""
+        return min(1 + sum(self.kept) / self.rounds, (self.tokens - len(self.replies)) / self.rounds)
+
+
+class Server:
+    def __init__(self, client: httpx.Client, named: str, keys: EvaluateSettings) -> None:
+        self._client, self.named, self._keys = client, named, keys
+        model = client.get("/v1/models").raise_for_status().json()["data"][0]
+        self.model, self.kind = model["id"], model["owned_by"]
+        if self.kind not in ENGINES:
+            raise UserError(f"{named} is neither vLLM nor SGLang nor llama.cpp, so its counters are unknown.")
+
+    def run(self, prompts: Sequence[Prompt], concurrency: int, label: str | None = None) -> Traffic:
+        """The counters of vLLM and llama.cpp span all requests, so the server should be otherwise idle."""
+        with _errors_of(self.named):
+            rounds_before, kept_before = self._counters()
+            progress, replies, started = label and Progress(label, len(prompts)), [], time.perf_counter()
+            with ThreadPoolExecutor(concurrency) as pool:
+                for reply in pool.map(self._complete, prompts):
+                    replies.append(reply)
+                    if progress:
+                        progress.advance()
+            seconds = time.perf_counter() - started
+            if self.kind == "sglang":
+                return Traffic(replies, seconds, *_sglang_counts([reply.counts for reply in replies]))
+            rounds, kept = self._counters()
+            kept = [kept[position] - kept_before.get(position, 0) for position in sorted(kept)]
+            return Traffic(replies, seconds, rounds - rounds_before, kept)
+
+    def _complete(self, prompt: Prompt) -> Reply:
+        """Sampling is spelt out, since a server has defaults of its own. No prompt is read from its prefix cache."""
+        keys, ids, started = self._keys, prompt.token_ids, time.perf_counter()
+        sampling = {"temperature": keys.temperature, "top_p": keys.top_p, "top_k": keys.top_k or -1, "min_p": 0}
+        seed, salt, counts = {} if prompt.seed is None else {"seed": prompt.seed}, secrets.token_hex(8), {}
+
+        def post(path: str, body: dict[str, Any]) -> Any:
+            return self._client.post(path, json=body).raise_for_status().json()
+
+        if self.kind == "vllm":
+            body = {"model": self.model, "prompt": ids, "max_tokens": prompt.most, "repetition_penalty": 1}
+            body |= {"return_token_ids": True, "cache_salt": salt}
+            said = post("/v1/completions", body | sampling | seed)["choices"][0]["token_ids"]
+        elif self.kind == "sglang":
+            options = sampling | {"max_new_tokens": prompt.most, "repetition_penalty": 1}
+            reply = post("/generate", {"input_ids": ids, "sampling_params": options, "extra_key": salt})
+            said, counts = reply["output_ids"], reply["meta_info"]
+        else:
+            body = {"prompt": ids, "n_predict": prompt.most, "return_tokens": True, "cache_prompt": False}
+            body |= {"samplers": ["temperature", "top_k", "top_p"]}
+            said = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
+        return Reply(said, time.perf_counter() - started, counts)
+
+    def _counters(self) -> tuple[int, Any]:
+        """The rounds so far, and by position the drafts that were kept; both summed over the server's replicas."""
+        if self.kind == "sglang":
+            return 0, {}
+        page, kept = self._client.get("/metrics").raise_for_status().text, dict[int, int]()
+        prefix = f"^{self.kind}:spec_decode_num_"
+        by_position = rf'{prefix}accepted_tokens_per_pos_total{{.*\bposition="(\d+)".*}} (\S+)'
+        for position, count in re.findall(by_position, page, re.MULTILINE):
+            kept[int(position)] = kept.get(int(position), 0) + round(float(count))
+        rounds = re.findall(rf"{prefix}drafts_total(?:{{.*}})? (\S+)", page, re.MULTILINE)
+        return round(sum(map(float, rounds))), kept
+
+
+@contextmanager
+def server_at(keys: EvaluateSettings, key: str) -> Iterator[Server]:
+    """`key` is the one of `keys` that holds its address."""
+    root = chat_endpoint(getattr(keys, key), f"evaluate.{key}").removesuffix("/chat/completions").removesuffix("/v1")
+    # llama.cpp closes a connection after a few requests, and one that is reused just then fails.
+    options: dict[str, Any] = {"timeout": httpx.Timeout(600, connect=10), "headers": key_header()}
+    with httpx.Client(base_url=root, limits=httpx.Limits(max_keepalive_connections=0), **options) as client:
+        with _errors_of(named := f"evaluate.{key}={root}"):
+            server = Server(client, named, keys)
+        yield server
+
+
+@contextmanager
+def _errors_of(named: str) -> Iterator[None]:
     try:
-        with httpx.Client(base_url=root, headers=key_header(), timeout=httpx.Timeout(600, connect=10)) as client:
-            model = client.get("/v1/models").raise_for_status().json()["data"][0]
-            count = {"vllm": _count_vllm, "sglang": _count_sglang}.get(model["owned_by"])
-            if count is None:
-                raise UserError(f"evaluate.url={root} is neither vLLM nor SGLang, so its counters are unknown.")
-            rounds, accepted = count(client, model["id"], prompts, settings)
+        yield
     except httpx.HTTPStatusError as error:
         status = error.response.status_code
-        remedy = f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else "See the server's log."
-        raise UserError(f"evaluate.url={root} answered {error.request.url.path} with {status}. {remedy}") from None
-    except httpx.HTTPError as error:
-        raise UserError(f"evaluate.url={root} does not answer ({error}); start the server first.") from None
-    except (ValueError, LookupError, TypeError):
-        raise UserError(f"evaluate.url={root} does not answer as vLLM or SGLang does; check the address.") from None
-    if not rounds:
-        raise UserError(
-            f"The server at evaluate.url={root} answered, but is not speculating: it counted no drafts. Start it with "
-            "the command in the drafter's README.md, and vLLM without --disable-log-stats."
+        remedy = (
+            f"Put its key in {KEY_VARIABLE}." if status in (401, 403) else f"It says: {quoted(error.response.text)}"
         )
-    return {"engine": model["owned_by"], "acceptance_length": 1 + accepted / rounds, "rounds": rounds}
+        raise UserError(f"{named} answered {error.request.url.path} with {status}. {remedy}") from None
+    except httpx.HTTPError as error:
+        raise UserError(f"{named} does not answer ({error}); start the server first.") from None
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{named} does not answer as vLLM, SGLang or llama.cpp does; check the address.") from None
 
 
-def _sampling(settings: Settings) -> dict[str, float]:
-    """Spelt out, since a server takes what is missing from the model's generation_config.json."""
-    keys = settings.evaluate
-    return {"temperature": keys.temperature, "top_p": keys.top_p, "top_k": keys.top_k or -1, "repetition_penalty": 1}
-
-
-def _count_vllm(client: httpx.Client, model: str, prompts: list[list[int]], settings: Settings) -> tuple[int, int]:
-    """Its counters span all requests, so the server should be otherwise idle."""
-
-    def counters() -> list[int]:
-        page = client.get("/metrics").raise_for_status().text
-        patterns = (rf"^vllm:spec_decode_num_{name}_total(?:{{.*}})? (\S+)" for name in ("drafts", "accepted_tokens"))
-        return [round(sum(map(float, re.findall(pattern, page, re.MULTILINE)))) for pattern in patterns]
-
-    before, progress = counters(), Progress("Served", len(prompts))
-    for prompt in prompts:
-        request = {"model": model, "prompt": prompt, "max_tokens": settings.evaluate.max_new_tokens}
-        client.post("/v1/completions", json=request | _sampling(settings)).raise_for_status()
-        progress.advance()
-    after = counters()
-    return after[0] - before[0], after[1] - before[1]
-
-
-def _count_sglang(client: httpx.Client, _model: str, prompts: list[list[int]], settings: Settings) -> tuple[int, int]:
-    sampling = _sampling(settings) | {"max_new_tokens": settings.evaluate.max_new_tokens}
-    rounds, accepted, progress = 0, 0, Progress("Served", len(prompts))
-    for prompt in prompts:
-        reply = client.post("/generate", json={"input_ids": prompt, "sampling_params": sampling}).raise_for_status()
-        counts = reply.json()["meta_info"]
-        if counts.get("spec_verify_ct"):
-            rounds, accepted = rounds + counts["spec_verify_ct"], accepted + counts["spec_num_correct_drafts"]
-        progress.advance()
-    return rounds, accepted
+def _sglang_counts(requests: list[dict[str, Any]]) -> tuple[int, list[int]]:
+    """Each histogram has the rounds that kept no draft, one, two and so on."""
+    drafted = [each for each in requests if each.get("spec_verify_ct")]
+    drafts = max((math.ceil(each["spec_num_proposed_drafts"] / each["spec_verify_ct"]) for each in drafted), default=0)
+    kept = [sum(sum(each["spec_correct_drafts_histogram"][at + 1 :]) for each in drafted) for at in range(drafts)]
+    return sum(each["spec_verify_ct"] for each in drafted), kept

@@ -23,6 +23,11 @@ class Answer:
     drafted: tuple[bool, ...] = ()  # for each token, whether it is an accepted draft
 
 
+def draft_sampler(sampler: Sampler) -> Sampler:
+    """As in vLLM, drafts are drawn at the request's temperature, without its top-k and top-p."""
+    return replace(sampler, top_p=1.0, top_k=0)
+
+
 @torch.no_grad()
 def decode_plainly(model: Any, prompt: list[int], limit: int, stops: Collection[int], sampler: Sampler) -> Answer:
     with any_length_attention():
@@ -49,7 +54,7 @@ def decode_speculatively(
 ) -> Answer:
     with any_length_attention():
         drafting = Drafting(drafter, vocabulary)
-        picker = replace(sampler, top_p=1.0, top_k=0) if drafter.candidate_selector else sampler  # It has its own cut.
+        picker = draft_sampler(sampler)
         verifier = Verifier(model, drafter.spec.target_layer_ids, torch.tensor(prompt, device=model.device))
         gained, features = sampler.pick(verifier.prompt_logits), verifier.prompt_features
         tokens, rounds, drafted = gained.tolist(), [], [False]

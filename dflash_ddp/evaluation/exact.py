@@ -1,42 +1,40 @@
-"""The exact greedy acceptance length, from the hidden states of the target's greedy answers. It needs no target."""
+"""Greedy evaluation without the target: its hidden states come from features.url or features.path."""
 
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.importing import load_drafter, read_spec
-from dflash_ddp.drafter.learner import Learner
-from dflash_ddp.drafter.rounds import decoded_rounds
-from dflash_ddp.evaluation.results import PromptResult, write_evaluation
+from dflash_ddp.evaluation.breakdown import Scored
+from dflash_ddp.evaluation.kept_answers import answer_cases, keep_answers, with_kept_answers
+from dflash_ddp.evaluation.prompts import Case, Suite, Turn
+from dflash_ddp.evaluation.results import Evaluation, Measured, evaluation_of
+from dflash_ddp.evaluation.scoring import new_scorer, score_cases
 from dflash_ddp.features.outside import open_states
 from dflash_ddp.features.read_ahead import HostStates, states_of
+from dflash_ddp.features.served import ServedStates
+from dflash_ddp.generation.request import Request
 from dflash_ddp.target.checking import Sample
 from dflash_ddp.target.weights import read_vocabulary
-
-ANCHORS = 128  # in a pass: uncompiled attention is dense
 
 
 def check_greedy(settings: Settings) -> None:
     if settings.features.url is not None and settings.evaluate.prompts and settings.evaluate.temperature:
         raise UserError("With features.url only greedy decoding can be evaluated; set evaluate.temperature=0.")
-
-
-def plain_learner(drafter: str | Path, settings: Settings, vocabulary: Vocabulary) -> Learner:
-    """Nothing is compiled or in FP8, so it judges all drafters alike."""
-    model = load_drafter(drafter, load_facts(settings.target), vocabulary.head.device, torch.float32)
-    if model.own_head:
-        raise UserError("drafter.path has a head of its own, so it can be evaluated only with the target loaded.")
-    train = replace(Settings().train, anchors_per_row=min(ANCHORS, settings.train.anchors_per_row))
-    return Learner(model, vocabulary, train, compiled=False)
 
 
 def vocabulary_on(device: torch.device, settings: Settings) -> Vocabulary:
@@ -45,23 +43,67 @@ def vocabulary_on(device: torch.device, settings: Settings) -> Vocabulary:
     return replace(stored, embedding=embedding, head=head)
 
 
-def evaluate_by_server(settings: Settings, drafter: str | Path, prompts: list[list[int]], device: torch.device) -> None:
+class _ServedBatch:
+    def __init__(self, states: ServedStates) -> None:
+        self.states, self.size = states, states.threads
+
+    def advance(self, waiting: deque[Request]) -> list[Request]:
+        requests = [waiting.popleft() for _ in range(min(self.size, len(waiting)))]
+        with ThreadPoolExecutor(self.size) as pool:
+            answers = list(pool.map(lambda each: self.states.greedy_answer(each.prompt, each.most), requests))
+        for request, answer in zip(requests, answers, strict=True):
+            request.answer = answer
+        return requests
+
+
+def evaluate_by_server(
+    settings: Settings, drafter: str | Path, suites: list[Suite], device: torch.device
+) -> Evaluation:
     """The servers of features.url answer the prompts."""
+    configs, answered = SimpleNamespace(config=load_config(settings.target), generation_config=None), []
     with open_states(settings, read_spec(drafter, load_facts(settings.target)), rank=0) as states:
-        whole = [prompt + states.greedy_answer(prompt, settings.evaluate.max_new_tokens) for prompt in prompts]
-        answered = [(np.array(ids), np.arange(len(ids)) >= len(each)) for ids, each in zip(whole, prompts, strict=True)]
-        evaluate_exactly(settings, drafter, answered, states, vocabulary_on(device, settings))
+        for suite in (with_kept_answers(settings, each) for each in suites):
+            answered.append(replace(suite, cases=answer_cases(settings, configs, _ServedBatch(states), suite.cases)))
+            if not suite.cases[0].turns:
+                keep_answers(settings, answered[-1])
+        return _evaluate(settings, drafter, answered, states, vocabulary_on(device, settings), lambda ids: ids)
 
 
-@torch.no_grad()
-def evaluate_exactly(
-    settings: Settings, drafter: str | Path, answered: Sequence[Sample], states: HostStates, vocabulary: Vocabulary
-) -> None:
-    learner, results = plain_learner(drafter, settings, vocabulary), []
-    for number, (ids, mask) in enumerate(answered):
-        features = states_of(states, learner.layout.layers, vocabulary.head, ids).flatten(1)
-        row = Row.pack([(ids, mask & (mask.cumsum() <= settings.evaluate.max_new_tokens))], len(ids))
-        results.append(
-            PromptResult(number, learner.device.type, learner.spec.drafts, decoded_rounds(learner, row, features))
-        )
-    write_evaluation(settings, drafter, [ids[: mask.argmax()].tolist() for ids, mask in answered], results)
+def evaluate_stored(
+    settings: Settings, drafter: Path, held_out: Sequence[Sample], states: HostStates, vocabulary: Vocabulary
+) -> Evaluation:
+    """On conversations that hold the target's greedy answers already."""
+    cases, wholes = [], dict[bytes, np.ndarray]()
+    for number, (ids, mask) in enumerate(held_out):
+        spans, turns = np.flatnonzero(np.diff(mask.astype(bool), prepend=False, append=False)).reshape(-1, 2), []
+        for start, end in spans.tolist():
+            start, end = max(1, start), min(end, start + settings.evaluate.max_new_tokens)
+            turns.append(Turn(ids[:start].tolist(), ids[start:end].tolist()))
+            wholes[ids[:end].astype(np.int64).tobytes()] = ids
+        cases.append(Case(number, None, turns[0].prompt, turns=turns))
+    suite = Suite("held_out", {"path": settings.data.path}, cases)
+    return _evaluate(settings, drafter, [suite], states, vocabulary, lambda ids: wholes[ids.tobytes()])
+
+
+def _evaluate(
+    settings: Settings,
+    drafter: str | Path,
+    answered: list[Suite],
+    states: HostStates,
+    vocabulary: Vocabulary,
+    whole: Callable[[np.ndarray], np.ndarray],
+) -> Evaluation:
+    """`whole` gives the conversation under which `states` knows a turn's tokens."""
+    head, cases = vocabulary.head, [case for suite in answered for case in suite.cases]
+    scorer = new_scorer(
+        settings, load_drafter(drafter, load_facts(settings.target), head.device, head.dtype), vocabulary
+    )
+
+    def fill(row: Row, features: Tensor) -> None:
+        for ids, part in zip(row.token_ids.split(row.lengths), features.split(row.lengths), strict=True):
+            part.copy_(states_of(states, scorer.layout.layers, head, whole(ids.numpy()))[: len(ids)].flatten(1))
+
+    started = time.perf_counter()
+    scored = list(map(Scored, cases, score_cases(settings, scorer, cases, fill)))
+    measured = Measured(list(scorer.counts), scored, [], head.device.type, time.perf_counter() - started)
+    return evaluation_of(settings, drafter, answered, measured)

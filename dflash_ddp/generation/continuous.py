@@ -12,7 +12,7 @@ from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.devices import free_memory, to_device
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.generation.request import FEW, Request, next_tokens
+from dflash_ddp.generation.request import FEW, Request, coming_draws, next_tokens
 from dflash_ddp.generation.static_cache import Span, StaticCache, cache_bytes
 from dflash_ddp.target.checking import relative_error, tolerance
 from dflash_ddp.target.loading import vocabulary_of
@@ -32,15 +32,17 @@ class Capacity(NamedTuple):
     tokens: int
 
 
-def capacity(asked: RegenerateSettings, decoder: Any, free_bytes: int | None) -> Capacity | None:
+def capacity(
+    asked: RegenerateSettings, decoder: Any, free_bytes: int | None, most: int = MOST_SLOTS
+) -> Capacity | None:
     """None if one answer does not fit. `free_bytes` is the GPU's memory beside the weights, and None on a CPU."""
     (for_token, for_slot), context = cache_bytes(decoder), decoder.config.max_position_embeddings
     usual, long = (min(context, prompt + asked.max_new_tokens) for prompt in (USUAL_PROMPT, LONG_PROMPT))
     if free_bytes is None:
-        slots = asked.batch_size or FEW
+        slots = asked.batch_size or min(FEW, most)
         return Capacity(slots, max(context, slots * long))
     budget = int(CACHE_SHARE * free_bytes)
-    slots = asked.batch_size or max(1, min(MOST_SLOTS, budget // (for_slot + usual * for_token)))
+    slots = asked.batch_size or max(1, min(MOST_SLOTS, most, budget // (for_slot + usual * for_token)))
     tokens = min(max(context, slots * long), (budget - slots * for_slot) // max(1, for_token))
     return Capacity(slots, tokens) if tokens >= usual else None
 
@@ -133,8 +135,9 @@ class ContinuousBatch:
         given, said = to_device(torch.tensor(rows), self.device).T, []
         token, position, _ = self._inputs[:, :width].copy_(given[:3])
         last, greedy = given[3], given[4].bool()
-        for _ in range(min(BURST, max(each.most - len(each.answer) for each in self.running))):
-            said.append(next_tokens(self.sampler, self.vocabulary.logits(self._step(width)), greedy))
+        steps = min(BURST, max(each.most - len(each.answer) for each in self.running))
+        for draws in coming_draws({each: span.slot for each, span in self.running.items()}, width, steps, self.device):
+            said.append(next_tokens(self.sampler, self.vocabulary.logits(self._step(width)), greedy, draws))
             token.copy_(said[-1])
             torch.minimum(position + 1, last, out=position)
         return said

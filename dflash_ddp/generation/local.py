@@ -17,7 +17,14 @@ from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import GENERATED, Unusable
 from dflash_ddp.data.generated import AnswerKeys
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
-from dflash_ddp.generation.continuous import ContinuousBatch, capacity, decodes_as_the_reference, free_bytes
+from dflash_ddp.generation.continuous import (
+    MOST_SLOTS,
+    Capacity,
+    ContinuousBatch,
+    capacity,
+    decodes_as_the_reference,
+    free_bytes,
+)
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.static_cache import why_no_static_cache
@@ -66,18 +73,25 @@ def answer_locally(
 def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int) -> Batch:
     """A continuous one, if the model and the memory allow it."""
     sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
-    reason = why_no_static_cache(model.config, model.device)
-    if not reason and not decodes_as_the_reference(model):
-        reason = "it failed the self-check on this target"
-    if not reason and (room := capacity(asked, model.get_decoder(), free_bytes(model.device))):
+    room = room_to_batch(model, asked)
+    if isinstance(room, Capacity):
         log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.")
         return ContinuousBatch(model, room, sampler, stops)
-    reason = reason or f"the GPU has no room to reserve regenerate.max_new_tokens={asked.max_new_tokens}"
     log.warning(
-        f"There is no continuous batching, since {reason}. Padded batches are correct, but many times slower "
+        f"There is no continuous batching, since {room}. Padded batches are correct, but many times slower "
         "on a GPU; regenerate.engine=vllm is the fast way."
     )
     return PaddedBatch(model, asked.batch_size or FEW, sampler, stops)
+
+
+def room_to_batch(model: Any, asked: RegenerateSettings, most: int = MOST_SLOTS) -> Capacity | str:
+    """That of a continuous batch of up to `most` answers, or else why there can be none."""
+    if reason := why_no_static_cache(model.config, model.device):
+        return reason
+    if not decodes_as_the_reference(model):
+        return "it failed the self-check on this target"
+    room = capacity(asked, model.get_decoder(), free_bytes(model.device), most)
+    return room or f"the GPU has no room to reserve max_new_tokens={asked.max_new_tokens}"
 
 
 def _advance(batch: Batch, waiting: deque[Request]) -> list[Request]:
@@ -114,11 +128,11 @@ class Chat:
         )
 
     def message(self, question: Question, request: Request) -> dict:
-        answer = self._in_words(question, request)
+        answer = self.in_words(question, request)
         key = self._keys.key(question.variables, len(question.messages), answer)
         return answer | {GENERATED: {key: request.answer}}
 
-    def _in_words(self, question: Question, request: Request) -> dict:
+    def in_words(self, question: Question, request: Request) -> dict:
         cut = request.answer[-1] not in self.stops
         said = request.answer if cut else request.answer[:-1]
         parsed = self._parse(question, request.prompt, request.answer)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_ddp.generation.request import Request, next_tokens
+from dflash_ddp.generation.request import Request, coming_draws, next_tokens
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention
 
@@ -32,11 +32,13 @@ class PaddedBatch:
         width, greedy = max(map(len, prompts)), torch.tensor([each.greedy for each in requests], device=device)
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-
-        def leave_one_token(_: Tensor, logits: Tensor) -> Tensor:
-            return torch.zeros_like(logits).scatter_(1, next_tokens(self.sampler, logits, greedy)[:, None], 1)
-
         most = max(each.most for each in requests)
+        draws = coming_draws({each: row for row, each in enumerate(requests)}, len(requests), most, device)
+
+        def leave_one_token(said: Tensor, logits: Tensor) -> Tensor:
+            tokens = next_tokens(self.sampler, logits, greedy, draws[said.shape[1] - width])
+            return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
+
         with any_length_attention():
             generated = self.model.generate(
                 input_ids=ids, attention_mask=real, max_new_tokens=most, logits_processor=[leave_one_token]

@@ -8,13 +8,16 @@ from typing import Any
 
 import jinja2
 
+from dflash_ddp.config import Settings
 from dflash_ddp.core.console import printable
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.engines.serving import serving_commands
-from dflash_ddp.reporting.charts import Series, chart
+from dflash_ddp.reporting.charts import COLOURS, Chart, Series, chart
+from dflash_ddp.reporting.evaluations import Result, read_results, results_of_export
+from dflash_ddp.reporting.instructions import instructions_here
 from dflash_ddp.reporting.metrics import read_metrics
+from dflash_ddp.reporting.tables import advice, comparison, length_of, result_tables, sampling_of
 
 # A title, then each curve's name in metrics.jsonl and in the legend.
 CURVES = {
@@ -35,13 +38,18 @@ class RunFiles:
     name: str
     overview: dict[str, Any]
     metrics: list[dict[str, Any]]
-    evaluation: dict[str, Any]
+    results: list[Result]  # of all drafters that were evaluated there
+    evaluation: Result  # the latest of its own export; empty if there is none
 
     @classmethod
     def read(cls, folder: RunDir) -> "RunFiles":
-        if not (overview := read_json(folder.summary)):
-            raise UserError(f"{folder} holds no run that has started; check output_dir and report.compare.")
-        return cls(str(folder), overview, read_metrics(folder.metrics), read_json(folder.evaluation))
+        overview, results = read_json(folder.summary), read_results(folder)
+        if not (overview or results):
+            raise UserError(
+                f"{folder} holds no run that has started, and no evaluation; check output_dir and report.compare."
+            )
+        own = max(results_of_export(folder), key=lambda each: each["written"], default={})
+        return cls(str(folder), overview, read_metrics(folder.metrics), results, own)
 
     def latest(self, name: str) -> Any:
         return next((line[name] for line in reversed(self.metrics) if line.get(name) is not None), None)
@@ -50,17 +58,16 @@ class RunFiles:
         return [(line["step"], line[name]) for line in self.metrics if line.get(name) is not None]
 
 
-def write_report(folder: RunDir, others: list[RunDir]) -> Path:
-    runs, export = [RunFiles.read(each) for each in (folder, *others)], folder.export
+def write_report(settings: Settings, others: list[RunDir]) -> Path:
+    folder = settings.run_dir
+    runs = [RunFiles.read(each) for each in (folder, *others)]
+    results = [result for run in runs for result in run.results if result["rounds"]]
 
     def series(run: RunFiles, kind: int, label: str, points: Any) -> Series:
         """One run's curves differ in colour; several runs differ in colour, and their curves in dashes."""
         if len(runs) == 1:
             return Series(label, points, colour=kind, dashed=False)
         return Series(f"{Path(run.name).name} {label}".strip(), points, colour=runs.index(run), dashed=kind > 0)
-
-    def numbered(values: list[float | None] | None) -> list[tuple[float, float]]:
-        return [(position, value) for position, value in enumerate(values or [], 1) if value is not None]
 
     charts = {
         title: chart(
@@ -73,11 +80,8 @@ def write_report(folder: RunDir, others: list[RunDir]) -> Path:
         )
         for title, named in CURVES.items()
     }
-    for title, values in {
-        "Share of rounds that keep each draft": lambda run: run.evaluation.get("by_position"),
-        "Held-out accuracy of each draft": lambda run: run.latest("validation_accuracy"),
-    }.items():
-        charts[title] = chart("draft", [series(run, 0, "", numbered(values(run))) for run in runs])
+    accuracies = [series(run, 0, "", _numbered(run.latest("validation_accuracy"))) for run in runs]
+    charts["Held-out accuracy of each draft"] = chart("draft", accuracies)
     by_source = runs[0].curve("validation_by_source")
     charts["Estimated acceptance length of each source"] = chart(
         "step",
@@ -91,7 +95,6 @@ def write_report(folder: RunDir, others: list[RunDir]) -> Path:
             for colour, name in enumerate(runs[0].latest("validation_by_source") or {})
         ],
     )
-    target = read_json(export.provenance).get("target")
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -100,12 +103,35 @@ def write_report(folder: RunDir, others: list[RunDir]) -> Path:
     pages.filters["number"] = lambda value, form: (
         format(value, form) if value and math.isfinite(value) else "\N{EN DASH}"
     )
+    pages.filters |= {"length_of": length_of, "sampling_of": sampling_of, "tables": result_tables, "advice": advice}
     page = pages.get_template("page.html").render(
         runs=runs,
         run=runs[0],
         charts={title: drawn for title, drawn in charts.items() if drawn},
-        commands=serving_commands(export, target, str(export.path.resolve())) if target else {},
+        results=results,
+        result_charts={title: drawn for title, drawn in _result_charts(results).items() if drawn},
+        comparison=comparison(results),
+        commands=instructions_here(settings),
         written=datetime.now().strftime("%Y-%m-%d %H:%M"),
     )
     write_text(folder.report, page)
     return folder.report
+
+
+def _numbered(values: list[float | None] | None) -> list[tuple[float, float]]:
+    return [(position, value) for position, value in enumerate(values or [], 1) if value is not None]
+
+
+def _result_charts(results: list[Result]) -> dict[str, Chart | None]:
+    """Of the last few, since colours run out."""
+
+    def of(x_label: str, points: Any) -> Chart | None:
+        shown = enumerate(results[-len(COLOURS) :])
+        return chart(x_label, [Series(each["name"], points(each), colour, False) for colour, each in shown])
+
+    return {
+        "Share of rounds that keep each draft": of("draft", lambda result: _numbered(result["by_position"])),
+        "Acceptance length with fewer draft tokens": of(
+            "draft tokens", lambda result: [(each["drafts"], each["acceptance_length"]) for each in result["by_drafts"]]
+        ),
+    }

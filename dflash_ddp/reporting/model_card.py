@@ -6,10 +6,11 @@ from typing import Any
 import yaml
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.files import checksum, read_json, write_text
+from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.core.pretrained import is_adapter
-from dflash_ddp.core.run_dir import ExportDir, RunDir
-from dflash_ddp.engines.serving import serving_commands
+from dflash_ddp.reporting.evaluations import Result, results_of_export
+from dflash_ddp.reporting.instructions import instructions, is_hub_name
+from dflash_ddp.reporting.tables import sampling_of, server_tables, suite_table
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
 
@@ -32,9 +33,13 @@ def write_card(settings: Settings) -> None:
         "step": made["step"],
         "train": {name: value for name, value in vars(train).items() if value is not None},
     }
-    header = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
-    header |= {} if Path(made["target"]).is_absolute() else {"base_model": target}
-    served, serving = target, "## Serving\n\nReplace `DRAFTER` with this repository's name or folder."
+    results, on_hub = results_of_export(settings.run_dir), is_hub_name(made["target"])
+    header: dict[str, Any] = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
+    header |= {"base_model": target} if on_hub else {}
+    if index := [_indexed(result, suite) for result in results for suite in result["suites"] if suite["rounds"]]:
+        header["model-index"] = [{"name": f"DFlash drafter for {target}", "results": index}]
+    served = target
+    serving = "## Serving\n\nReplace `DRAFTER` with this repository's folder. vLLM and SGLang take its name too."
     if is_adapter(made["target"]):
         served, serving = "MERGED", f"{serving} The target is a LoRA adapter: `MERGED` is its base with it merged in."
     sections = [
@@ -42,44 +47,44 @@ def write_card(settings: Settings) -> None:
         "It drafts blocks of tokens for the target below, which checks them, so the output stays the target's own. "
         "It cannot be used alone, and it drafts best in the thinking mode that it was trained for.",
         serving,
-        *(f"{name}:\n\n{_code(line)}" for name, line in serving_commands(export, served, "DRAFTER").items()),
-        f"## Results\n\n{_results(settings.run_dir)}",
+        *(
+            " ".join([f"{engine}.", *notes, *warnings]) + "\n\n" + _code("\n".join(commands))
+            for engine, (commands, notes, warnings) in instructions(
+                settings, results, served, "DRAFTER", on_hub
+            ).items()
+        ),
+        "## Results",
+        *(map(_described, results) if results else ["Not evaluated."]),
         f"## Training\n\n{_code(_yaml({name: value for name, value in facts.items() if value not in (None, {})}))}",
     ]
     write_text(path, "\n\n".join(sections) + "\n")
 
 
-def _describes(evaluation: dict[str, Any], export: ExportDir) -> bool:
-    """By the weights, so wherever the folder has been moved."""
-    if "drafter_checksum" in evaluation:
-        return evaluation["drafter_checksum"] == checksum(export.weights)
-    # An earlier release named the drafter only by its path, but put the result on its card at once.
-    card = export.model_card.read_text(encoding="utf-8", errors="replace") if export.model_card.exists() else ""
-    return (
-        Path(evaluation["drafter"]).resolve() == export.path.resolve()
-        or f"**{evaluation['acceptance_length']:.2f}**" in card
-    )
+def _indexed(result: Result, suite: dict[str, Any]) -> dict[str, Any]:
+    """As the hub's model-index has a result. It wants a data set's id even where there is none."""
+    source = suite["source"]
+    dataset = {"name": suite["name"], "type": source.get("dataset", "custom")}
+    dataset |= {key: source[ours] for key, ours in (("config", "subset"), ("split", "split")) if source.get(ours)}
+    metric = {"type": "acceptance_length", "value": round(suite["acceptance_length"], 3)}
+    metric["name"] = f"Acceptance length ({suite['prompts']} prompts, {sampling_of(result)})"
+    return {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": [metric]}
 
 
-def _results(run: RunDir) -> str:
-    found = read_json(run.evaluation)
-    if not found.get("rounds") or not _describes(found, run.export):
-        return "Not evaluated."
-    method = "real" if found.get("tokens_per_second") else "the exact count for"
+def _described(result: Result) -> str:
+    """Categories are the user's own words, and stay off the card."""
     text = (
-        f"Acceptance length **{found['acceptance_length']:.2f}** tokens for each pass of the target, by {method} "
-        f"speculative decoding of {found['prompts']} prompts at temperature {found['temperature']:g}, with up to "
-        f"{found['max_new_tokens']} new tokens each."
+        f"Acceptance length **{result['acceptance_length']:.2f}** tokens for each pass of the target, on "
+        f"{result['prompts']:,} prompts ({sampling_of(result)}). The evaluation is named `{result['name']}`."
     )
-    if served := found.get("served"):
+    if (served := result.get("served")) and not served.get("mismatch"):
         text += f" Served by {served['engine']}: {served['acceptance_length']:.2f}."
-    return text
+    tables = suite_table(result, with_categories=False), *server_tables(result)
+    return "\n\n".join([text, _code("\n\n".join(table.text() for table in tables))])
 
 
 def _public(name: str) -> str:
     """A hub name stays whole; of a file or folder, only its own name."""
-    path = Path(str(name)).expanduser()
-    return path.name if path.is_absolute() or str(name).count("/") != 1 or path.parent.is_dir() else str(name)
+    return str(name) if is_hub_name(str(name)) else Path(str(name)).name
 
 
 def _yaml(value: dict[str, Any]) -> str:

@@ -29,6 +29,10 @@ class TargetIdentity:
     weights: str  # a checksum of every tensor, however they are divided into files
     stamp: str  # of the files that it was made from
 
+    @property
+    def is_hybrid(self) -> bool:
+        return any(name.rpartition(".")[2].startswith(("linear_conv", "mamba_")) for name in _flat(self.config))
+
 
 def pinned(target: TargetSettings) -> TargetSettings:
     """With the commit that its revision means now. A folder has none."""
@@ -51,6 +55,13 @@ def identify(target: TargetSettings, known: TargetIdentity | None = None) -> Tar
     config = json.loads(config_file.read_bytes())
     modules = config_file.parent.glob("*.py") if target.trust_remote_code and "auto_map" in config else ()
     return TargetIdentity(commit, config, {module.name: checksum(module) for module in modules}, weights, stamp)
+
+
+def version_of(target: TargetSettings) -> str:
+    """It changes whenever the target does, and reads no weights. So it also changes when a folder is copied."""
+    plain = merged(pinned(target))
+    is_folder = Path(plain.name).expanduser().is_dir()
+    return digest([checksum(_config_file(plain)), stamp_of(weight_files(plain)) if is_folder else plain.revision])
 
 
 def difference(then: TargetIdentity, now: TargetIdentity, target: TargetSettings) -> str | None:

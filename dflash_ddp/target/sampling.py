@@ -29,6 +29,11 @@ class Sampler:
         """[n, vocabulary] to [n]."""
         return logits.argmax(-1) if self.temperature == 0 else self._draw(self.probabilities(logits))
 
+    def pick_by(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """The same, decided by `draws` [n], which are uniform in [0, 1)."""
+        bounds = self.probabilities(logits).cumsum(-1, dtype=torch.float64)
+        return torch.searchsorted(bounds, draws[:, None] * bounds[:, -1:], right=True)[:, 0]
+
     def verify(
         self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor, by: "Sampler | None" = None
     ) -> Tensor:

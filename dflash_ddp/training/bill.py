@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import DECODED_TOKENS
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.schedule import total_steps
 
 HOUR = 3600
+EVALUATION_BATCH = 64  # answers that are taken to be generated and scored in the time of a lone one
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ def bill(settings: Settings, work: Work, rates: Rates, split: Split) -> Bill:
     cycles = total_steps(train, math.ceil(work.tokens / rates.tokens_per_row)) / train.replay
     cycle_s = costs.cycle_s(split, train.rows_per_step, train.replay)
     target_s = train.rows_per_step * costs.target_row if split.world == 1 else cycle_s * (split.world - split.drafters)
-    # Each prompt is decoded plainly, and again with the drafter, which is taken to halve the time.
-    evaluation_s = math.ceil(evaluate.prompts / len(split.senders)) * evaluate.max_new_tokens * 1.5 * rates.decoding_s
+    # The answers come in batches. A few are also decoded plainly, and with the drafter, which is taken to halve that.
+    copies, suites = len(split.senders), max(1, len(evaluate.suites) + (evaluate.path is not None))
+    steps = math.ceil(suites * evaluate.prompts / copies / EVALUATION_BATCH) * evaluate.max_new_tokens
+    decoded = math.ceil(min(evaluate.decoded, evaluate.prompts) / copies) * min(evaluate.max_new_tokens, DECODED_TOKENS)
+    evaluation_s = (steps + 1.5 * decoded) * rates.decoding_s
     return Bill(
         generation=work.generated / rates.generation / HOUR,
         target=cycles * target_s / HOUR,

@@ -15,7 +15,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
-from dflash_ddp.evaluation.prompts import evaluation_prompts
+from dflash_ddp.evaluation.prompts import evaluation_suites, on_held_out
 from dflash_ddp.reporting.trackers import check_installed
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
@@ -50,8 +50,8 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     tokenizer = load_tokenizer(settings.target)
     if answering.needs_answers(settings):
         answering.check_can_answer(settings)
-        if settings.evaluate.path is not None:
-            evaluation_prompts(settings)  # A mistake in them should not wait for hours of generation.
+        if not on_held_out(settings):
+            evaluation_suites(settings)  # A mistake in them should not wait for hours of generation.
         generated, on_data = answering.generate(job, settings, tokenizer), answering.on_answers(settings)
     else:
         answering.generate_nothing(job)
@@ -65,7 +65,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     elif spec.mask_token_id in corpus.used_token_ids:
         log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
     chosen = {"drafter.mask_token_id": spec.mask_token_id, "drafter.target_layer_ids": spec.target_layer_ids}
-    steps, prompts = total_steps(settings.train, len(corpus)), evaluation_prompts(settings, corpus)
+    steps, suites = total_steps(settings.train, len(corpus)), evaluation_suites(settings, corpus)
     log.info(f"Fingerprinting the weights of {settings.target.name}.")
     state = RunState(
         spec=spec,
@@ -78,7 +78,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
         warmup_steps=round(settings.train.warmup_share * steps),
         steps=steps,
     )
-    return RunPlan(state, None, corpus, prompts, why_not_fast(load_config(settings.target), settings, device))
+    return RunPlan(state, None, corpus, suites, why_not_fast(load_config(settings.target), settings, device))
 
 
 def _resumed_run(job: Job, asked: Settings, checkpoint: CheckpointDir, saved: RunState) -> RunPlan:
@@ -96,8 +96,8 @@ def _resumed_run(job: Job, asked: Settings, checkpoint: CheckpointDir, saved: Ru
         _check_can_train(job, settings, saved.spec)
     fixed = saved.settings | {"target.name": canonical_name(target.name)}
     state = replace(saved, settings=fixed, target=identity, data=inputs, sampled=None, steps=steps)
-    prompts = evaluation_prompts(settings, corpus)
-    return RunPlan(state, checkpoint, corpus, prompts, why_not_fast(load_config(target), settings, job.device))
+    suites = evaluation_suites(settings, corpus)
+    return RunPlan(state, checkpoint, corpus, suites, why_not_fast(load_config(target), settings, job.device))
 
 
 def _check_can_train(job: Job, settings: Settings, spec: DrafterSpec) -> None:

@@ -15,10 +15,9 @@ from dflash_ddp.core.files import unused_name
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir
 from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
-from dflash_ddp.engines.serving import serving_commands
 from dflash_ddp.reporting.html_report import write_report
+from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
-from dflash_ddp.target.merging import merged
 from dflash_ddp.training.checkpoints import newest_intact, read_state
 from dflash_ddp.training.run_state import RunState
 
@@ -65,13 +64,11 @@ def conclude(settings: Settings, state: RunState) -> None:
     assert made
     write_card(settings)
     if run.summary.exists():
-        log.info(f"Wrote {write_report(run, [])}")
+        log.info(f"Wrote {write_report(settings, [])}")
     if state.best_step not in (0, made.step):
         best = command_line("export", {"output_dir": str(run), "export.checkpoint": "best"})
         log.info(f"Step {state.best_step} did better on held-out data. To export that one:\n  {best}")
-    target = merged(replace(settings.target, name=made.target)).name
-    for engine, command in serving_commands(run.export, target, str(run.export.path.resolve())).items():
-        log.info(f"Serve it with {engine}:\n  {command}")
+    say_how_to_serve(settings)
 
 
 def _provenance(run: RunDir, state: RunState) -> Provenance:
@@ -83,6 +80,7 @@ def _provenance(run: RunDir, state: RunState) -> Provenance:
         step=state.step,
         corpus=state.corpus,
         run_step=max((each.step for each in run.saved_checkpoints()), default=state.step),
+        hybrid=bool(state.target and state.target.is_hybrid),
     )
 
 

@@ -13,8 +13,8 @@ from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
-from dflash_ddp.evaluation.acceptance import evaluate_together
-from dflash_ddp.evaluation.results import Evaluation, read_evaluation
+from dflash_ddp.evaluation.results import Evaluation, announce, read_evaluation, write_evaluation
+from dflash_ddp.evaluation.together import evaluate_together
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.training.answering import help_generate
@@ -133,13 +133,16 @@ def _export_and_evaluate(run: Run, trained: bool) -> None:
     if job.rank == 0:
         job.watchdog.enter("exporting", "slow")
         ensure_export(folder, plan.state, trained)
-        job.post("the export", bool(plan.prompts) and not folder.evaluation.exists())
+        job.post("the export", bool(plan.suites) and not folder.evaluation.exists())
     (to_evaluate,) = job.read("the export", [0])
+    found = None
     if to_evaluate and run.routing.split.has_target:
-        evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.prompts)
+        found = evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.suites)
     elif to_evaluate and job.rank == 0:
         job.watchdog.enter("evaluating", "slow")
-        evaluate_without_target(settings, plan, job.device)
+        found = evaluate_without_target(settings, plan, job.device)
     if job.rank == 0:
         job.watchdog.enter("writing the report", "slow")
+        if found:
+            announce(folder, write_evaluation(settings, found))
         conclude(settings, plan.state)

@@ -10,6 +10,7 @@ from dflash_ddp.core.row import Row
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.evaluation.prompts import Suite
 from dflash_ddp.features.micro_batch import MicroBatch
 from dflash_ddp.target.identity import difference, identify
 from dflash_ddp.training.resume import fixed_settings
@@ -25,7 +26,7 @@ class RunPlan:
     state: RunState
     checkpoint: CheckpointDir | None
     corpus: Corpus
-    prompts: list[list[int]]  # to evaluate on
+    suites: list[Suite]  # to evaluate on; only rank 0 has them
     why_not_fast: str | None  # why the target runs transformers' own layers; None on the fast path
 
     def pin(self, settings: Settings) -> Settings:
@@ -39,7 +40,7 @@ class RunPlan:
 
 def send_plan(job: Job, settings: Settings, plan: RunPlan) -> None:
     told = {"state": asdict(plan.state), "corpus": str(plan.corpus.folder), "resumes": bool(plan.checkpoint)}
-    job.post(_TOPIC, told | {"prompts": plan.prompts, "why_not_fast": plan.why_not_fast, "keys": _must_agree(settings)})
+    job.post(_TOPIC, told | {"why_not_fast": plan.why_not_fast, "keys": _must_agree(settings)})
 
 
 def receive_plan(job: Job, settings: Settings) -> RunPlan:
@@ -53,7 +54,7 @@ def receive_plan(job: Job, settings: Settings) -> RunPlan:
     if not folder.is_dir() or (corpus := Corpus(folder)).fingerprint != state.corpus:
         raise UserError(f"Node {node} does not see the corpus in {folder}: share data.cache_dir.")
     checkpoint = settings.run_dir.checkpoint(state.step) if told["resumes"] else None
-    plan = RunPlan(state, checkpoint, corpus, told["prompts"], told["why_not_fast"])
+    plan = RunPlan(state, checkpoint, corpus, [], told["why_not_fast"])
     if job.launch.local_rank == 0 and state.target:
         target = plan.pin(settings).target
         if change := difference(state.target, identify(target, state.target), target):

@@ -12,7 +12,9 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server, evaluate_exactly, vocabulary_on
+from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server, evaluate_stored, vocabulary_on
+from dflash_ddp.evaluation.prompts import on_held_out
+from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.features.outside import open_states, outside_layers
 from dflash_ddp.features.read_ahead import HostStates, states_of
 from dflash_ddp.features.state_store import StateStore
@@ -78,18 +80,19 @@ def survey(
     return are_greedy_by_states(read, vocabulary, held_out), feature_rms(readings).tolist(), [note] if note else []
 
 
-def evaluate_without_target(settings: Settings, plan: RunPlan, device: torch.device) -> None:
+def evaluate_without_target(settings: Settings, plan: RunPlan, device: torch.device) -> Evaluation | None:
     """Files can only supply the held-out answers, which must then be the target's greedy ones."""
     export, asked, spec = settings.run_dir.export.path, settings.evaluate, plan.state.spec
     if settings.features.url is not None:
-        return evaluate_by_server(settings, export, plan.prompts, device)
-    if asked.path is None and asked.temperature == 0 and load_facts(settings.target).residual_streams == 1:
+        return evaluate_by_server(settings, export, plan.suites, device)
+    if on_held_out(settings) and asked.temperature == 0 and load_facts(settings.target).residual_streams == 1:
         with open_states(settings, spec, rank=0) as states:
             vocabulary, answered = vocabulary_on(device, settings), plan.corpus.held_out_conversations(asked.prompts)
             read = partial(states_of, states, [spec.target_layers - 1], vocabulary.head)
             if all(ids in states for ids, _ in answered) and are_greedy_by_states(read, vocabulary, answered):
-                return evaluate_exactly(settings, export, answered, states, vocabulary)
+                return evaluate_stored(settings, export, answered, states, vocabulary)
     command = command_line("evaluate", {"output_dir": str(settings.run_dir)})
     log.info(
         f"Stored states can evaluate only the target's greedy held-out answers. To load it and decode:\n  {command}"
     )
+    return None

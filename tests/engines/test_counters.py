@@ -1,43 +1,66 @@
-"""evaluate.url, against stand-ins for both engines on loopback."""
+"""evaluate.url and evaluate.baseline_url, against stand-ins for the engines on loopback."""
 
 import json
 import shutil
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
-from harness import settings_from
+from evaluating import evaluate as evaluate_run
+from evaluating import kept_ids
+from harness import train_here
 
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.files import read_json, write_json
-from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.evaluation import acceptance as evaluation
-from dflash_ddp.evaluation.results import add_served
+from dflash_ddp.engines import counters
 
-PAGE = """# HELP vllm:spec_decode_num_drafts_total Number of spec decoding drafts.
-vllm:spec_decode_num_drafts_total{{engine="0",model_name="a b"}} {0}.0
-vllm:spec_decode_num_drafts_total{{engine="1",model_name="a b"}} 1e+03
-vllm:spec_decode_num_drafts_created{{engine="0",model_name="a b"}} {1}7.0
-vllm:spec_decode_num_accepted_tokens_total{{engine="0",model_name="a b"}} {1}.0
-vllm:spec_decode_num_accepted_tokens_per_pos_total{{engine="0",model_name="a b",position="0"}} {1}.0
-"""
+ENGINES = ["vllm", "sglang", "llamacpp"]
+KEYS = "evaluate.prompts=4", "evaluate.max_new_tokens=24", "evaluate.drafts=[1]", "evaluate.concurrency=[]"
+
+
+def page(name, rounds, kept):
+    """vLLM's has a line for each of its replicas, and counts that were there before."""
+    if name == "llamacpp":
+        lines = [
+            f'llamacpp:spec_decode_num_accepted_tokens_per_pos_total{{position="{at}"}} {n}'
+            for at, n in enumerate(kept)
+        ]
+        return "\n".join([f"llamacpp:spec_decode_num_drafts_total {rounds}", *(lines if rounds else [])])
+    lines = ["# HELP vllm:spec_decode_num_drafts_total Number of spec decoding drafts."]
+    for replica, (count, each) in enumerate([(f"{rounds + 50}.0", kept), ("1e+03", [70] * len(kept))] * bool(kept)):
+        labels = f'engine="{replica}",model_name="a b"'
+        lines += [f"vllm:spec_decode_num_drafts_{kind}{{{labels}}} {count}" for kind in ("total", "created")]
+        lines += [
+            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0'
+            for at, n in enumerate(each)
+        ]
+    return "\n".join(lines)
 
 
 @contextmanager
-def engine(name, speculating=True, status=200):
-    """Each request takes 4 rounds, and 6 drafts are accepted."""
-    asked = []
+def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None):
+    """It gives the target's answers, and keeps `accepts` drafts in each round."""
+    answers = {tuple(prompt): answer for turns in kept_ids(run) for prompt, answer in turns}
+    asked, histogram = [], [0] * (drafts + 1)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            page = PAGE.format(50 + 4 * len(asked), 70 + 6 * len(asked)) * speculating
-            self.answer(page if self.path == "/metrics" else json.dumps({"data": [{"id": "it", "owned_by": name}]}))
+            counts = page(name, sum(histogram), [sum(histogram[at + 1 :]) for at in range(drafts)])
+            self.answer(counts if self.path == "/metrics" else json.dumps({"data": [{"id": "it", "owned_by": name}]}))
 
         def do_POST(self):
-            asked.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            counts = {"spec_verify_ct": 4, "spec_num_correct_drafts": 6} if speculating else {}
-            self.answer(json.dumps({"meta_info": {"completion_tokens": 11} | counts}))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append((self.path, body))
+            said = answers[tuple(body.get("prompt") or body["input_ids"])]
+            rounds = -(-(len(said) - 1) // (accepts + 1)) * bool(drafts)
+            histogram[accepts] += rounds
+            counts = {"spec_verify_ct": rounds, "spec_num_proposed_drafts": rounds * drafts}
+            counts |= {"spec_correct_drafts_histogram": [0] * accepts + [rounds]}
+            replies = {"/v1/completions": {"choices": [{"token_ids": said}]}, "/completion": {"tokens": said}}
+            replies["/generate"] = {"output_ids": said, "meta_info": counts if drafts else {}}
+            tick()
+            self.answer(json.dumps(replies[self.path]))
 
         def answer(self, text):
             self.send_response(status)
@@ -47,7 +70,7 @@ def engine(name, speculating=True, status=200):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", asked
@@ -55,49 +78,83 @@ def engine(name, speculating=True, status=200):
             server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def evaluated(small, tmp_path_factory):
+    """Its drafter has learnt nothing, so it keeps no draft."""
+    run = train_here(tmp_path_factory.mktemp("evaluated") / "run", *small, "train.steps=1", *KEYS)
+    assert json.loads((run / "evaluation.json").read_text())["acceptance_length"] < 1.02
+    return run
+
+
 @pytest.fixture
-def folder(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "run")
+def run(evaluated, tmp_path):
+    return shutil.copytree(evaluated, tmp_path / "run")
 
 
-def evaluate(folder, *overrides):
-    keys = "evaluate.prompts=2", "evaluate.max_new_tokens=5", f"output_dir={folder}"
-    evaluation.evaluate(settings_from(*keys, *overrides))
-    return read_json(folder / "evaluation.json")
+def evaluate(run, *keys):
+    return evaluate_run(run, *KEYS, *keys)
 
 
+@pytest.mark.parametrize("name", ENGINES)
+def test_the_servers_own_count_stands_beside_ours_and_the_target_is_not_loaded_again(name, run, monkeypatch):
+    monkeypatch.setattr("dflash_ddp.evaluation.together.load_model", None)  # The server may hold the GPU.
+    with engine(name, run) as (url, asked):
+        found = evaluate(run, f"evaluate.url={url}/v1")
+    assert found.served == {"engine": name, "acceptance_length": 1, "rounds": 92, "drafts": 3, "mismatch": None}
+    assert found.servers[0]["same_answers"] == 1 and len(list(run.glob("evaluations/*.json"))) == 1
+    assert asked[-1][1].get("sampling_params", asked[-1][1])["temperature"] == 0
+    assert f"Served by {name}: 1.00" in (run / "drafter/README.md").read_text()
+
+
+@pytest.mark.parametrize("name", ENGINES)
 @pytest.mark.parametrize(
-    ("name", "path", "ids"), [("vllm", "/v1/completions", "prompt"), ("sglang", "/generate", "input_ids")]
+    ("server", "noticed"),
+    [(dict(drafts=7), "drafts 7 tokens a round"), (dict(accepts=1), "100% of its rounds keep draft 1")],
 )
-def test_the_servers_own_counters_stand_beside_ours(name, path, ids, folder, monkeypatch):
-    with engine(name) as (url, asked):
-        first = evaluate(folder, f"evaluate.url={url}/v1")
-        monkeypatch.setattr(evaluation, "load_model", None)  # The second time, the server may hold the GPU.
-        assert evaluate(folder, f"evaluate.url={url}") == first
-    assert first["served"] == {"engine": name, "acceptance_length": 2.5, "rounds": 8} and first["rounds"] > 0
-    assert {each for each, _ in asked} == {path} and isinstance(asked[0][1][ids][0], int)
-    assert asked[0][1].get("sampling_params", asked[0][1])["temperature"] == 0
-    assert f"Served by {name}: 2.50" in (folder / "drafter/README.md").read_text()
+def test_a_server_that_holds_another_drafter_is_noticed_and_not_credited(name, server, noticed, run, capsys):
+    with engine(name, run, **server) as (url, _):
+        found = evaluate(run, f"evaluate.url={url}", "evaluate.concurrency=[1]")
+    assert noticed in found.served["mismatch"] and "does not seem to hold this drafter" in capsys.readouterr().out
+    assert "Served by" not in (run / "drafter/README.md").read_text() and not found.servers[0]["loads"]
+
+
+def test_a_number_of_drafts_that_was_not_scored_is_scored_for_the_server_and_stays(run):
+    with engine("vllm", run, drafts=2) as (url, _):
+        found = evaluate(run, f"evaluate.url={url}")
+    assert [each["drafts"] for each in found.by_drafts] == [1, 2, 3] and not found.served["mismatch"]
+    assert evaluate(run).servers == found.servers
 
 
 @pytest.mark.parametrize(
-    ("server", "said"),
+    ("key", "server", "said"),
     [
-        (("vllm", False), "not speculating"),
-        (("sglang", False), "not speculating"),
-        (("other",), "neither vLLM nor SGLang"),
-        (("vllm", True, 401), "OPENAI_API_KEY"),
+        *(("url", dict(name=name, drafts=0), "not speculating") for name in ENGINES),
+        *(("baseline_url", dict(name=name), "is speculating") for name in ENGINES),
+        ("url", dict(name="other"), "neither vLLM nor SGLang"),
+        ("baseline_url", dict(name="vllm", status=401), "evaluate.baseline_url=.*OPENAI_API_KEY"),
     ],
 )
-def test_a_server_that_cannot_count_says_why(server, said, folder):
-    with engine(*server) as (url, _), pytest.raises(UserError, match=said):
-        evaluate(folder, f"evaluate.url={url}")
+def test_a_server_of_the_wrong_sort_says_why_before_any_work(key, server, said, run, monkeypatch):
+    monkeypatch.setattr("dflash_ddp.evaluation.acceptance.kept_evaluation", None)
+    with engine(run=run, **server) as (url, _), pytest.raises(UserError, match=said):
+        evaluate(run, f"evaluate.{key}={url}")
 
 
-@pytest.mark.parametrize(("served", "warned"), [(3.9, False), (1.4, True)])
-def test_a_server_that_accepts_far_less_gets_a_warning(served, warned, folder, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("dflash_ddp.core.console.log.warning", warnings.append)
-    write_json(folder / "evaluation.json", {"acceptance_length": 4.0})
-    add_served(RunDir(folder), {"engine": "vllm", "acceptance_length": served})
-    assert bool(warnings) == warned
+@pytest.mark.parametrize(("seconds", "recommended"), [({0: 6, 1: 3, 3: 4}, 1), ({3: 4, 1: 3, 0: 2}, 0)])
+def test_servers_timed_one_after_another_give_the_speedup_and_the_setting(
+    seconds, recommended, run, monkeypatch, capsys
+):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(counters, "time", clock)
+    for drafts, taken in seconds.items():
+        with engine("vllm", run, drafts, tick=lambda taken=taken: setattr(clock, "now", clock.now + taken)) as (url, _):
+            found = evaluate(run, f"evaluate.{'url' if drafts else 'baseline_url'}={url}", "evaluate.concurrency=[1]")
+    for server in found.servers:
+        (load,), taken = server["loads"], seconds[server["drafts"]]
+        assert (load["requests"], load["tokens_per_second"], load["latency_seconds"]) == (8, 24 / taken, taken)
+    for each in found.speedups:  # It accepts nothing, so a round costs what a token does.
+        assert (each["speedup"], 1 / each["break_even"]) == pytest.approx([seconds[0] / seconds[each["drafts"]]] * 2)
+    assert [each["num_speculative_tokens"] for each in found.recommended] == [recommended] and len(found.speedups) == 2
+    last_words = capsys.readouterr().out.rpartition("Serve it with vLLM")[2]
+    assert f'"num_speculative_tokens": {recommended or 3}' in last_words
+    assert ("serve without this drafter" in last_words) == (not recommended)

@@ -10,6 +10,7 @@ from html.parser import HTMLParser
 
 import pytest
 import yaml
+from evaluating import evaluate, write_stand_ins
 from harness import crash_after, settings_from, train_here
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import chat, read_jsonl, write_jsonl
@@ -110,3 +111,21 @@ def test_a_tracker_that_is_not_installed_is_refused_at_the_start(small, tmp_path
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match="pip install wandb"):
         train_here(tmp_path, *small, "monitor.trackers=[wandb]")
+
+
+def test_two_drafters_are_compared_without_any_run_and_users_words_stay_text(finished, unbroken, tmp_path):
+    rows = [{"prompt": f"{n}?", "category": name} for n, name in enumerate([MARKUP, "b | c\n# d"] * 2)]
+    prompts, theirs = write_jsonl(tmp_path / "<i>.jsonl", rows), shutil.copytree(unbroken / "drafter", tmp_path / "<u>")
+    keys = f"evaluate.path='{prompts}'", "evaluate.prompts=4", "evaluate.suites=[gsm8k,mt_bench]"
+    for drafter in (finished / "drafter", theirs):
+        evaluate(
+            tmp_path / "both",
+            *keys,
+            f"evaluate.suite_dir={write_stand_ins(tmp_path / 's')}",
+            f"drafter.path='{drafter}'",
+        )
+    report.main(settings_from(f"output_dir={tmp_path / 'both'}"))
+    page = Page(tmp_path / "both/report.html")
+    assert not page.tags & {"script", "u"} and all(source.startswith("data:image/svg") for source in page.sources)
+    assert "SuitePromptsAnswersmy run step 3<u> step 20\ngsm8k4greedy" in page.text
+    assert "<i>.jsonl: <script>alert(1)</script>" in page.text and "mt_bench: topic" in page.text

@@ -126,14 +126,14 @@ def main(settings):
 
         wrap(preflight, "prepare_corpus", slowly)
     if "die_in" in OPTIONS:
-        from dflash_ddp.evaluation import acceptance
+        from dflash_ddp.evaluation import spot_check
         from dflash_ddp.generation.journal import AnswerFile
         from dflash_ddp.training.step_logger import StepLogger
 
         stages = {
             "generation": (AnswerFile, "write"),
             "training": (StepLogger, "record"),
-            "evaluation": (acceptance, "decode_speculatively"),
+            "evaluation": (spot_check, "decode_speculatively"),
         }
         wrap(*stages[OPTIONS["die_in"][0]], dying)
     train.main(settings)

@@ -20,6 +20,12 @@ ENVIRONMENT = {
 }
 ARGUMENTS = ["--enforce-eager", "--max-num-seqs=4"]
 
+
+def change(file, old, new):
+    assert old in file.read_text(), f"{file} does not hold {old}"
+    file.write_text(file.read_text().replace(old, new))
+
+
 if __name__ == "__main__":
     # Their builds on PyPI need CUDA to import.
     subprocess.run(
@@ -32,5 +38,12 @@ if __name__ == "__main__":
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {release}\n")
     # The connector that writes hidden states uses pinned memory and CUDA events, of which this build has only shells.
     connector = record.with_name("vllm") / "distributed/kv_transfer/kv_connector/v1/example_hidden_states_connector.py"
-    source = connector.read_text().replace("pin_memory=True", "pin_memory=False")
-    connector.write_text(source.replace("not event.query()", "False"))
+    change(connector, "pin_memory=True", "pin_memory=False")
+    change(connector, "not event.query()", "False")
+    # The V2 model runner needs Triton, whose interpreter runs its kernels on a CPU if their masks are boolean.
+    interpreted = 'HAS_TRITON = os.environ.get("TRITON_INTERPRET") == "1"\nif not HAS_TRITON:'
+    change(record.with_name("vllm") / "triton_utils/importing.py", "\nif not HAS_TRITON:", f"\n{interpreted}")
+    change(record.with_name("triton") / "runtime/interpreter.py", "data, mask.data", "data, mask.data.astype(bool)")
+    # It has no libdevice either.
+    sampler = record.with_name("vllm") / "v1/worker/gpu/spec_decode/rejection_sampler_utils.py"
+    change(sampler, "tldevice.log1p(-ratio)", "tl.log(1 - ratio)")

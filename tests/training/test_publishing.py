@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 from harness import contents, saved_tensors, settings_from, train_here
 from safetensors.torch import load_file
+from tiny import ROOT
 
-from dflash_ddp import api, export
+from dflash_ddp import export
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.reporting.model_card import MARK
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +58,14 @@ def test_a_copied_run_keeps_its_results_and_its_model_card_when_it_is_run_or_exp
 
 
 def test_the_model_card_keeps_a_result_that_an_earlier_release_wrote(run):
-    evaluation, card = json.loads((run / "evaluation.json").read_text()), (run / "drafter/README.md").read_text()
+    evaluation = json.loads((ROOT / "tests/fixtures/evaluation_1/evaluation.json").read_text())
     del evaluation["drafter_checksum"]
+    shutil.rmtree(run / "evaluations")
     (run / "evaluation.json").write_text(json.dumps(evaluation))
-    assert (train_here(run) / "drafter/README.md").read_text() == card
+    result = f"Acceptance length **{evaluation['acceptance_length']:.2f}**"
+    (run / "drafter/README.md").write_text(f"{MARK}\n{result}")
+    card = (train_here(run) / "drafter/README.md").read_text()
+    assert result in card and "vllm serve" in card
 
 
 def test_a_finished_run_needs_no_optimizer_state_until_it_is_made_longer(run):
@@ -131,10 +137,3 @@ def test_a_damaged_export_is_set_aside_and_written_again(name, damage, step, run
     damage(run / "drafter" / name)
     train_here(run, "evaluate.prompts=0")
     assert (run / "drafter" / name).read_bytes() == intact != (run / "drafter.damaged" / name).read_bytes()
-
-
-def test_another_drafters_evaluation_keeps_the_one_before_and_stays_off_the_model_card(run, unbroken, capsys):
-    before = (run / "evaluation.json").read_bytes()
-    api.evaluate(api.load_settings(f"output_dir={run}", f"drafter.path={unbroken / 'drafter'}"))
-    assert (run / "evaluation.previous.json").read_bytes() == before and "is kept in" in capsys.readouterr().out
-    assert "Not evaluated" in (train_here(run) / "drafter/README.md").read_text()

@@ -1,0 +1,94 @@
+"""From rounds to acceptance lengths, with 95% confidence intervals over conversations."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dflash_ddp.evaluation.prompts import Case
+from dflash_ddp.evaluation.scoring import Rounds
+
+SHORTEST_CONTEXT = 256  # The first range of context lengths ends here, and each later one is twice as long.
+# Student's t for 95%, by degrees of freedom. It is nearly linear in their inverse.
+_STUDENT = {np.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
+
+
+class Scored(NamedTuple):
+    case: Case
+    turns: list[Rounds]
+
+    def gains(self, count: int = -1) -> np.ndarray:
+        """Of all its rounds. `count` is a place among the numbers of drafts."""
+        return np.array([gained for turn in self.turns for gained in turn[count]], np.int64)
+
+    def contexts(self) -> np.ndarray:
+        """The tokens before each of its rounds, with the whole block."""
+        pairs = zip(self.case.turns, self.turns, strict=True)
+        return np.concatenate([len(turn.prompt) + np.cumsum([1, *rounds[-1]])[:-1] for turn, rounds in pairs])
+
+
+def ratio_and_error(tops: Sequence[Any], bottoms: Sequence[int]) -> tuple[float, float | None]:
+    """The ratio of their sums, and its standard error by the delta method. Each pair is one conversation's."""
+    top, bottom = np.array(tops, float), np.array(bottoms, float)
+    ratio, count = top.sum() / bottom.sum(), len(top)
+    spread = np.square(top - ratio * bottom).sum()
+    return float(ratio), float(np.sqrt(spread * count / (count - 1)) / bottom.sum()) if count > 1 else None
+
+
+def acceptance(gains: Sequence[np.ndarray]) -> dict[str, Any]:
+    """`gains` has each conversation's rounds, which are not independent of one another."""
+    gains = [each for each in gains if len(each)]
+    if not gains:
+        return {"acceptance_length": None, "interval": None, "rounds": 0}
+    length, error = ratio_and_error([each.sum() for each in gains], list(map(len, gains)))
+    interval = None
+    if error is not None:
+        reach = error * float(np.interp(1 / (len(gains) - 1), 1 / np.array(list(_STUDENT)), list(_STUDENT.values())))
+        interval = [length - reach, length + reach]
+    return {"acceptance_length": length, "interval": interval, "rounds": sum(map(len, gains))}
+
+
+def by_position(gains: Sequence[np.ndarray], drafts: int) -> list[tuple[float, float | None]]:
+    """The share of the rounds that keep each draft, with its standard error."""
+    gains = [each for each in gains if len(each)]
+    slots = range(1, drafts + 1) if gains else ()
+    return [ratio_and_error([(each > slot).sum() for each in gains], list(map(len, gains))) for slot in slots]
+
+
+def summary(scored: Sequence[Scored]) -> dict[str, Any]:
+    """With the whole block."""
+    means = [np.mean(turn[-1]) for each in scored for turn in each.turns if turn[-1]]
+    counted = {"conversations": len(scored), "prompts": sum(len(each.turns) for each in scored)}
+    return (
+        acceptance([each.gains() for each in scored])
+        | counted
+        | {"mean_of_prompts": float(np.mean(means)) if means else None}
+    )
+
+
+def by_category(scored: Sequence[Scored]) -> list[dict[str, Any]]:
+    names = dict.fromkeys(each.case.category for each in scored)
+    if not any(names):
+        return []
+    return [{"category": name} | summary([each for each in scored if each.case.category == name]) for name in names]
+
+
+def by_context(scored: Sequence[Scored]) -> list[dict[str, Any]]:
+    """Each range of context lengths holds `least`, but not `below`."""
+    rounds, ranges, least = [(each.gains(), each.contexts()) for each in scored], [], 0
+    while any((contexts >= least).any() for _, contexts in rounds):
+        below = max(SHORTEST_CONTEXT, 2 * least)
+        within = acceptance([gains[(least <= contexts) & (contexts < below)] for gains, contexts in rounds])
+        ranges += [{"least": least, "below": below} | within] if within["rounds"] else []
+        least = below
+    return ranges
+
+
+def by_drafts(scored: Sequence[Scored], counts: Sequence[int]) -> list[dict[str, Any]]:
+    found = []
+    for place, count in enumerate(counts):
+        gains = [each.gains(place) for each in scored]
+        shares = by_position(gains, count)
+        positions = {"by_position": [share for share, _ in shares], "position_errors": [error for _, error in shares]}
+        found.append({"drafts": count} | acceptance(gains) | positions)
+    return found
