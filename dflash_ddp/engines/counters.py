@@ -48,8 +48,9 @@ class Traffic:
 
     @property
     def acceptance_length(self) -> float:
-        """Engines count drafts past an answer's end, and omit steps without drafts. Each inflates one of these."""
-        return min(1 + sum(self.kept) / self.rounds, (self.tokens - len(self.replies)) / self.rounds)
+        """As we count: a step without drafts is a round too, and drafts past an answer's end gain nothing."""
+        gained = self.tokens - len(self.replies)
+        return gained / max(self.rounds, gained - sum(self.kept))
 
 
 class Server:

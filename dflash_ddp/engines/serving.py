@@ -71,11 +71,8 @@ class _Served(NamedTuple):
         return words + ["--default-chat-template-kwargs", *self.template] * bool(self.template)
 
     def split_warnings(self) -> list[str]:
-        gpus, heads, kv_heads = (
-            self.deployment.gpus,
-            self.config["num_attention_heads"],
-            self.config["num_key_value_heads"],
-        )
+        gpus = self.deployment.gpus
+        heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
         if heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0):
             return []
         return [

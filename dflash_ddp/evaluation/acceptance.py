@@ -11,24 +11,19 @@ from dflash_ddp.distributed.job import join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate, read_spec
+from dflash_ddp.evaluation.announcing import announce
 from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server
 from dflash_ddp.evaluation.kept_answers import with_kept_answers
 from dflash_ddp.evaluation.prompts import Suite, corpus_trained_on, evaluation_suites
-from dflash_ddp.evaluation.results import (
-    Evaluation,
-    announce,
-    inputs_of,
-    kept_evaluation,
-    read_evaluation,
-    write_evaluation,
-)
+from dflash_ddp.evaluation.results import Evaluation, kept_evaluation, read_evaluation, write_evaluation
 from dflash_ddp.evaluation.speedup import drafts_served, with_server
+from dflash_ddp.evaluation.summary import inputs_of
 from dflash_ddp.evaluation.together import evaluate_together
 from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
-from dflash_ddp.reporting.tables import comparison
+from dflash_ddp.reporting.result_tables import comparison
 
 
 def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | None:
@@ -88,7 +83,7 @@ def _for_servers(settings: Settings, drafter: str | Path, suites: list[Suite]) -
     kept = kept_evaluation(settings.run_dir, inputs_of(settings, drafter, suites))
     scored = [each["drafts"] for each in kept.by_drafts] if kept else []
     if kept and (served is None or served in scored or served > max(scored)):
-        return settings, kept if all(with_kept_answers(settings, each).cases[0].turns for each in suites) else None
+        return settings, kept if all(with_kept_answers(settings, each).is_answered for each in suites) else None
     return settings.with_values({"evaluate.drafts": [*keys.drafts, *scored, *filter(None, [served])]}), None
 
 

@@ -22,8 +22,9 @@ from dflash_ddp.drafter.importing import load_drafter, read_spec
 from dflash_ddp.evaluation.breakdown import Scored
 from dflash_ddp.evaluation.kept_answers import answer_cases, keep_answers, with_kept_answers
 from dflash_ddp.evaluation.prompts import Case, Suite, Turn
-from dflash_ddp.evaluation.results import Evaluation, Measured, evaluation_of
+from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.scoring import new_scorer, score_cases
+from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.features.outside import open_states
 from dflash_ddp.features.read_ahead import HostStates, states_of
 from dflash_ddp.features.served import ServedStates
@@ -64,7 +65,7 @@ def evaluate_by_server(
     with open_states(settings, read_spec(drafter, load_facts(settings.target)), rank=0) as states:
         for suite in (with_kept_answers(settings, each) for each in suites):
             answered.append(replace(suite, cases=answer_cases(settings, configs, _ServedBatch(states), suite.cases)))
-            if not suite.cases[0].turns:
+            if not suite.is_answered:
                 keep_answers(settings, answered[-1])
         return _evaluate(settings, drafter, answered, states, vocabulary_on(device, settings), lambda ids: ids)
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,11 @@ def answer_with_model(settings: Settings, model: Any, cases: Sequence[Case]) -> 
     asked = RegenerateSettings(
         max_new_tokens=settings.evaluate.max_new_tokens, batch_size=settings.regenerate.batch_size
     )
-    room = room_to_batch(model, asked, missing) if settings.target.gpus == 1 else "the target is tensor-parallel"
+    room = (
+        "the target is tensor-parallel"
+        if settings.target.gpus > 1
+        else room_to_batch(model, asked, missing, "evaluate")
+    )
     if isinstance(room, Capacity):
         return answer_cases(settings, model, ContinuousBatch(model, room, sampler, stops), cases)
     log.info(f"The answers come in padded batches, which are slower, since {room}.")
@@ -87,11 +92,8 @@ def answer_with_model(settings: Settings, model: Any, cases: Sequence[Case]) -> 
 
 def answer_cases(settings: Settings, model: Any, batch: Batch, cases: Sequence[Case]) -> list[Case]:
     """Those that have no answers yet. Of `model`, only the configs are read."""
-    keys, longest, chat = (
-        settings.evaluate,
-        load_facts(settings.target).max_positions,
-        cache(lambda: Chat(settings, model)),
-    )
+    keys, longest = settings.evaluate, load_facts(settings.target).max_positions
+    chat = cache(lambda: Chat(settings, model))  # Only later turns need it.
 
     def request_for(case: Case, prompt: list[int]) -> Request:
         most = min(keys.max_new_tokens, longest - len(prompt))
@@ -103,18 +105,14 @@ def answer_cases(settings: Settings, model: Any, batch: Batch, cases: Sequence[C
         yield (request := request_for(case, case.prompt))
         if case.chat is None:
             return
-        history, question = list[dict](), None
-        for message in case.chat["messages"]:
-            if question and history[-1]["role"] == message["role"] == "user":
-                history.append(chat().in_words(question, request))
-            history.append(message)
-            if message["role"] == "user":
-                first, question = (
-                    question is None,
-                    Question(list(history), case.chat["tools"], False, case.chat["variables"]),
-                )
-                if not first:
-                    yield (request := request_for(case, chat().request(question).prompt))
+        messages = case.chat["messages"]
+        ends = [place + 1 for place, message in enumerate(messages) if message["role"] == "user"]
+        question = Question(messages[: ends[0]], case.chat["tools"], variables=case.chat["variables"])
+        for start, end in pairwise(ends):
+            recorded = any(message["role"] == "assistant" for message in messages[start:end])
+            own = [] if recorded else [chat().in_words(question, request)]
+            question = replace(question, messages=[*question.messages, *own, *messages[start:end]])
+            yield (request := request_for(case, chat().request(question).prompt))
 
     answered = [case if case.turns else replace(case, turns=[]) for case in cases]
     waiting, asked = deque[Request](), dict[Request, tuple[Case, Generator]]()

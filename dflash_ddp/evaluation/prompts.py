@@ -53,6 +53,10 @@ class Suite:
     source: dict[str, Any]  # where it comes from, for the result
     cases: list[Case]
 
+    @property
+    def is_answered(self) -> bool:
+        return all(case.turns for case in self.cases)
+
 
 def corpus_trained_on(export: ExportDir, settings: Settings) -> Corpus | None:
     """Unless other data is asked for. Built again by a later release, it might hold out what the drafter has seen."""

@@ -1,7 +1,9 @@
 """What real servers make of a drafter: their count beside ours, their speed, and the setting to serve with."""
 
+import random
 import statistics
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 from dflash_ddp.config import Settings
@@ -21,7 +23,7 @@ def drafts_served(settings: Settings, prompts: list[list[int]]) -> int | None:
     keys, drafts = settings.evaluate, None
     for key in (each for each in ("baseline_url", "url") if getattr(keys, each)):
         with server_at(keys, key) as server:  # Some answers end before their first round.
-            tries = (server.run([Prompt(ids, min(8, keys.max_new_tokens + 1))], 1) for ids in prompts[:8])
+            tries = (server.run([Prompt(ids, 8)], 1) for ids in prompts[:8])
             traffic = next((each for each in tries if each.tokens > 2 or each.rounds), None)
         speculates = bool(traffic and traffic.rounds)
         if key == "baseline_url" and speculates:
@@ -97,10 +99,7 @@ def _mismatch(found: Evaluation, shares: list[float], same_answers: float) -> st
 def _timed(server: Server, prompts: list[Prompt], concurrency: int, per_client: int) -> dict[str, Any]:
     """On prompts from all over the suites, after a short warm-up at this concurrency."""
     count = concurrency * per_client
-    chosen = [
-        prompts[place * len(prompts) // count if count < len(prompts) else place % len(prompts)]
-        for place in range(count)
-    ]
+    chosen = list(islice(cycle(random.Random(0).sample(prompts, len(prompts))), count))
     server.run([each._replace(most=min(each.most, 16)) for each in chosen[:concurrency]], concurrency)
     traffic = server.run(chosen, concurrency, f"Timed at concurrency {concurrency}:")
     seconds = [reply.seconds for reply in traffic.replies]

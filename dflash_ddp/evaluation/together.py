@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from dflash_ddp.config import Settings
@@ -20,12 +19,15 @@ from dflash_ddp.drafter.importing import load_drafter, read_spec
 from dflash_ddp.evaluation.breakdown import Scored
 from dflash_ddp.evaluation.kept_answers import answer_with_model, keep_answers, with_kept_answers
 from dflash_ddp.evaluation.prompts import Case, Suite
-from dflash_ddp.evaluation.results import Evaluation, Measured, evaluation_of
+from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.scoring import as_sample, draft_counts, new_scorer, score_cases
 from dflash_ddp.evaluation.spot_check import Decoded, decode_cases
+from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.target.checking import SAMPLES
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.prefill import checked_target
+
+_DEALT = "the prompts to evaluate on"
 
 
 def evaluate_together(
@@ -37,41 +39,24 @@ def evaluate_together(
     suites: list[Suite],
 ) -> Evaluation | None:
     """Every rank calls it. Only rank 0 needs the `suites`, and only it gets the result."""
-    questions, answers, scores = (
-        Mailbox(job.store, f"evaluation {each}") for each in ("questions", "answers", "scores")
-    )
     job.watchdog.enter("evaluating", "slow")
     if job.rank == 0:
         suites = [with_kept_answers(settings, suite) for suite in suites]
-        cases = [case for suite in suites for case in suite.cases]
-        count, shares = min(settings.evaluate.decoded, len(cases)), len(split.senders)
-        to_decode = [place * len(cases) // count for place in range(count)]
-        for share, sender in enumerate(split.senders):
-            dealt = [vars(case) for case in cases[share::shares]], [vars(cases[at]) for at in to_decode[share::shares]]
-            for rank in split.replica_of(sender):
-                questions.put(rank, [*dealt, settings.evaluate.drafts])
+        to_decode = _deal(job, split, settings, [case for suite in suites for case in suite.cases])
+    if job.role != "drafter" and job.rank != 0:
+        speak(job.rank == split.senders[0])  # Where rank 0 is a drafter, it cannot see how far this has come.
+    stages = iter(()) if job.role == "drafter" else _stages(job, replica, settings, drafter)
 
-    stages: Iterator[Any] = iter(())
-    if job.role != "drafter":
-        if job.rank != 0:
-            speak(job.rank == split.senders[0])  # Where rank 0 is a drafter, it cannot see how far this has come.
-        *dealt_here, drafts = _take(job, questions, [job.rank])[0]
-        own, decoding = ([Case.from_json(case) for case in part] for part in dealt_here)
-        stages = _stages(settings.with_values({"evaluate.drafts": drafts}), drafter, job.device, replica, own, decoding)
-
-    def work_and_collect(mailbox: Mailbox) -> list[Any]:
+    def work_and_collect(topic: str) -> list[Any]:
         done = next(stages, None)
         if job.rank in split.senders:
-            mailbox.put(job.rank, done)
-        return _take(job, mailbox, split.senders) if job.rank == 0 else []
+            Mailbox(job.store, topic).put(job.rank, done)
+        return _take(job, topic, split.senders) if job.rank == 0 else []
 
-    answered = [Case.from_json(case) for case in _interleaved(work_and_collect(answers))]
-    rest = iter(answered)
-    for suite in suites if job.rank == 0 else ():
-        whole = replace(suite, cases=[next(rest) for _ in suite.cases])
-        if not suite.cases[0].turns:
-            keep_answers(settings, whole)
-    found = work_and_collect(scores)
+    answered = [Case.from_json(case) for case in _interleaved(work_and_collect("the answers to evaluate on"))]
+    if job.rank == 0:
+        _keep_new_answers(settings, suites, iter(answered))
+    found = work_and_collect("the evaluation")
     if job.rank != 0:
         return None
     rounds, decoded, seconds = zip(*found, strict=True)
@@ -81,37 +66,50 @@ def evaluate_together(
     return evaluation_of(settings, drafter, suites, Measured(counts, scored, checks, job.device.type, max(seconds)))
 
 
-def _stages(
-    settings: Settings,
-    drafter_name: str | Path,
-    device: torch.device,
-    replica: dist.ProcessGroup | None,
-    cases: list[Case],
-    to_decode: list[Case],
-) -> Iterator[Any]:
+def _deal(job: Job, split: Split, settings: Settings, cases: list[Case]) -> list[int]:
+    """Returns the places of those that are also decoded. evaluate.drafts goes along: a server may have added to it."""
+    count, shares = min(settings.evaluate.decoded, len(cases)), len(split.senders)
+    to_decode, mailbox = [place * len(cases) // count for place in range(count)], Mailbox(job.store, _DEALT)
+    for share, sender in enumerate(split.senders):
+        dealt = [vars(case) for case in cases[share::shares]], [vars(cases[at]) for at in to_decode[share::shares]]
+        for rank in split.replica_of(sender):
+            mailbox.put(rank, [*dealt, settings.evaluate.drafts])
+    return to_decode
+
+
+def _keep_new_answers(settings: Settings, suites: list[Suite], answered: Iterator[Case]) -> None:
+    for suite in suites:
+        cases = [next(answered) for _ in suite.cases]
+        if not suite.is_answered:
+            keep_answers(settings, replace(suite, cases=cases))
+
+
+def _stages(job: Job, replica: dist.ProcessGroup | None, settings: Settings, drafter_name: str | Path) -> Iterator[Any]:
     """One copy of the target yields its answered cases; then their rounds, what it decoded, and the scoring's time."""
+    ((*dealt, drafts),) = _take(job, _DEALT, [job.rank])
+    cases, to_decode = ([Case.from_json(case) for case in part] for part in dealt)
     if not cases:
         yield from ([], ([], [], 0.0))
         return
-    facts, model = load_facts(settings.target), load_model(settings.target, device, replica)
+    facts, model = load_facts(settings.target), load_model(settings.target, job.device, replica)
     if all(case.turns for case in cases):
         log.info("The target's answers were kept from an earlier evaluation.")
     cases = answer_with_model(settings, model, cases)
     yield [vars(case) for case in cases]
+
     free_memory()
-    drafter = load_drafter(drafter_name, facts, device, compute_dtype(device))
+    drafter = load_drafter(drafter_name, facts, job.device, compute_dtype(job.device))
     decoded = decode_cases(settings, model, drafter, to_decode)
-    started, scorer = time.perf_counter(), new_scorer(settings, drafter, vocabulary_of(model, facts))
-    target, _ = checked_target(
-        model, facts, scorer.layout.layers, [as_sample(each.turns[0]) for each in cases[:SAMPLES]]
-    )
+    started, samples = time.perf_counter(), [as_sample(case.turns[0]) for case in cases[:SAMPLES]]
+    scorer = new_scorer(settings.with_values({"evaluate.drafts": drafts}), drafter, vocabulary_of(model, facts))
+    target, _ = checked_target(model, facts, scorer.layout.layers, samples)
     rounds = score_cases(settings, scorer, cases, target.features)
     yield rounds, list(map(asdict, decoded)), time.perf_counter() - started
 
 
-def _take(job: Job, mailbox: Mailbox, ranks: Sequence[int]) -> list[Any]:
-    job.watchdog.enter("waiting for the evaluation", "waiting")
-    taken = list(map(mailbox.take, ranks))
+def _take(job: Job, topic: str, ranks: Sequence[int]) -> list[Any]:
+    job.watchdog.enter(f"waiting for {topic}", "waiting")
+    taken = list(map(Mailbox(job.store, topic).take, ranks))
     job.watchdog.enter("evaluating", "slow")
     return taken
 

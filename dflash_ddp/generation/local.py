@@ -84,14 +84,16 @@ def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], see
     return PaddedBatch(model, asked.batch_size or FEW, sampler, stops)
 
 
-def room_to_batch(model: Any, asked: RegenerateSettings, most: int = MOST_SLOTS) -> Capacity | str:
-    """That of a continuous batch of up to `most` answers, or else why there can be none."""
+def room_to_batch(
+    model: Any, asked: RegenerateSettings, most: int = MOST_SLOTS, section: str = "regenerate"
+) -> Capacity | str:
+    """That of a continuous batch of up to `most` answers, or else why there can be none. `section` is that of the keys."""
     if reason := why_no_static_cache(model.config, model.device):
         return reason
     if not decodes_as_the_reference(model):
         return "it failed the self-check on this target"
     room = capacity(asked, model.get_decoder(), free_bytes(model.device), most)
-    return room or f"the GPU has no room to reserve max_new_tokens={asked.max_new_tokens}"
+    return room or f"the GPU has no room to reserve {section}.max_new_tokens={asked.max_new_tokens}"
 
 
 def _advance(batch: Batch, waiting: deque[Request]) -> list[Request]:

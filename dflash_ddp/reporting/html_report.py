@@ -17,7 +17,7 @@ from dflash_ddp.reporting.charts import COLOURS, Chart, Series, chart
 from dflash_ddp.reporting.evaluations import Result, read_results, results_of_export
 from dflash_ddp.reporting.instructions import instructions_here
 from dflash_ddp.reporting.metrics import read_metrics
-from dflash_ddp.reporting.tables import advice, comparison, length_of, result_tables, sampling_of
+from dflash_ddp.reporting.result_tables import advice, comparison, length_of, result_tables, sampling_of
 
 # A title, then each curve's name in metrics.jsonl and in the legend.
 CURVES = {

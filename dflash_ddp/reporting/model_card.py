@@ -10,7 +10,7 @@ from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.core.pretrained import is_adapter
 from dflash_ddp.reporting.evaluations import Result, results_of_export
 from dflash_ddp.reporting.instructions import instructions, is_hub_name
-from dflash_ddp.reporting.tables import sampling_of, server_tables, suite_table
+from dflash_ddp.reporting.result_tables import sampling_of, server_tables, suite_table
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
 
@@ -21,7 +21,8 @@ def write_card(settings: Settings) -> None:
     path, made = export.model_card, read_json(export.provenance)
     if path.exists() and MARK not in path.read_text(encoding="utf-8", errors="replace"):
         return
-    target, config, train = _public(made["target"]), read_json(export.config), settings.train
+    on_hub, config, train = is_hub_name(made["target"], made.get("revision")), read_json(export.config), settings.train
+    target = made["target"] if on_hub else Path(made["target"]).name
     sources = settings.data.path if isinstance(settings.data.path, list) else [settings.data.path]
     facts = {
         "target": target,
@@ -33,7 +34,7 @@ def write_card(settings: Settings) -> None:
         "step": made["step"],
         "train": {name: value for name, value in vars(train).items() if value is not None},
     }
-    results, on_hub = results_of_export(settings.run_dir), is_hub_name(made["target"])
+    results = results_of_export(settings.run_dir)
     header: dict[str, Any] = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
     header |= {"base_model": target} if on_hub else {}
     if index := [_indexed(result, suite) for result in results for suite in result["suites"] if suite["rounds"]]:
@@ -72,11 +73,14 @@ def _indexed(result: Result, suite: dict[str, Any]) -> dict[str, Any]:
 
 def _described(result: Result) -> str:
     """Categories are the user's own words, and stay off the card."""
+    method = "real" if result.get("tokens_per_second") and not result["by_drafts"] else "the exact count for"
     text = (
-        f"Acceptance length **{result['acceptance_length']:.2f}** tokens for each pass of the target, on "
-        f"{result['prompts']:,} prompts ({sampling_of(result)}). The evaluation is named `{result['name']}`."
+        f"Acceptance length **{result['acceptance_length']:.2f}** tokens for each pass of the target, by {method} "
+        f"speculative decoding of {result['prompts']:,} prompts ({sampling_of(result)}). "
+        f"The evaluation is named `{result['name']}`."
     )
-    if (served := result.get("served")) and not served.get("mismatch"):
+    served, whole = result.get("served"), len(result["by_position"])
+    if served and not served.get("mismatch") and served.get("drafts", whole) == whole:
         text += f" Served by {served['engine']}: {served['acceptance_length']:.2f}."
     tables = suite_table(result, with_categories=False), *server_tables(result)
     return "\n\n".join([text, _code("\n\n".join(table.text() for table in tables))])

@@ -63,6 +63,8 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
         if not why_not_fast(config, settings, torch.device("cuda")):
             choose("target.precision", "fp8")
     if gpu:
+        choose("evaluate.prompts", 128)  # A GPU answers these in one batch.
+        choose("evaluate.max_new_tokens", 512)
         tried = settings.with_values({name: value for name, value in chosen.items() if "." in name})
         chosen |= fitted_sizes(tried, stated, planned_spec(tried, facts), gpu)
     choose("train.lr", learning_rate_for(facts, settings.train.rows_per_step * chosen["train.anchors_per_row"]))

@@ -13,7 +13,8 @@ from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
-from dflash_ddp.evaluation.results import Evaluation, announce, read_evaluation, write_evaluation
+from dflash_ddp.evaluation.announcing import announce
+from dflash_ddp.evaluation.results import Evaluation, read_evaluation, write_evaluation
 from dflash_ddp.evaluation.together import evaluate_together
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.reporting.metrics import read_metrics

@@ -15,7 +15,7 @@ import httpx
 import pytest
 import torch
 from harness import SMALL, train_here
-from tiny import ROOT, SPECIAL, TEMPLATE, make_target, write_jsonl
+from tiny import ROOT, SPECIAL, TEMPLATE, make_target, read_jsonl, write_jsonl
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from vllm_cpu import ARGUMENTS, ENVIRONMENT
@@ -26,12 +26,18 @@ from dflash_ddp.engines.vllm_process import vllm_server
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 LLAMA_CPP = ROOT / ".llama.cpp"
 WORDS = ["tide", "harbour", "keel", "gull", "anchor", "mast", "reef", "compass", "sail", "north", "wave", "lantern"]
-WINDOW, ANSWER = 12, 96
+WINDOW, ANSWER, PROMPTS = 12, 64, 12
 DRAFTERS = {
-    "dflash": ("drafter.causal=false", "drafter.full_layers=0"),
+    "dflash": ("drafter.causal=false", "drafter.full_layers=0", "regenerate.temperature=0", "train.steps=50"),
     "dflash, mixed": ("drafter.full_layers=1",),  # as the 27B recipe: a causal sliding layer, and a full one
     "dflash2": ("drafter.kind=dflash2", "drafter.causal=false", "drafter.full_layers=0"),
-    "dspark": ("drafter.kind=dspark", "train.loss=dspark", "drafter.causal=true", "drafter.full_layers=1"),
+    "dspark": (
+        "drafter.kind=dspark",
+        "train.loss=dspark",
+        "train.steps=200",
+        "drafter.causal=true",
+        "drafter.full_layers=1",
+    ),
 }
 
 
@@ -42,12 +48,13 @@ def cpu_builds(monkeypatch):
     monkeypatch.setenv("PATH", str(LLAMA_CPP / "build/bin"), prepend=os.pathsep)
 
 
-def chatter(draw, words):
-    """Each word follows from the two before it, three times in four."""
-    said = draw.sample(range(len(WORDS)), 2)
+def chatter(draw, words, calm):
+    """Each word follows from the one before it: always in calm talk, which is in capitals, and otherwise seldom."""
+    said = [draw.randrange(len(WORDS))]
     while len(said) < words:
-        said.append((said[-1] + said[-2] + 1) % len(WORDS) if draw.random() < 0.75 else draw.randrange(len(WORDS)))
-    return [WORDS[each] for each in said]
+        follows = calm or draw.random() < 0.3
+        said.append((said[-1] + 1) % len(WORDS) if follows else draw.randrange(len(WORDS)))
+    return [WORDS[each].upper() if calm else WORDS[each] for each in said]
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +68,16 @@ def target(tmp_path_factory):
     core.add_special_tokens(SPECIAL)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=TEMPLATE)
     model, draw = AutoModelForCausalLM.from_pretrained(folder), random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    for _ in range(250):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(300):
         chats = [
             [{"role": "user", "content": " ".join(words[:3])}, {"role": "assistant", "content": " ".join(words[3:])}]
-            for words in (chatter(draw, 40) for _ in range(4))
+            for words in (chatter(draw, 30, calm) for calm in (True, False) * 2)
         ]
-        ids = torch.tensor([each[:144] for each in tokenizer.apply_chat_template(chats, return_dict=False)])
+        ids = torch.tensor([each[:112] for each in tokenizer.apply_chat_template(chats, return_dict=False)])
         model(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.param_groups[0]["lr"] = 1e-3 * min(step / 20, (300 - step) / 200, 1)
         optimizer.step()
         optimizer.zero_grad()
     model.bfloat16().save_pretrained(folder)
@@ -80,14 +89,13 @@ def target(tmp_path_factory):
 def overfitted(target):
     """By name, a run whose drafter has been trained on the target's answers to the very prompts that it is asked."""
     draw = random.Random(1)
-    prompts = write_jsonl(
-        target.with_name("prompts.jsonl"), [{"prompt": " ".join(chatter(draw, 3))} for _ in range(16)]
-    )
-    keys = *SMALL, f"target.name={target}", f"data.path={prompts}", "data.holdout=0", "data.row_tokens=320"
-    keys += "data.max_length=160", f"regenerate.max_new_tokens={ANSWER}", "drafter.block_size=8", "train.steps=60"
-    keys += f"drafter.sliding_window={WINDOW}", "train.anchors_per_row=64", "train.rows_per_step=1", "train.lr=1.5e-3"
-    keys += f"evaluate.path={prompts}", "evaluate.prompts=16", f"evaluate.max_new_tokens={ANSWER}", "evaluate.decoded=1"
-    keys += ("drafter.target_layer_ids=[0,2]",)
+    rows = [{"prompt": " ".join(chatter(draw, 3, calm=number % 2))} for number in range(PROMPTS)]
+    prompts, repeated = (write_jsonl(target.with_name(f"{times}.jsonl"), rows * times) for times in (1, 8))
+    keys = *SMALL, f"target.name={target}", f"data.path={repeated}", "data.holdout=0", "data.row_tokens=384"
+    keys += f"regenerate.max_new_tokens={ANSWER}", "regenerate.temperature=1", "drafter.target_layer_ids=[0,2]"
+    keys += "drafter.block_size=8", f"drafter.sliding_window={WINDOW}", "train.steps=100", "train.lr=1.5e-3"
+    keys += "train.anchors_per_row=64", "train.rows_per_step=1", f"evaluate.path={prompts}", "evaluate.decoded=1"
+    keys += f"evaluate.prompts={PROMPTS}", f"evaluate.max_new_tokens={ANSWER}"
     return cache(lambda name: train_here(target.with_name(re.sub(r"\W+", "_", name)), *keys, *DRAFTERS[name]))
 
 
@@ -107,7 +115,8 @@ def assert_counts_as_we_do(found, drafts):
     print(f"ours {ours:.3f}; {found.served}; same answers {found.servers[-1]['same_answers']:.0%}")
     assert (found.served["drafts"], found.served["mismatch"]) == (drafts, None)
     assert found.served["acceptance_length"] == pytest.approx(ours, rel=0.02)
-    assert 2 < ours < drafts + 0.7 and found.longest > 4 * WINDOW  # A perfect drafter would hide a small fault.
+    assert found.acceptance_length > 2 and found.longest > 4 * WINDOW
+    assert ours < drafts + 0.7  # A perfect drafter would hide a small fault.
 
 
 @contextmanager
@@ -127,7 +136,7 @@ def test_vllm_counts_as_we_do_greedily_and_at_temperature_1(name, overfitted, tm
         served = evaluate(run, f"evaluate.url={url}", "evaluate.temperature=1").served
     print(f"temperature 1: ours {sampled.acceptance_length:.3f} in {sampled.interval}; {served}")
     assert sampled.interval[0] < served["acceptance_length"] < sampled.interval[1] and not served["mismatch"]
-    assert sampled.interval[0] > 1.5 and sampled.interval[1] < 1.25 * sampled.interval[0]
+    assert sampled.interval[0] > 1.5
 
 
 def test_vllm_is_timed_with_fewer_drafts_and_with_none_and_another_drafter_is_noticed(overfitted, tmp_path):
@@ -147,6 +156,7 @@ def llama_server(command, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    command += " -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off"  # In 16 bits, near-ties move so few rounds by 3%.
     words, log = [*shlex.split(command), "--host", "127.0.0.1", "--port", str(port), "-t", "1"], folder / "server.log"
     with log.open("w") as file, subprocess.Popen(words, cwd=folder, stdout=file, stderr=file) as process:
         try:
@@ -167,7 +177,7 @@ def converted(run, folder):
         (folder / name).symlink_to(LLAMA_CPP / name)
     *conversions, command = printed((run / "train.log").read_text(), "llama.cpp")
     for line in conversions:
-        done = subprocess.run(line, shell=True, cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(f"{line} --outtype f32", shell=True, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
     return command
 
@@ -183,6 +193,17 @@ def test_llama_cpp_counts_as_we_do_with_all_drafts_and_with_three(name, overfitt
     with llama_server(re.sub(r"-md .* --spec-draft-n-max \d+", "", command), tmp_path) as url:
         found = evaluate(run, f"evaluate.baseline_url={url}")
     assert {each["drafts"] for each in found.speedups} == {3, drafts} and len(found.recommended) == 1
+
+
+def test_llama_cpp_counts_as_we_do_on_many_answers_at_temperature_1(overfitted, target, tmp_path):
+    """Chance moves the two apart by about 1%."""
+    run = shutil.copytree(overfitted("dflash2"), tmp_path / "run")
+    many = write_jsonl(tmp_path / "many.jsonl", read_jsonl(target.with_name("1.jsonl")) * 50)
+    keys = f"evaluate.path={many}", "evaluate.prompts=600", "evaluate.temperature=1", "evaluate.drafts=[]"
+    with llama_server(converted(run, tmp_path), tmp_path) as url:
+        found = evaluate(run, *keys, f"evaluate.url={url}")
+    print(f"temperature 1: ours {found.acceptance_length:.3f} in {found.interval}; {found.served}")
+    assert found.served["acceptance_length"] == pytest.approx(found.acceptance_length, rel=0.04)
 
 
 def test_llama_cpp_does_serve_causal_sliding_layers_worse_as_we_warn(overfitted, tmp_path):

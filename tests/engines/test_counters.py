@@ -156,5 +156,5 @@ def test_servers_timed_one_after_another_give_the_speedup_and_the_setting(
         assert (each["speedup"], 1 / each["break_even"]) == pytest.approx([seconds[0] / seconds[each["drafts"]]] * 2)
     assert [each["num_speculative_tokens"] for each in found.recommended] == [recommended] and len(found.speedups) == 2
     last_words = capsys.readouterr().out.rpartition("Serve it with vLLM")[2]
-    assert f'"num_speculative_tokens": {recommended or 3}' in last_words
+    assert '"num_speculative_tokens": 1' in last_words
     assert ("serve without this drafter" in last_words) == (not recommended)

@@ -4,7 +4,6 @@ import random
 import shutil
 from collections import Counter
 
-import datasets
 import pytest
 from evaluating import STAND_INS, evaluate, kept_ids, kept_turns, write_stand_ins
 from families import saved
@@ -16,6 +15,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.evaluation.prompts import Case, evaluation_suites, sample_evenly
 from dflash_ddp.evaluation.suites import BENCHMARKS, read_benchmark
+
+datasets = pytest.importorskip("datasets")
 
 
 @pytest.fixture

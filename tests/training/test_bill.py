@@ -53,7 +53,7 @@ def test_every_gpu_is_paid_for_as_long_as_the_slower_role_takes(split, epochs, r
 def test_evaluation_holds_all_gpus_while_the_targets_decode():
     rates = Rates(RATES.costs, 100, 1.0, decoding_s=HOUR / 128)
     assert bill(Settings(), WORK, rates, Split(8, 3)).evaluation == pytest.approx(
-        8 * (4 + 1.5)
+        8 * (1 + 1.5)
     )  # a batch, and one check
 
 

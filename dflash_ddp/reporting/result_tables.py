@@ -66,7 +66,7 @@ def server_tables(result: Result) -> list[Table]:
     speeds = Table(
         ["Engine", "Concurrency", "Draft tokens", "Tokens/s", "Latency, s", "ms/token", "Speedup", "Break-even"], []
     )
-    loads = {}
+    loads: dict[tuple[str, int, int], dict[str, Any]] = {}
     for server in sorted(result["servers"], key=lambda each: (each["engine"], each["drafts"])):
         engine, drafts = server["engine"], server["drafts"]
         if drafts in ours and not server["mismatch"]:
@@ -81,11 +81,8 @@ def server_tables(result: Result) -> list[Table]:
 
 
 def advice(recommended: dict[str, Any]) -> str:
-    where, drafts = (
-        f"{recommended['engine']} at concurrency {recommended['concurrency']}",
-        recommended["num_speculative_tokens"],
-    )
-    if drafts:
+    where = f"{recommended['engine']} at concurrency {recommended['concurrency']}"
+    if drafts := recommended["num_speculative_tokens"]:
         return f"{where}: serve with num_speculative_tokens={drafts}, for a speedup of {recommended['speedup']:.2f}x."
     return f"{where}: serve without this drafter, since no number of draft tokens that was timed is faster."
 
