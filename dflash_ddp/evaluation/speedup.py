@@ -16,6 +16,7 @@ from dflash_ddp.evaluation.results import Evaluation
 
 ROUNDING = 0.02  # by which bf16 may move the share of the rounds that keep a draft, on the same text
 STANDARD_ERRORS = 3.5
+SHORTFALL = 0.85  # of our accepted drafts. Less is worth a look, even where few prompts prove nothing.
 
 
 def drafts_served(settings: Settings, prompts: list[list[int]]) -> int | None:
@@ -75,14 +76,17 @@ def _counted(found: Evaluation, traffic: Traffic, turns: list[Turn]) -> dict[str
     shares = [kept / traffic.rounds for kept in traffic.kept]
     same = statistics.fmean(reply.token_ids == turn.answer for reply, turn in zip(traffic.replies, turns, strict=True))
     counted = {"drafts": len(shares), "acceptance_length": traffic.acceptance_length, "rounds": traffic.rounds}
-    return counted | {"by_position": shares, "same_answers": same, "mismatch": _mismatch(found, shares, same)}
-
-
-def _mismatch(found: Evaluation, shares: list[float], same_answers: float) -> str | None:
-    """Why the server's drafts cannot be ours. The fewer of its answers equal ours, the more chance explains."""
     ours = next((each for each in found.by_drafts if each["drafts"] == len(shares)), None)
     if ours is None:
-        return f"it drafts {len(shares)} tokens a round, and this drafter at most {found.by_drafts[-1]['drafts']}"
+        most = found.by_drafts[-1]["drafts"]
+        mismatch: str | None = f"it drafts {len(shares)} tokens a round, and this drafter at most {most}"
+    elif not (mismatch := _mismatch(found, ours, shares, same)) and sum(shares) < SHORTFALL * sum(ours["by_position"]):
+        log.warning("The server accepts fewer drafts than we do. Raise evaluate.prompts to see whether that is chance.")
+    return counted | {"by_position": shares, "same_answers": same, "mismatch": mismatch}
+
+
+def _mismatch(found: Evaluation, ours: dict[str, Any], shares: list[float], same_answers: float) -> str | None:
+    """Why the server's drafts cannot be ours. The fewer of its answers equal ours, the more chance explains."""
     unlike = 1.0 if found.temperature else 1 - same_answers
     for position, (theirs, share) in enumerate(zip(shares, ours["by_position"], strict=False)):
         # Few conversations may agree by chance, but the error is never less than that of independent rounds.

@@ -87,7 +87,7 @@ def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], see
 def room_to_batch(
     model: Any, asked: RegenerateSettings, most: int = MOST_SLOTS, section: str = "regenerate"
 ) -> Capacity | str:
-    """That of a continuous batch of up to `most` answers, or else why there can be none. `section` is that of the keys."""
+    """That of a continuous batch of up to `most` answers, or else why there is none, naming `section`'s key."""
     if reason := why_no_static_cache(model.config, model.device):
         return reason
     if not decodes_as_the_reference(model):

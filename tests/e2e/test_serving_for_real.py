@@ -1,5 +1,6 @@
 """Each kind of drafter in vLLM's CPU build and in llama.cpp, started by the commands that we print."""
 
+import json
 import os
 import random
 import re
@@ -14,6 +15,7 @@ from functools import cache
 import httpx
 import pytest
 import torch
+from drafters import KINDS, make_spec
 from harness import SMALL, train_here
 from tiny import ROOT, SPECIAL, TEMPLATE, make_target, read_jsonl, write_jsonl
 from tokenizers import Tokenizer, decoders, models
@@ -21,12 +23,22 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from vllm_cpu import ARGUMENTS, ENVIRONMENT
 
 from dflash_ddp import api
+from dflash_ddp.core.files import write_json
+from dflash_ddp.core.run_dir import ExportDir
+from dflash_ddp.drafter.exporting import serving_config
+from dflash_ddp.engines.serving import Deployment, serving_commands
 from dflash_ddp.engines.vllm_process import vllm_server
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]
 LLAMA_CPP = ROOT / ".llama.cpp"
 WORDS = ["tide", "harbour", "keel", "gull", "anchor", "mast", "reef", "compass", "sail", "north", "wave", "lantern"]
 WINDOW, ANSWER, PROMPTS = 12, 64, 12
+VLLM_PARSER = """
+import json
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+print(json.dumps(vars(make_arg_parser(FlexibleArgumentParser()).parse_args()), default=str))
+"""
 DRAFTERS = {
     "dflash": ("drafter.causal=false", "drafter.full_layers=0", "regenerate.temperature=0", "train.steps=50"),
     "dflash, mixed": ("drafter.full_layers=1",),  # as the 27B recipe: a causal sliding layer, and a full one
@@ -149,6 +161,25 @@ def test_vllm_is_timed_with_fewer_drafts_and_with_none_and_another_drafter_is_no
     with vllm(words[:3] + words[5:], tmp_path / "vllm.log") as url:
         found = evaluate(run, f"evaluate.baseline_url={url}")
     assert [(each["engine"], each["concurrency"], each["drafts"]) for each in found.speedups] == [("vLLM", 4, 4)]
+
+
+def test_both_engines_know_the_arguments_for_a_large_target(tmp_path):
+    export, variables = ExportDir(tmp_path), {"enable_thinking": False}
+    write_json(export.config, serving_config(make_spec(**KINDS["dflash2"])))
+    write_json(export.provenance, {"revision": "abc", "thinking": False, "hybrid": True})
+    found = serving_commands(export, Deployment("a/b", "D", 16384, True, gpus=2, remote_code=True, sampled=True))
+    words = shlex.split(found["vLLM"].commands[0])[2:]
+    parsed = subprocess.run(["python", "-c", VLLM_PARSER, *words], capture_output=True, text=True, check=True).stdout
+    expected = dict(
+        max_model_len=16384, tensor_parallel_size=2, trust_remote_code=True, revision="abc", max_num_seqs=64
+    )
+    assert (
+        json.loads(parsed.splitlines()[-1]).items() >= (expected | {"default_chat_template_kwargs": variables}).items()
+    )
+    refused = subprocess.run(
+        f"{found['llama.cpp'].commands[-1]} --port 0", shell=True, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "loading model './b.gguf'" in refused.stderr  # It has read its arguments, and lacks only the files.
 
 
 @contextmanager

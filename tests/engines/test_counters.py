@@ -118,6 +118,17 @@ def test_a_server_that_holds_another_drafter_is_noticed_and_not_credited(name, s
     assert "Served by" not in (run / "drafter/README.md").read_text() and not found.servers[0]["loads"]
 
 
+@pytest.mark.parametrize(("share", "warned"), [(0.0, False), (0.05, True)])
+def test_a_shortfall_that_chance_could_explain_is_told_but_credited(share, warned, run, capsys):
+    (path,) = run.glob("evaluations/*.json")
+    kept = json.loads(path.read_text())
+    kept["by_drafts"][-1]["by_position"] = [share, 0, 0]
+    path.write_text(json.dumps(kept))
+    with engine("vllm", run) as (url, _):
+        assert not evaluate(run, f"evaluate.url={url}").served["mismatch"]
+    assert ("accepts fewer drafts than we do" in capsys.readouterr().out) == warned
+
+
 def test_a_number_of_drafts_that_was_not_scored_is_scored_for_the_server_and_stays(run):
     with engine("vllm", run, drafts=2) as (url, _):
         found = evaluate(run, f"evaluate.url={url}")
