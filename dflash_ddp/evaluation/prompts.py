@@ -141,10 +141,9 @@ def _in_files(settings: Settings) -> Iterator[tuple[Conversation, str | None]]:
         for chat in read_conversations(settings.evaluate.path, settings.data, extras=True):
             extras = {column_name(name): value for name, value in chat.extras.items()}
             columns |= dict.fromkeys(extras)
-            category = extras.get(column_name(asked or "category"))
-            if category in (None, ""):
-                category = chat.source and Path(chat.source.name).name
-            yield chat, None if category is None else str(category)[:80]
+            value = extras.get(column_name(asked or "category"))
+            category = "" if value is None else str(value).strip()[:80]
+            yield chat, category or (Path(chat.source.name).name if chat.source else None)
     except UserError as error:
         raise UserError(f"evaluate.path: {error}") from error
     if asked and column_name(asked) not in columns:

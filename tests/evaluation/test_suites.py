@@ -109,7 +109,7 @@ def test_the_sample_comes_from_all_over_the_file_whatever_the_seed(settings, tmp
 
 def test_a_file_is_grouped_by_the_column_that_is_named(settings, tmp_path):
     (tmp_path / "a.csv").write_text(
-        "\ufeffPrompt,Team,Id\r\n" + "".join(f"Q{n},{'xy'[n % 2] * (n > 0)},{n}\r\n" for n in range(200))
+        "\ufeffPrompt,Team,Id\r\n" + "".join(f"Q{n},{'xy'[n % 2] * (n > 0)}{' ' * (n % 3)},{n}\r\n" for n in range(200))
     )
     settings.evaluate.path, settings.evaluate.group_by, settings.evaluate.prompts = str(tmp_path / "a.csv"), "team", 5
     assert Counter(case.category for case in evaluation_suites(settings)[0].cases) == {"x": 2, "y": 2, None: 1}
