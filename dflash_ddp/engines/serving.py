@@ -11,6 +11,8 @@ from dflash_ddp.core.run_dir import ExportDir
 
 # vLLM does not start unless its cache holds a recurrent state for each request that it may run, 1,024 by default.
 HYBRID_REQUESTS = 64
+# llama.cpp's default. Each gets a KV cache of its own, since in a shared one fewer drafts are accepted.
+LLAMA_REQUESTS = 4
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ def _llama_cpp(served: _Served) -> Instructions:
     name = f"./{Path(given.target).name}"
     folder, target, drafter = name if given.on_hub else given.target, f"{name}.gguf", f"{name}-drafter.gguf"
     server = ["llama-server", "-m", target, "-md", drafter, "--spec-type", f"draft-{served.kind}"]
-    server += ["--spec-draft-n-max", str(served.drafts), "-c", str(given.context), "--metrics"]
+    server += ["--spec-draft-n-max", str(served.drafts), "--metrics"]
+    server += ["-np", str(LLAMA_REQUESTS), "--no-kv-unified", "-c", str(LLAMA_REQUESTS * given.context)]
     server += ["--spec-draft-sampling", "probabilistic"] * (given.sampled and served.kind == "dflash2")
     server += ["--chat-template-kwargs", *served.template] * bool(served.template)
     commands = [["hf", "download", given.target, *served.revision, "--local-dir", folder]] * given.on_hub

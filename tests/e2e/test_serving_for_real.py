@@ -46,7 +46,7 @@ DRAFTERS = {
     "dspark": (
         "drafter.kind=dspark",
         "train.loss=dspark",
-        "train.steps=200",
+        "train.steps=130",
         "drafter.causal=true",
         "drafter.full_layers=1",
     ),
@@ -187,7 +187,7 @@ def llama_server(command, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command += " -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off"  # In 16 bits, near-ties move so few rounds by 3%.
+    command += " -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off"  # So that no near-tie flips.
     words, log = [*shlex.split(command), "--host", "127.0.0.1", "--port", str(port), "-t", "1"], folder / "server.log"
     with log.open("w") as file, subprocess.Popen(words, cwd=folder, stdout=file, stderr=file) as process:
         try:

@@ -102,6 +102,7 @@ def test_categories_take_turns_until_they_run_out(sizes, count, seed):
 
 def test_the_sample_comes_from_all_over_the_file_whatever_the_seed(settings, tmp_path):
     settings.evaluate.path = str(write_jsonl(tmp_path / "many.jsonl", [{"prompt": str(n)} for n in range(1000)]))
+    settings.evaluate.prompts = 128
     (suite,), settings.seed = evaluation_suites(settings), 1
     assert min(Counter(case.number // 250 for case in suite.cases).values()) > 20 and len(suite.cases) == 128
     assert evaluation_suites(settings) == [suite]
