@@ -152,7 +152,7 @@ def test_vllm_counts_as_we_do_greedily_and_at_temperature_1(name, overfitted, tm
 
 
 def test_vllm_is_timed_with_fewer_drafts_and_with_none_and_another_drafter_is_noticed(overfitted, tmp_path):
-    run, other = (shutil.copytree(overfitted(name), tmp_path / name) for name in ("dflash", "dspark"))
+    run, other = (shutil.copytree(overfitted(name), tmp_path / name) for name in ("dflash", "dflash2"))
     (command,) = printed((run / "train.log").read_text(), "vLLM")
     words = shlex.split(command.replace('"num_speculative_tokens": 7', '"num_speculative_tokens": 4'))
     with vllm(words, tmp_path / "vllm.log") as url:
