@@ -8,7 +8,7 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
-KEYS = ("recipe", "device", "target", "data.row_tokens", "drafter", "compile")
+KEYS = ("recipe", "device", "target", "data.row_tokens", "data.max_length", "drafter", "compile")
 KEYS_OF_TRAINING = ("train.anchors_per_row", "train.loss", "train.precision", "train.initialization")
 
 

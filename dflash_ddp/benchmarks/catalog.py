@@ -13,6 +13,7 @@ from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
 from dflash_ddp.benchmarks.drafter_speed import measure_auto, measure_drafter, measure_saving
 from dflash_ddp.benchmarks.generation_speed import measure_generation
 from dflash_ddp.benchmarks.intake import measure_intake
+from dflash_ddp.benchmarks.long_context import measure_long_drafter, measure_long_target, measure_shards
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
@@ -38,6 +39,10 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
     "target_27b": partial(measure_target, shape="27b"),
     "target_8b": partial(measure_target, shape="8b"),
     "target_35b_a3b": partial(measure_target, shape="35b_a3b", loss="kl"),
+    "long_target_27b": measure_long_target,
+    "long_sliding_27b": partial(measure_long_drafter, full_layers=0),
+    "long_full_27b": partial(measure_long_drafter, full_layers=1),
+    "shards_27b": measure_shards,
     "two_stages_8b": measure_two_stages,
     "generation_27b": partial(measure_generation, shape="27b"),
     "generation_8b": partial(measure_generation, shape="8b"),

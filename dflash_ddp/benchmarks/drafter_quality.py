@@ -35,8 +35,10 @@ def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, An
             )
         scorer = Scorer(drafter, vocabulary_of(model, facts), Sampler(), [drafter.spec.drafts])
         target, _ = checked_target(model, facts, scorer.layout.layers, corpus.conversations(SAMPLES))
-        features, rounds = scorer.layout.buffer(corpus.row_tokens, device), []
+        rounds = []
         for row in map(corpus.row, range(len(corpus))):
-            target.features(row, features)
+            features = scorer.layout.buffer(len(row.token_ids), device)
+            for chunk, part in zip(row.chunks(corpus.row_tokens), features.split(corpus.row_tokens), strict=True):
+                target.features(chunk, part)
             rounds += [gained for (each,) in scorer.rounds(row, features, np.empty(0)) for gained in each]
     return {"acceptance_length": sum(rounds) / len(rounds), "rounds": len(rounds)}

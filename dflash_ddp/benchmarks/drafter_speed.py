@@ -18,7 +18,7 @@ from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.features.ring import RING, drafter_buffers
-from dflash_ddp.training.checkpoints import Saver, Tensors
+from dflash_ddp.training.checkpoints import Saver
 from dflash_ddp.training.compile_cache import compiling
 from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
 from dflash_ddp.training.run_state import RunState
@@ -27,19 +27,23 @@ from dflash_ddp.training.run_state import RunState
 class DrafterRank:
     """All that a drafter rank holds on its GPU, with random features."""
 
-    def __init__(self, settings: Settings, spec: DrafterSpec, row: Row, device: torch.device, buffers: int) -> None:
+    def __init__(
+        self, settings: Settings, spec: DrafterSpec, row: Row, device: torch.device, buffers: int, shards: int = 1
+    ) -> None:
         start_afresh()
-        self.row, self.random, vocabulary = row, np.random.default_rng(settings.seed), blank_vocabulary(spec, device)
+        self.chunks = row.chunks(settings.data.row_tokens)
+        self.random, vocabulary = np.random.default_rng(settings.seed), blank_vocabulary(spec, device)
         for table in (vocabulary.embedding, vocabulary.head):
             table.normal_(std=0.02)
         self.learner = new_learner(settings, spec, vocabulary)
-        self.optimizer = Optimizer(self.learner.drafter, settings.train)
-        self.buffers = [self.learner.layout.buffer(len(row.token_ids), device).normal_() for _ in range(buffers)]
+        self.optimizer = Optimizer(self.learner.drafter, settings.train, 0, shards)
+        self.buffers = [self.learner.layout.buffer(settings.data.row_tokens, device).normal_() for _ in range(buffers)]
         with compiling(settings.compile):
             self.warm_up = warm_up(self.learner, self.buffers[0])
 
     def learn(self) -> None:
-        self.learner.accumulate(self.row, self.learner.draw_blocks(self.row, self.random), self.buffers[0])
+        for row in self.chunks:
+            self.learner.accumulate(row, self.learner.draw_blocks(row, self.random), self.buffers[0])
 
     def update(self) -> None:
         weight = Totals.read(self.learner.totals).weight or 1
@@ -101,10 +105,10 @@ def measure_saving(settings: Settings, device: torch.device) -> dict[str, Any]:
     """How long a checkpoint of the 27B recipe's drafter holds up training: the copy, and the rows beside the write."""
     rank = DrafterRank(*WORKLOADS["27b"].fitted(settings), WORKLOADS["27b"].row(), device, RING)
     usual_s = milliseconds(rank.learn, settings.bench.repeats)["median"] / 1e3
-    tensors = Tensors(dict(rank.learner.drafter.named_parameters()), rank.optimizer.state())
+    optimizer, state = rank.optimizer, RunState(rank.learner.spec, {}, "")
     with tempfile.TemporaryDirectory() as folder:
-        saver = Saver(RunDir(Path(folder)), tensors, keep=1)
-        copy_s, beside = seconds(lambda: saver.save(RunState(rank.learner.spec, {}, ""))), []
+        saver = Saver(RunDir(Path(folder)), optimizer.parameters, optimizer.state_shapes, keep=1)
+        copy_s, beside = seconds(lambda: saver.save(state, optimizer.state().items())), []
         while saver.is_writing():
             beside.append(seconds(rank.learn))
         saver.close()

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from dflash_ddp.benchmarks.budget import spend
@@ -31,6 +32,7 @@ from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec, random_model
 from dflash_ddp.training.estimates import Machine, estimated_rates
 from dflash_ddp.training.forecast import answer_length, work_of
+from dflash_ddp.training.memory import cache_bytes, history_bytes
 from dflash_ddp.training.schedule import epochs
 
 UNKNOWN_TOKENS, PLENTY = 1e9, 10**8  # Without data: the corpus, and the conversations that a budget may buy.
@@ -44,6 +46,7 @@ def plan(settings: Settings) -> None:
     check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
     has_data = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
     work, row, tokens_per_row = _data(settings, spec) if has_data else _made_up_data(settings, spec)
+    chunks = max(1, tokens_per_row / settings.data.row_tokens)
     work, is_sized = work.part((settings.plan.tokens or work.tokens) / work.tokens), has_data or settings.plan.tokens
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
@@ -54,7 +57,8 @@ def plan(settings: Settings) -> None:
         log.info("With features.url the target is not built: its time is estimated, and its memory is left out.")
     try:
         with forgetting_graphs(settings.compile):
-            roles = measure_roles(settings, config, spec, row, device, rates.costs.target_row if served else None)
+            target_s = rates.costs.target_row if served else None
+            roles = measure_roles(settings, config, spec, row, device, target_s, chunks)
     except torch.OutOfMemoryError as error:
         raise UserError(
             "One role alone overflows this GPU. Lower train.anchors_per_row or data.row_tokens. "
@@ -62,6 +66,12 @@ def plan(settings: Settings) -> None:
         ) from error
     gpu_gib = (machine.memory or math.inf) / GIB
     log.info(describe(settings, roles, gpus, tokens_per_row, work.tokens if is_sized else None, gpu_gib))
+    if settings.data.in_chunks:
+        log.info(
+            f"Of that memory, a conversation of data.max_length={settings.data.max_length} takes "
+            f"{cache_bytes(settings, config) / GIB:.3g} GiB on a target and about "
+            f"{history_bytes(settings, spec) / GIB:.3g} on a drafter. A row of {row.tokens:,} tokens was timed."
+        )
     log.info(compare_sources(settings, spec, roles, gpus, tokens_per_row, work.tokens))
 
     if work.generated:
@@ -86,7 +96,9 @@ def _data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:
         return work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens
     corpus = prepare_corpus(settings, tokenizer)
     work = Work(corpus.manifest["report"]["kept"], corpus.tokens)
-    return work, corpus.row(len(corpus) // 2), corpus.tokens / len(corpus)
+    # The row of the middle chunk, by length.
+    usual = np.repeat(order := corpus.chunks.argsort(kind="stable"), corpus.chunks[order])[corpus.chunks.sum() // 2]
+    return work, corpus.row(int(usual)), corpus.tokens / len(corpus)
 
 
 def _made_up_data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:

@@ -41,9 +41,7 @@ def compare_sources(
         lines.append(line("vLLM (features.url)", hours(served.tokens_per_second), servers))
 
     drafters = min(gpus, train.rows_per_step)  # More would idle.
-    learning_s = train.replay * (
-        math.ceil(train.rows_per_step / drafters) * streamed.costs.drafter_row + streamed.costs.step
-    )
+    learning_s = streamed.costs.learning_s(drafters, train.rows_per_step, train.replay)
     for precision, size in sizes.items():
         disk_s = tokens_per_row * size / plan.disk_gb_s / 1e9  # for a row
         # Capturing takes no more GPUs than the disk keeps busy.

@@ -23,7 +23,7 @@ EXPERTS = ("eager", "grouped_mm")
 def measure_target(settings: Settings, device: torch.device, shape: str, loss: str = "ce") -> dict[str, Any]:
     """A `loss` that distils needs all layers."""
     workload, results = WORKLOADS[shape], {}
-    with compiling(settings.compile):
+    with compiling(settings.compile, "target"):
         for path in ("reference", "bf16", "fp8"):
             results[path] = _measure(settings, device, workload, path, loss)
             results[path]["speedup"] = results[path]["tokens_per_second"] / results["reference"]["tokens_per_second"]

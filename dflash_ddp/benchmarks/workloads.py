@@ -53,7 +53,7 @@ class Workload:
         train = replace(
             Settings().train, anchors_per_row=self.anchors, precision=precision, loss=loss, optimizer=optimizer
         )
-        data = replace(settings.data, row_tokens=self.conversations * self.length)
+        data = replace(settings.data, row_tokens=self.conversations * self.length, max_length=self.length)
         target = replace(settings.target, precision=precision)
         settings = replace(settings, drafter=drafter, train=train, data=data, target=target)
         return settings, DrafterSpec.for_target(drafter, facts_of(self.config()), mask_token_id=0)

@@ -135,7 +135,8 @@ def _auto_layers(below: list[Layer], recipe: Layer, *above: Layer) -> list[Layer
     settings, stated = merge(*below, recipe, *above), {name for each in (recipe, *above) for name in each.values}
     load_facts(settings.target)  # It explains a model that cannot be a target.
     gpu = None if settings.device == "cpu" else first_gpu()
-    return [Layer("recipe auto", auto_values(settings, stated, load_config(settings.target), gpu))]
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    return [Layer("recipe auto", auto_values(settings, stated, load_config(settings.target), gpu, world))]
 
 
 def _fitting_layers(settings: Settings, given: Layer) -> list[Layer]:

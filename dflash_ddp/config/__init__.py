@@ -77,5 +77,10 @@ class Settings:
         for section in vars(self).values():
             if hasattr(section, "check"):
                 section.check()
+        if self.data.in_chunks and self.data.row_tokens < 2 * self.drafter.block_size:
+            raise UserError(
+                f"data.row_tokens={self.data.row_tokens} is too short a chunk for drafter.block_size="
+                f"{self.drafter.block_size}; raise it to twice that, or lower data.max_length to it."
+            )
         if (self.drafter.kind, self.train.loss) == ("dspark", "topk_kl"):
             raise UserError("train.loss=topk_kl cannot train DSpark's Markov head; set train.loss=dspark.")

@@ -19,14 +19,19 @@ class DataSettings:
     columns: Any = key(None, "Your columns' names, such as {prompt:q,answer:a}. Unset: the usual.")
     weights: list[float] | None = key(None, "Each data.path entry's share of the tokens with loss.", fixed=True)
     deduplicate: bool = key(True, "Train once on an answer that a source repeats, as logs do.", fixed=True)
-    max_length: int = key(3072, "Longest sequence in tokens; longer ones are cut.", least=2, fixed=True)
+    max_length: int = key(3072, "Longest sequence in tokens; longer ones are cut at the end.", least=2, fixed=True)
     split_limit: int = key(32, "A split conversation yields at most this many times max_length.", least=1, fixed=True)
-    row_tokens: int = key(12288, "Tokens in a packed row.", least=2, fixed=True)
+    row_tokens: int = key(12288, "Tokens in a packed row, or in a chunk of a longer sequence.", least=2, fixed=True)
     holdout: int = key(128, "Conversations kept out of training, for evaluation.", least=0, fixed=True)
     thinking: bool | None = key(None, "The chat template's thinking mode. Unset: as the data needs.", fixed=True)
     template_kwargs: dict[str, Any] = key({}, "Further variables for the chat template.", fixed=True)
     cache_dir: str | None = key(None, "Where the prepared corpus is kept. Unset: output_dir/corpus.")
     workers: int | None = key(None, "Processes that prepare it. Unset: the cores, up to 8; 1 for small data.", least=1)
+
+    @property
+    def in_chunks(self) -> bool:
+        """Whether a sequence may be longer than a row."""
+        return self.max_length > self.row_tokens
 
     def check(self) -> None:
         columns = self.columns or {}
@@ -41,9 +46,4 @@ class DataSettings:
             raise UserError(
                 f"data.weights={self.weights} is not possible: it needs one number above 0 for each entry of "
                 f"data.path, which has {entries}. data.weights=null gives none."
-            )
-        if self.max_length > self.row_tokens:
-            raise UserError(
-                f"data.max_length={self.max_length} does not fit in data.row_tokens={self.row_tokens}; "
-                "raise the second or lower the first."
             )

@@ -24,10 +24,18 @@ class DrafterSettings:
     sliding_window: int | None = key(None, "Context that sliding layers see. Unset: none slides.", least=1, fixed=True)
     full_layers: int = key(1, "With a window, this many last layers still see all context.", least=0, fixed=True)
     causal: bool | None = key(None, "Whether slots see only earlier ones. Unset: in sliding layers.", fixed=True)
+    yarn_factor: float | None = key(
+        None, "YaRN's factor; 1 is plain RoPE. Unset: drafter.init's, or else the target's.", least=1, fixed=True
+    )
+    yarn_length: int | None = key(
+        None, "The context that it stretches. Unset: the target's whole one over the factor.", least=1, fixed=True
+    )
     init: str | None = key(None, "A drafter to start from: a folder or a hub name. A checkpoint overrides it.")
     path: str | None = key(None, "The drafter to evaluate: a folder or a hub name. Unset: output_dir/drafter.")
 
     def check(self) -> None:
+        if self.yarn_length is not None and self.yarn_factor is None:
+            raise UserError(f"drafter.yarn_length={self.yarn_length} needs drafter.yarn_factor too.")
         if self.sliding_window is not None and self.full_layers >= self.layers:
             raise UserError(
                 f"drafter.full_layers={self.full_layers} leaves none of drafter.layers={self.layers} to slide; "
@@ -78,6 +86,7 @@ class MonitorSettings:
 @dataclass
 class TopologySettings:
     drafters: int | None = key(None, "Ranks that train the drafter. Unset: three in eight.", least=1)
+    shard_optimizer: bool = key(True, "Divide the optimizer's state and work among the drafters.")
 
 
 @dataclass
@@ -96,4 +105,5 @@ class CheckpointSettings:
 @dataclass
 class DistributedSettings:
     timeout_s: float = key(300.0, "How long a rank may be silent or stuck before the job ends.", least=2)
+    idle_s: float = key(1800.0, "How long a load, compile or save may use neither processor nor disk.", least=2)
     share_gpu: bool = key(False, "Let several ranks use one GPU: for trying the pipeline, not for speed.")

@@ -5,5 +5,17 @@ class UserError(Exception):
     """A mistake or limit that the user can fix: shown once, with no traceback. Name the cause and the remedy."""
 
 
+class Outage(UserError):
+    """Something outside the job has failed, and may be back when the job is started again."""
+
+
+class Stopped(UserError):
+    """The job was asked to end."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 class Damaged(UserError):
     """One of our own files is not as it was written."""

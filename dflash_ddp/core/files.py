@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, count
@@ -17,6 +18,8 @@ from safetensors import SafetensorError
 from dflash_ddp.core.errors import Damaged, UserError
 
 PARTIAL = ".partial"
+SHARED_WITHIN_S = 120
+AWAITED_LOCKS: set[IO[Any]] = set()
 
 
 @contextmanager
@@ -86,12 +89,37 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def try_lock(file: IO[Any]) -> bool:
-    """Take an exclusive lock, unless another process has it. The system frees it however its holder ends."""
+def try_lock(file: IO[Any], mode: int = fcntl.LOCK_EX, remedy: str = "Choose a folder on another disk") -> bool:
+    """Take a lock, unless another process is in the way. The system frees it however its holder ends."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise UserError(
+            f"{Path(file.name).parent} is on a disk without file locks ({error.strerror}). {remedy}, or mount this "
+            "one with locks: NFS without nolock, Lustre with flock."
+        ) from error
+    return True
+
+
+def wait_for_lock(file: IO[Any], mode: int = fcntl.LOCK_EX) -> None:
+    """Its holder may work for hours, and the watchdog must not take that for a hang of ours."""
+    if not try_lock(file, mode):
+        AWAITED_LOCKS.add(file)
+        try:
+            fcntl.flock(file, mode)
+        finally:
+            AWAITED_LOCKS.remove(file)
+
+
+def appears(path: Path, patience_s: float) -> bool:
+    """For another node's file. NFS remembers for up to a minute that a name was missing."""
+    deadline = time.monotonic() + min(patience_s, SHARED_WITHIN_S)
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
     return True
 
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.rope import Yarn, rope_type
 
 ADAPTER = "adapter_config.json"
 _NO_TOKENIZER = "It has no tokenizer that transformers can read; save the model's tokenizer to that folder too."
@@ -37,6 +38,8 @@ class TargetFacts:
     logit_cap: float | None = None
     latent_attention: bool = False  # It caches one compressed vector for all heads (MLA).
     residual_streams: int = 1  # DeepSeek-V4 has four, of which vLLM hands out only the mean.
+    rope_type: str = "default"
+    yarn: Yarn | None = None
 
 
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
@@ -128,7 +131,7 @@ def load_facts(target: TargetSettings) -> TargetFacts:
     config = load_config(target)
     try:
         return facts_of(config)
-    except (AttributeError, KeyError) as error:
+    except (AttributeError, KeyError, ValueError) as error:
         raise UserError(
             f"target.name={target.name} is a {config.model_type} model, which is not a decoder with rotary positions "
             f"as Llama is ({error}). docs/targets.md lists the families that work."
@@ -146,6 +149,7 @@ def facts_of(whole_config: Any) -> TargetFacts:
     # Gemma and DeepSeek-V4 have one for each kind of layer.
     rope = config.rope_parameters.get("full_attention") or config.rope_parameters.get("main") or config.rope_parameters
     gemma = config.model_type.startswith("gemma")
+    yarn = Yarn.of(rope, config.max_position_embeddings) if rope_type(rope) == "yarn" else None
     return TargetFacts(
         hidden_size=config.hidden_size,
         mlp_size=_active_mlp_size(config),
@@ -155,7 +159,7 @@ def facts_of(whole_config: Any) -> TargetFacts:
         kv_heads=given("num_key_value_heads", config.num_attention_heads),
         head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
         rope_theta=float(rope["rope_theta"]),
-        max_positions=config.max_position_embeddings,
+        max_positions=max(config.max_position_embeddings, yarn.positions if yarn else 0),
         bos_token_id=config.bos_token_id,
         eos_token_id=config.eos_token_id,
         embedding_scale=config.hidden_size**0.5 if gemma else float(given("embedding_multiplier", 1)),
@@ -163,6 +167,8 @@ def facts_of(whole_config: Any) -> TargetFacts:
         logit_cap=given("final_logit_softcapping"),
         latent_attention=bool(given("kv_lora_rank")),
         residual_streams=given("hc_mult", 1),
+        rope_type=rope_type(rope),
+        yarn=yarn,
     )
 
 

@@ -59,7 +59,8 @@ class RunDir(_Folder):
     tensorboard = _Entry("tensorboard")
     corpora = _Entry("corpus")
     checkpoints = _Entry("checkpoints")
-    lock = _Entry(".lock")
+    lock = _Entry(".lock")  # It holds the name of the latest launch.
+    stop = _Entry(".stop")  # That of a launch which is asked to end.
 
     @property
     def export(self) -> ExportDir:

@@ -121,6 +121,7 @@ def _report(index: Index, held: np.ndarray, training: np.ndarray) -> dict[str, A
         "trained": int(trained[training].sum()),
         "sequences": len(lengths),
         "added_by_splitting": int(lengths.sum() - unsplit.sum()),
+        "answer_tokens_lost": index.lost,
         "lengths": np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist(),
         "sources": sources if len(sources) > 1 else [],
         "skipped": index.skipped.lines(),

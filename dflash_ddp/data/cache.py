@@ -1,6 +1,5 @@
 """Finding the corpus that was built before, or else building it once."""
 
-import fcntl
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.files import atomic_folder, checksum, digest, try_lock, writing
+from dflash_ddp.core.files import atomic_folder, checksum, digest, try_lock, wait_for_lock, writing
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.building import build
 from dflash_ddp.data.corpus import MANIFEST, Corpus
@@ -111,5 +110,5 @@ def _only_builder(folder: Path) -> Iterator[None]:
         with folder.with_suffix(".lock").open("a") as lock:
             if not try_lock(lock):
                 log.info(f"Waiting for another process, which is preparing {folder}")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                wait_for_lock(lock)
             yield

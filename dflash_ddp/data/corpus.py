@@ -69,6 +69,19 @@ class Corpus:
         """Of the sequences that have these numbers, in file order."""
         return Row.pack(list(map(self._conversation, numbers)), self.row_tokens)
 
+    def length_of(self, number: int) -> int:
+        return int(self._arrays["starts"][number + 1] - self._arrays["starts"][number])
+
+    @cached_property
+    def chunks(self) -> np.ndarray:
+        """How many each training row has."""
+        lengths = np.diff(self._arrays["starts"])[self._arrays["packed"]]
+        return -(-np.add.reduceat(lengths, self._arrays["row_starts"][:-1]) // self.row_tokens)
+
+    @property
+    def held_out_chunks(self) -> list[int]:
+        return [-(-row.tokens // self.row_tokens) for row in self.held_out_rows]
+
     @cached_property
     def held_out_rows(self) -> list[Row]:
         """The held-out sequences, packed for validation. No row mixes sources."""
@@ -82,7 +95,7 @@ class Corpus:
 
     @property
     def fullness(self) -> float:
-        return self.tokens / (len(self) * self.row_tokens)
+        return self.tokens / (int(self.chunks.sum()) * self.row_tokens)
 
     @cached_property
     def used_token_ids(self) -> set[int]:
@@ -125,6 +138,11 @@ class Corpus:
             log.warning(f"Skipped {line}")
         for line in report["noted"]:
             log.info(f"Kept {line}")
+        if lost := report.get("answer_tokens_lost"):
+            log.info(
+                f"About {lost:,} answer tokens are lost to data.max_length and data.split_limit. "
+                "data.max_length may be higher than data.row_tokens."
+            )
         if added := report.get("added_by_splitting"):
             log.info(
                 f"Splitting makes {report['sequences']:,} sequences of them, and adds {added:,} tokens "
@@ -144,6 +162,8 @@ class Corpus:
             f"Training: {self.tokens:,} tokens, {report['trained'] / self.tokens:.1%} of them with loss, in "
             f"{len(self):,} rows of {self.row_tokens:,} that are {self.fullness:.1%} full."
         )
+        if len(long := self.chunks[self.chunks > 1]):
+            log.info(f"{len(long):,} of those rows are one longer sequence each, read in {long.sum():,} chunks in all.")
 
     def _held_out(self) -> np.ndarray:
         return np.flatnonzero(np.bincount(self._arrays["packed"], minlength=len(self._arrays["starts"]) - 1) == 0)

@@ -1,7 +1,8 @@
 """From records to token ids and loss masks. This is the part that worker processes run."""
 
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,7 @@ class Batch:
     sources: list[tuple[int, Entry | None]] = field(default_factory=list)  # where each was read, and what it names
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
+    lost: int = 0  # answer tokens past the limits
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class _Encoded:
     questions: list[int]
     notes: list[str]
     hashes: dict[int, AnswerHash] = field(default_factory=dict)  # by turn
+    lost: int = 0
 
 
 class Encoder:
@@ -63,6 +66,7 @@ class Encoder:
             try:
                 conversation = read_conversation(record, origin, self.data)
                 encoded = self._encode(conversation)
+                batch.lost += encoded.lost
                 if not encoded.sequences:
                     raise Unusable(f"no answer starts within data.max_length={self.data.max_length} tokens; raise it")
             except Unusable as error:
@@ -94,7 +98,10 @@ class Encoder:
         if not (ids := self._tokenizing.ids(text, add_special_tokens=not has_bos)):
             raise Unusable("none of its tokens has loss")
         note = "text without the target's chat markers: every token has loss, prompts too if it is a chat"
-        return self._as_given(ids, b"\1" * len(ids), [note])
+        encoded = self._as_given(ids, b"\1" * len(ids), [note])
+        if not encoded.lost:
+            return encoded
+        return replace(encoded, lost=max(encoded.lost, self._tokenizing.about(text) - self.data.max_length))
 
     def _chat(self, conversation: Conversation) -> _Encoded:
         messages, template = conversation.messages, self.template.given(conversation.variables)
@@ -119,13 +126,25 @@ class Encoder:
         elif len(_turns_in(sequences)) < len(turns):
             notes.append(self._cut)
         notes += ["split, so that each answer stands behind its serving prompt"] * (len(sequences) > 1)
-        return _Encoded(sequences, self._hashed(questions_of(messages)), notes, answer_hashes(conversation))
+        lost = self._lost(sequences, turns, lambda turn: _written(messages[turn]))
+        return _Encoded(sequences, self._hashed(questions_of(messages)), notes, answer_hashes(conversation), lost)
 
     def _whole(self, passage: Passage) -> _Encoded:
         questions = questions_in(self.template, passage.text) if is_chat(self.template, passage.text) else []
         sequences, notes = list(self._tokenizing.sequences(passage)), passage.answers[0][2].notes
         cut = [self._cut] * (len(_turns_in(sequences)) < len(passage.answers))
-        return _Encoded(sequences, self._hashed(questions or [passage.text[: passage.answers[0][1]]]), notes + cut)
+        texts = {turn: answer.text for turn, _, answer in passage.answers}
+        lost = self._lost(sequences, list(texts), texts.__getitem__)
+        questions = questions or [passage.text[: passage.answers[0][1]]]
+        return _Encoded(sequences, self._hashed(questions), notes + cut, lost=lost)
+
+    def _lost(self, sequences: list[Sequence], turns: list[int], text_of: Callable[[int], str]) -> int:
+        """About how many tokens of these answers are in no sequence."""
+        ends = [each.spans[-1] for each in sequences if each.cut and each.spans[-1].stop == len(each.token_ids)]
+        whole = _turns_in(sequences) - {span.turn for span in ends}
+        if not (text := "".join(text_of(turn) for turn in turns if turn not in whole)):
+            return 0
+        return max(0, self._tokenizing.about(text) - sum(span.stop - span.start for span in ends))
 
     def _as_given(self, ids: list[int], mask: bytes, notes: list[str]) -> _Encoded:
         longest, first = self.data.max_length, mask.index(1)
@@ -133,7 +152,8 @@ class Encoder:
         text = self.tokenizer.backend_tokenizer.decode(ids[: min(prompt, longest)], skip_special_tokens=False)
         questions = self._hashed(questions_in(self.template, text)) if is_chat(self.template, text) else []
         sequence = Sequence(ids[:longest], mask[:longest], [Span(0, prompt, 0, 0)], len(ids) > longest)
-        return _Encoded([sequence] if first < longest else [], questions or [question_hash(text)], notes)
+        kept = [sequence] if first < longest else []
+        return _Encoded(kept, questions or [question_hash(text)], notes, lost=mask.count(1, longest))
 
     def _hashed(self, questions: list[str]) -> list[int]:
         """Behind the template's opening, as corpora have always had them: a run's own can then be built again."""
@@ -169,6 +189,12 @@ def _within(
     while last and len(last[0].token_ids) > room:
         room += len(kept.pop().token_ids)
     return kept if turns[-1] in _turns_in(kept) else kept + last, True
+
+
+def _written(message: dict) -> str:
+    """An answer's own text, without what a template puts around it."""
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", [])]
+    return "".join([message.get("reasoning_content") or "", message["content"], *calls])
 
 
 def _turns_in(sequences: list[Sequence]) -> set[int]:

@@ -40,6 +40,7 @@ class Index:
     used_ids: set[int]
     skipped: Tally
     noted: Tally
+    lost: int  # answer tokens past the limits
 
     @property
     def conversation_of(self) -> np.ndarray:
@@ -65,6 +66,7 @@ def write_tokens(folder: Path, batches: Iterable[Batch], labels: list[str]) -> I
     """The tables too wait on disk, while the workers need the memory. `labels` name the entries of data.path."""
     progress, used_ids, skipped, noted = Progress("Conversations prepared:"), set[int](), Tally(), Tally()
     names, source = dict(enumerate(labels)) if len(labels) > 1 else {}, array("i")
+    lost = 0
     with ExitStack() as files:
         token_ids, loss_mask = (
             files.enter_context((folder / f"{n}.bin").open("wb")) for n in ("token_ids", "loss_mask")
@@ -82,10 +84,11 @@ def write_tokens(folder: Path, batches: Iterable[Batch], labels: list[str]) -> I
             used_ids.update(np.unique(np.frombuffer(batch.token_ids, "<u4")).tolist())
             skipped.extend(batch.skipped)
             noted.extend(batch.noted)
+            lost += batch.lost
             progress.advance(len(batch.conversations) + batch.skipped.counts.total())
         for table in tables.values():
             table.seek(0)
         read = {name: np.fromfile(table, _TABLES[name]) for name, table in tables.items()}
     places = sorted(names)
     read["source"], sources = np.searchsorted(places, source).astype(np.int32), [names[each] for each in places]
-    return Index(**read, sources=sources, used_ids=used_ids, skipped=skipped, noted=noted)
+    return Index(**read, sources=sources, used_ids=used_ids, skipped=skipped, noted=noted, lost=lost)

@@ -12,7 +12,7 @@ def pack(lengths: np.ndarray, row_tokens: int) -> tuple[list[int], list[int]]:
     """The sequences' numbers, row after row, and where each row starts among them (then their count).
 
     Sequences enter in random order, so that a row mixes sources and lengths. When the next does not fit, the
-    longest ones that still do close the gap.
+    longest ones that still do close the gap. One that is longer than a row stands alone.
     """
     order = np.random.RandomState(_SEED).permutation(len(lengths))  # numpy promises this generator's stream
     numbers, sizes = order.tolist(), lengths[order].tolist()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from dflash_ddp.data.templates.chat_template import tokenize_start
 from dflash_ddp.data.templates.passages import Passage
 
+COUNTED = 20_000  # characters of a text that stand for all of it
+
 
 class Span(NamedTuple):
     """An answer's place among the tokens."""
@@ -40,6 +42,11 @@ class Tokenizing:
     def ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Of a long text, only a few more than data.max_length."""
         return self._encode(text, add_special_tokens).ids
+
+    def about(self, text: str) -> int:
+        """How many tokens it has, quickly however long it is."""
+        counted = text[:COUNTED]
+        return len(self._backend.encode(counted, add_special_tokens=False)) * len(text) // max(1, len(counted))
 
     def length_check(self) -> Callable[[str], bool]:
         """Whether a prompt leaves no room for an answer. It counts only when one has grown enough, so may be late."""

@@ -6,8 +6,9 @@ from typing import Literal
 
 BEAT_S = 0.5
 
-# busy: work that must end within the timeout. slow: work that may take any time. waiting: for another rank.
-Pace = Literal["busy", "slow", "waiting"]
+# busy: work that must end within the timeout. slow: work that may take any time, but not stand idle.
+# patient: it may wait for a server, whose requests have timeouts of their own. waiting: for another rank.
+Pace = Literal["slow", "patient", "busy", "waiting"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Heartbeat:
     pace: Pace = "busy"
     row: int = -1  # the place in the schedule that it has reached
     phases: int = 0  # how many it has entered
+    efforts: int = 0  # beats in slow phases at which it had worked
     entered: float = 0.0  # when this phase began, by its own clock
     clock: float = 0.0  # when it said this
     waited_s: float = 0.0  # in all waiting phases before this one
@@ -49,9 +51,10 @@ def blame(heartbeats: Sequence[Heartbeat], timeout_s: float) -> str:
 
 
 class Health:
-    def __init__(self, timeout_s: float, node: int, is_alive: Callable[[int], bool]) -> None:
+    def __init__(self, timeout_s: float, node: int, is_alive: Callable[[int], bool], idle_s: float) -> None:
         """`is_alive` takes the id of a process on this `node`."""
         self.timeout_s, self.silence_s, self._node, self._is_alive = timeout_s, timeout_s, node, is_alive
+        self.idle_s, self._idle_s = idle_s, dict[int, float]()
         self._last: Sequence[Heartbeat] = []
         self._silent_s: dict[int, float] = {}
         self._still_s = self._looked = 0.0
@@ -68,7 +71,14 @@ class Health:
                 return f"{new} died. The system kills a process when host memory runs out."
             if self._silent_s[new.rank] > self.silence_s:
                 return f"{new} has been silent for {self.silence_s:g} s: it is frozen, dead or cut off."
-        moving = any(new.pace == "slow" or new.phases != old.phases for old, new in pairs)
+            idle = new.pace == "slow" and (new.phases, new.efforts) == (old.phases, old.efforts)
+            self._idle_s[new.rank] = self._idle_s.get(new.rank, 0) + passed_s if idle else 0
+            if self._idle_s[new.rank] > self.idle_s:
+                return (
+                    f"{new} has done nothing for {self.idle_s:g} s, so a disk or a download may hang. "
+                    "If that is only slow, raise distributed.idle_s."
+                )
+        moving = any(new.pace in ("slow", "patient") or new.phases != old.phases for old, new in pairs)
         self._still_s = 0 if moving else self._still_s + passed_s
         # A rank that has gone silent stalls the others too, and is the better one to name.
         if self._still_s > self.timeout_s and max(self._silent_s.values()) < self.timeout_s / 2:

@@ -1,10 +1,12 @@
 """The one distributed start-up: a rank's place, its small messages to the others, and how its failure is told."""
 
 import json
+import socket
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -12,23 +14,44 @@ import torch
 import torch.distributed as dist
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.errors import UserError
-from dflash_ddp.distributed.store import agree_on_attempt, connect
+from dflash_ddp.core.errors import Outage, Stopped, UserError
+from dflash_ddp.distributed.store import agree_on_attempt, connect, launch_name
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.distributed.watchdog import Watchdog
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     launch: Launch
+    name: str  # of the launch
     role: str
+    to_save_memory: str  # what to tell a user whose rank runs out of it
     device: torch.device
     store: dist.Store
     watchdog: Watchdog
+    node_of: list[int] = field(default_factory=lambda: [0])  # by rank
+    hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])  # by rank
+    roles: Sequence[str] = ()  # by rank, where they differ
 
     @property
     def rank(self) -> int:
         return self.launch.rank
+
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        """How many ranks each has."""
+        return tuple(Counter(self.node_of).values())
+
+    @property
+    def peers(self) -> list[int]:
+        """The ranks that have this one's role on its node, itself among them."""
+        here = (rank for rank, node in enumerate(self.node_of) if node == self.node_of[self.rank])
+        return [rank for rank in here if not self.roles or self.roles[rank] == self.role]
+
+    def assign(self, roles: Sequence[str]) -> None:
+        """For roles that depend on the nodes, which are known only once all ranks have met."""
+        self.roles, self.role = roles, roles[self.rank]
+        self.watchdog.take_role(self.role)
 
     def post(self, topic: str, value: Any = None) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
@@ -57,19 +80,21 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
     own_connection = store.clone()  # type: ignore[attr-defined]
     if launch.world > 1:
         own_connection.set_timeout(timedelta(seconds=max(timeout_s, 20)))
-    watchdog = Watchdog(dist.PrefixStore(attempt, own_connection), launch, role, timeout_s)
-    job = Job(launch, role, device, dist.PrefixStore(attempt, store), watchdog)
+    watchdog = Watchdog(dist.PrefixStore(attempt, own_connection), launch, role, settings.distributed)
+    job = Job(launch, launch_name(store), role, to_save_memory, device, dist.PrefixStore(attempt, store), watchdog)
     with watchdog.guarding() if owns_process else nullcontext():
         try:
             if launch.world > 1:
-                _check_gpus(job, settings.distributed.share_gpu)
+                _meet(job, settings.distributed.share_gpu)
             yield job
             if launch.world > 1:
                 _leave_together(job)
         except Exception as error:
             known = error if isinstance(error, UserError) else None
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                known = UserError(f"{watchdog.describe()} ran out of memory (OOM). {to_save_memory}.")
+                known = UserError(f"{watchdog.describe()} ran out of memory (OOM). {job.to_save_memory}.")
+            if isinstance(error, Stopped) and owns_process:
+                watchdog.end(error.exit_code, str(error), for_good=True)
             if launch.world == 1:
                 if known is None or known is error:
                     raise
@@ -77,14 +102,20 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
             if known is None and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 watchdog.await_cause()
             cause = known or f"{watchdog.describe()} failed.\n{traceback.format_exc()}"
-            watchdog.end(1, f"Error: {cause}")
+            watchdog.end(1, f"Error: {cause}", for_good=known is not None and _would_recur(known))
 
 
-def _check_gpus(job: Job, may_share: bool) -> None:
-    """Ranks that landed on one GPU by mistake would run slowly, or out of memory."""
+def _would_recur(error: UserError) -> bool:
+    """A mistake would. A disk, the hub or a server may be back for a restart."""
+    return not isinstance(error, Outage) and not isinstance(error.__cause__, OSError | Outage)
+
+
+def _meet(job: Job, may_share: bool) -> None:
+    """Learn where all ranks are. Ranks that landed on one GPU by mistake would run slowly, or out of memory."""
     job.watchdog.enter("starting its device", "slow")
     own = str(torch.cuda.get_device_properties(0).uuid) if job.device.type == "cuda" else None
-    gpus = job.gather("the devices", own)
+    found = job.gather("the devices", [own, job.launch.node, socket.gethostname()])
+    gpus, job.node_of, job.hosts = map(list, zip(*found, strict=True))
     if any(gpus) and not all(gpus):
         raise UserError(f"Rank {gpus.index(None)} has no GPU while others do; fix its node, or set device=cpu.")
     if own and not may_share and gpus.index(own) != job.rank:

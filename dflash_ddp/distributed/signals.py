@@ -3,8 +3,18 @@
 import os
 import select
 import signal
+from typing import NamedTuple
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+class Stop(NamedTuple):
+    cause: str
+    exit_code: int
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, a terminal that closes is no request."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *hang_up]
 
 
 class StopSignals:
@@ -13,12 +23,12 @@ class StopSignals:
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._old_wakeup = signal.set_wakeup_fd(self._writer)
-        self._old_handlers = {number: signal.signal(number, lambda *_: None) for number in STOP_SIGNALS}
+        self._old_handlers = {number: signal.signal(number, lambda *_: None) for number in stop_signals()}
 
-    def wait(self, seconds: float) -> int:
-        """The signal that came in that time, or 0."""
+    def wait(self, seconds: float) -> Stop | None:
+        """For a signal that came in that time."""
         heard = os.read(self._reader, 64) if select.select([self._reader], [], [], seconds)[0] else b""
-        return next((number for number in heard if number in STOP_SIGNALS), 0)
+        return next((Stop(number.name, 128 + number) for number in self._old_handlers if number in heard), None)
 
     def wake(self) -> None:
         os.write(self._writer, b"\0")
@@ -29,3 +39,16 @@ class StopSignals:
             signal.signal(number, handler)
         os.close(self._reader)
         os.close(self._writer)
+
+
+class Torchrun:
+    """The one that started this rank, if any did. It makes each of its ranks the leader of a session."""
+
+    def __init__(self) -> None:
+        done, most = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+        self._would_restart, self._pid = done < most and os.getsid(0) == os.getpid(), os.getppid()
+
+    def forbid_restart(self) -> None:
+        """It restarts after any exit code but 0, and never after a signal of its own."""
+        if self._would_restart and os.getppid() == self._pid:
+            os.kill(self._pid, signal.SIGTERM)

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Outage
 from dflash_ddp.distributed.topology import Launch
 
 # Waits that the watchdog guards need no deadline of their own; this is only a backstop.
@@ -29,6 +29,11 @@ def first_to_say(launch: Launch, message: str) -> bool:
     return connect(launch, timedelta(seconds=30)).add(f"said/{attempt}/{message[:1000]}", 1) == 1
 
 
+def launch_name(store: dist.Store) -> str:
+    """It stays the same when torchrun restarts the ranks."""
+    return store.compare_set("launch", "", uuid.uuid4().hex).decode()
+
+
 def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str:
     """A name for this attempt, the same on all ranks, to put before every key.
 
@@ -40,7 +45,7 @@ def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str
     missing = list(range(1, launch.world)) if launch.rank == 0 else [0]
     while missing:
         if time.monotonic() > deadline:
-            raise UserError(f"Rank {missing[0]} did not start within {timeout_s:.0f} s of the others; see its log.")
+            raise Outage(f"Rank {missing[0]} did not start within {timeout_s:.0f} s of the others; see its log.")
         if launch.rank == 0:
             for rank in missing:
                 if store.check([f"caller/{rank}"]):

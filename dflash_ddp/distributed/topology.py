@@ -1,7 +1,11 @@
 """Which rank does what, and on which device."""
 
 import os
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -32,39 +36,68 @@ class Launch:
         return cls(**{field: int(os.environ[name]) for field, name in names.items() if name in os.environ})
 
 
+def usual_drafters(settings: Settings, world: int) -> int:
+    """Three in eight, and the ranks that are too few for one more target. Nodes of eight are all split alike."""
+    if settings.features.external:
+        return world
+    gpus = settings.target.gpus
+    unit = 8 if world % 8 == 0 and gpus < 8 else world
+    drafters = max(1, 3 * unit // 8)
+    return (drafters + (unit - drafters) % gpus) * world // unit
+
+
 @dataclass(frozen=True)
 class Split:
-    """Drafters, if any, are the first ranks. The rest form copies of the target, each of `target_gpus` ranks."""
+    """A node's first ranks are its drafters, if it has any. The rest form copies of the target, `target_gpus` each."""
 
     world: int
     drafters: int
     target_gpus: int = 1
     has_target: bool = True  # Without one, every rank is a drafter.
+    nodes: tuple[int, ...] = ()  # the ranks on each. None given is one node.
 
     @classmethod
-    def choose(cls, settings: Settings, world: int) -> "Split":
+    def choose(cls, settings: Settings, world: int, nodes: tuple[int, ...] = ()) -> "Split":
         if settings.features.external:
             return cls(world, world, has_target=False)
         asked, gpus = settings.topology.drafters, settings.target.gpus
-        drafters = asked or max(1, 3 * world // 8)
-        if drafters >= max(world, 2):
+        if asked and asked >= max(world, 2):
             raise UserError(
-                f"topology.drafters={drafters} leaves no rank for the target among {world}; "
+                f"topology.drafters={asked} leaves no rank for the target among {world}; "
                 "lower it, or start more processes with torchrun --nproc_per_node."
             )
-        if asked is None:
-            drafters += (world - drafters) % gpus  # Ranks too few for one more target become drafters.
+        drafters = asked or usual_drafters(settings, world)
         if (world > 1 or gpus > 1) and (drafters >= world or (world - drafters) % gpus):
             raise UserError(
                 f"target.gpus={gpus} does not fit: of {world} ranks, at least one is a drafter and the rest must be "
                 f"a multiple of {gpus}. Change topology.drafters, target.gpus or the number of processes."
             )
-        return cls(world, drafters, gpus)
+        return cls(world, drafters, gpus, nodes=nodes)
 
-    @property
-    def senders(self) -> range:
-        """The first rank of each copy of the target."""
-        return range(self.drafters, self.world, self.target_gpus) if self.world > 1 else range(self.has_target)
+    @cached_property
+    def senders(self) -> Sequence[int]:
+        """The first rank of each copy of the target. Every node gets about the same share of its ranks for those."""
+        if self.world == 1:
+            return range(self.has_target)
+        gpus, sizes = self.target_gpus, self.nodes or (self.world,)
+        free, senders = list(sizes), []
+        for _ in range((self.world - self.drafters) // gpus):
+            roomy = [node for node, left in enumerate(free) if left >= gpus + (node == 0 < self.drafters)]
+            if not roomy:  # A copy has to span nodes.
+                return range(self.drafters, self.world, gpus)
+            node = max(roomy, key=lambda node: (free[node] / sizes[node], node))
+            free[node] -= gpus
+            senders.append(sum(sizes[:node]) + free[node])
+        return sorted(senders)
+
+    @cached_property
+    def drafter_ranks(self) -> list[int]:
+        """Rank 0 is the first."""
+        targets = {rank for sender in self.senders for rank in self.replica_of(sender)} if self.world > 1 else ()
+        return [rank for rank in range(self.world) if rank not in targets]
+
+    def node_of(self, rank: int) -> int:
+        return bisect_right(list(accumulate(self.nodes)), rank)
 
     def replica_of(self, rank: int) -> range:
         """The ranks that hold one copy of the target together with this one."""
@@ -72,7 +105,7 @@ class Split:
         return range(first, first + self.target_gpus)
 
     def role(self, rank: int) -> str:
-        return "both" if self.world == 1 and self.has_target else "drafter" if rank < self.drafters else "target"
+        return "both" if self.world == 1 and self.has_target else "drafter" if rank in self.drafter_ranks else "target"
 
 
 def claim_device(settings: Settings, launch: Launch) -> torch.device:

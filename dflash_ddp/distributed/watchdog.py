@@ -5,32 +5,42 @@ NCCL's own watchdog cannot do this: it takes back-pressure for a hang, and names
 
 import json
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from typing import NoReturn
+from functools import partial
+from typing import NamedTuple, NoReturn, get_args
 
 import psutil
 import torch.distributed as dist
 
+from dflash_ddp.config.training_keys import DistributedSettings
 from dflash_ddp.core.console import SignOfLife, framed, log_file, printable
+from dflash_ddp.distributed.effort import Effort
 from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat, Pace
-from dflash_ddp.distributed.signals import StopSignals
+from dflash_ddp.distributed.signals import Stop, StopSignals, Torchrun
 from dflash_ddp.distributed.topology import Launch
 
 
+class Verdict(NamedTuple):
+    exit_code: int = 0
+    message: str = ""  # None is success.
+    for_good: bool = False
+
+
 class Watchdog:
-    def __init__(self, store: dist.Store, launch: Launch, role: str, timeout_s: float) -> None:
+    def __init__(self, store: dist.Store, launch: Launch, role: str, keys: DistributedSettings) -> None:
         """`store` must be a connection of its own: the main thread's is blocked whenever that thread waits."""
-        self._store, self._launch, self._health = store, launch, Health(timeout_s, launch.node, _is_alive)
+        self._new_health = partial(Health, keys.timeout_s, launch.node, _is_alive, keys.idle_s)
+        self._store, self._launch, self._health = store, launch, self._new_health()
         self._own = Heartbeat(launch.rank, role, launch.node, os.getpid(), entered=time.monotonic())
         self._keys = [f"heartbeat/{rank}" for rank in range(launch.world)]
-        self.saves_on_signal = False  # While rank 0 has this set, it ends the job itself after a signal.
-        self.stop_signal = 0
+        self._effort, self._efforts, self._torchrun = Effort(), 0, Torchrun()
+        self.saves_on_stop = False  # While rank 0 has this set, it ends the job itself when asked to.
+        self.stop: Stop | None = None  # Set on any rank, it is a request to all.
         self.heartbeats: list[Heartbeat] = []
         self._beat()
 
@@ -43,7 +53,7 @@ class Watchdog:
         try:
             yield
         finally:
-            self._pronounce(0, "")  # From here on, a rank that exits is not a fault.
+            self._pronounce(Verdict())  # From here on, a rank that exits is not a fault.
             signals.wake()
             thread.join()
             signals.close()
@@ -61,6 +71,9 @@ class Watchdog:
             waited_s=replace(last, clock=now).total_wait_s,
         )
 
+    def take_role(self, role: str) -> None:
+        self._own = replace(self._own, role=role)
+
     def describe(self) -> str:
         return str(self._own)
 
@@ -69,54 +82,74 @@ class Watchdog:
         self._health.silence_s = min(self._health.silence_s, 5)
         time.sleep(self._health.silence_s + 3)
 
-    def end(self, code: int, message: str) -> NoReturn:
-        """End all ranks. The first verdict stands, and each node prints it once."""
-        self._pronounce(code, message)
-        os._exit(code)
+    def end(self, code: int, message: str, for_good: bool = False) -> NoReturn:
+        """End all ranks; `for_good` with no restart. The first verdict stands, and each node prints it once."""
+        try:
+            self._pronounce(Verdict(code, message, for_good))
+        except dist.DistError:
+            self._say(message)
+        _leave(code)
 
     def _run(self, signals: StopSignals) -> None:
         try:
-            self._pronounce(*self._until_verdict(signals))
+            self._pronounce(self._until_verdict(signals))
         except dist.DistError:
+            if self._launch.world == self._launch.local_world:
+                self._outlast_torchrun()
             if self._launch.local_rank == 0:
                 self._say(
                     f"Error: {self._own} lost contact with torchrun on the first node, which ended or is cut off."
                 )
             _leave(1)
 
-    def _until_verdict(self, signals: StopSignals) -> tuple[int, str]:
+    def _until_verdict(self, signals: StopSignals) -> Verdict:
         while not self._store.check(["verdict"]):
-            if heard := signals.wait(BEAT_S):  # A signal to any rank is a request to all.
-                self._store.set("stop", str(heard))
-            if not self.stop_signal and self._store.check(["stop"]):
-                self.stop_signal = int(self._store.get("stop"))
+            self.stop = signals.wait(BEAT_S) or self.stop
+            if self.stop:
+                self._store.set("stop", json.dumps(self.stop))
+            elif self._store.check(["stop"]):
+                self.stop = Stop(*json.loads(self._store.get("stop")))
             self._beat()
             if fault := self._health.fault(self.heartbeats, time.monotonic()):
-                return 1, f"Error: {fault}"
-            if self.stop_signal and self._launch.rank == 0 and not self.saves_on_signal:
-                return 128 + self.stop_signal, f"Stopped by {signal.Signals(self.stop_signal).name}."
-            SignOfLife.activity = str(
-                min(self.heartbeats, key=lambda each: ("slow", "busy", "waiting").index(each.pace))
-            )
-        return 0, ""  # Someone else's verdict stands.
+                return Verdict(1, f"Error: {fault}")
+            if self.stop and self._launch.rank == 0 and not self.saves_on_stop:
+                return Verdict(self.stop.exit_code, f"Stopped by {self.stop.cause}.", for_good=True)
+            SignOfLife.activity = str(min(self.heartbeats, key=lambda each: get_args(Pace).index(each.pace)))
+        return Verdict()  # Someone else's stands.
+
+    def _outlast_torchrun(self) -> None:
+        """Training needs no store, so a job on one node can still finish its step and save."""
+        if self._launch.rank != 0:
+            while _is_alive(self.heartbeats[0].pid):
+                time.sleep(BEAT_S)
+        elif self.saves_on_stop:
+            self.stop, health = self.stop or Stop("the end of torchrun", 1), self._new_health()
+            while not health.fault([self._heartbeat()], time.monotonic()):
+                time.sleep(BEAT_S)
+
+    def _heartbeat(self) -> Heartbeat:
+        self._efforts += self._own.pace == "slow" and self._effort.has_grown()
+        return replace(self._own, clock=time.monotonic(), efforts=self._efforts)
 
     def _beat(self) -> None:
-        self._store.set(self._keys[self._launch.rank], json.dumps(asdict(replace(self._own, clock=time.monotonic()))))
+        self._store.set(self._keys[self._launch.rank], json.dumps(asdict(self._heartbeat())))
         self.heartbeats = [Heartbeat(**json.loads(text)) for text in self._store.multi_get(self._keys)]
 
-    def _pronounce(self, code: int, message: str) -> None:
+    def _pronounce(self, verdict: Verdict) -> None:
         """Returns only when the verdict that stands is success."""
-        code, message = json.loads(self._store.compare_set("verdict", "", json.dumps([code, message])))
-        if code == 0:
+        verdict = Verdict(*json.loads(self._store.compare_set("verdict", "", json.dumps(verdict))))
+        if not verdict.message:
             return
         if self._store.add(f"spoken/{self._launch.node}", 1) == 1:
-            self._say(message)
+            self._say(verdict.message)
+            if verdict.for_good and verdict.exit_code:
+                self._torchrun.forbid_restart()
         time.sleep(2 * BEAT_S)  # The first exit makes torchrun end the rest, and on the first node the store too.
         for each in self.heartbeats:  # A frozen rank would hold its GPU through torchrun's whole grace period.
             with suppress(psutil.Error):
                 if each.node == self._launch.node and psutil.Process(each.pid).status() == psutil.STATUS_STOPPED:
                     psutil.Process(each.pid).kill()
-        _leave(code)
+        _leave(verdict.exit_code)
 
     def _say(self, message: str) -> None:
         log_file.error(message)

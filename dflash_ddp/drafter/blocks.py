@@ -16,7 +16,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 class Blocks:
     """A fixed number of blocks, in rising order of their anchors. Spare ones come last and weigh 0."""
 
-    anchor: Tensor  # [blocks] int64, the anchor's index in the row
+    anchor: Tensor  # [blocks] int64, the anchor's index in the row; for a chunk, in its long row
     start: Tensor  # [blocks] int64, where its conversation starts; equal to `anchor` in a spare block
     label: Tensor  # [blocks, drafts] int64: draft k, from 1, predicts the token at anchor + k
     previous: Tensor  # [blocks, drafts] int64: the token before each label, so first of all the anchor's
@@ -37,14 +37,23 @@ def eligible_anchors(row: Row) -> Tensor:
     return (row.trainable[:-1] & row.trainable[1:] & (row.position[1:] > 0)).nonzero()[:, 0]
 
 
-def draw_anchors(row: Row, count: int, random: np.random.Generator) -> Tensor:
+def own_anchors(row: Row, drafts: int) -> Tensor:
+    """The eligible ones. A block that reaches into the next chunk is that chunk's, since it needs its features."""
+    if row.whole is None:
+        return eligible_anchors(row)
+    anchors = eligible_anchors(row.whole)
+    end = row.start + row.tokens - drafts * row.goes_on
+    return anchors[(row.start - drafts <= anchors) & (anchors < end)]
+
+
+def draw_anchors(eligible: Tensor, count: int, random: np.random.Generator) -> Tensor:
     """Up to `count` of them, drawn uniformly and then sorted."""
-    eligible = eligible_anchors(row)
     chosen = random.choice(len(eligible), min(count, len(eligible)), replace=False)
     return eligible[torch.from_numpy(np.sort(chosen))]
 
 
 def place_blocks(row: Row, anchors: Tensor, count: int, spec: DrafterSpec) -> Blocks:
+    row = row.whole or row
     # Spare blocks repeat the last anchor, so that they widen no tile of the block mask.
     anchor = F.pad(anchors, (0, count - len(anchors)), value=int(anchors[-1]) if len(anchors) else 0)
     real = torch.arange(count) < len(anchors)

@@ -78,7 +78,9 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
             "confidence_head_with_markov": spec.confidence_inputs > spec.hidden_size,
             "sample_from_anchor": spec.from_anchor,
         }
-    window = next(filter(None, spec.windows), None)
+    window, rope = next(filter(None, spec.windows), None), spec.yarn.keys() if spec.yarn else {"rope_type": "default"}
+    if spec.yarn:  # The older spelling, for readers from before transformers 5.
+        top["rope_scaling"] = rope | {"type": "yarn"}
     return {
         "architectures": [ARCHITECTURES[spec.kind]],
         "model_type": "qwen3",
@@ -90,7 +92,7 @@ def serving_config(spec: DrafterSpec) -> dict[str, Any]:
         "use_cache": True,
         **{key: getattr(spec, name) for name, key in PLAIN.items()},
         "rope_theta": spec.rope_theta,
-        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
+        "rope_parameters": rope | {"rope_theta": spec.rope_theta},
         "num_hidden_layers": len(spec.windows),
         "max_window_layers": len(spec.windows),
         "layer_types": ["sliding_attention" if each else "full_attention" for each in spec.windows],

@@ -14,6 +14,7 @@ from torch import Tensor
 from dflash_ddp.config.training_keys import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.rope import Yarn, rope_type
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.exporting import ARCHITECTURES, DFLASH2, PLAIN, SCALES, read_provenance
 from dflash_ddp.drafter.model import Drafter
@@ -97,9 +98,10 @@ def _flat_config(config: dict[str, Any], facts: TargetFacts) -> dict[str, Any]:
 
 
 def _spec_of(config: dict[str, Any]) -> DrafterSpec:
-    kind, layers, rope = config["kind"], config["num_hidden_layers"], config.get("rope_parameters") or config
-    if (scaling := (config.get("rope_scaling") or rope).get("rope_type", "default")) != "default":
-        raise ValueError(f"its {scaling} rotary scaling is not supported")
+    kind, layers, newer = config["kind"], config["num_hidden_layers"], config.get("rope_parameters") or {}
+    rope = config.get("rope_scaling") or newer  # Where a config has both, transformers takes the older spelling.
+    if rope_type(rope) not in ("default", "yarn"):
+        raise ValueError(f"its {rope_type(rope)} rotary scaling is not supported")
     sliding = [each == "sliding_attention" for each in config.get("layer_types") or ["full_attention"] * layers]
     config = {"head_dim": 128, "block_size": 7 if kind == "dspark" else 16} | config
     config = {"bos_token_id": None, "eos_token_id": None} | config
@@ -120,7 +122,8 @@ def _spec_of(config: dict[str, Any]) -> DrafterSpec:
         mask_token_id=int(config["mask_token_id"]),
         target_layer_ids=config.get("target_layer_ids")
         or choose_taps(DrafterSettings(layers=layers), config["num_target_layers"]),
-        rope_theta=rope["rope_theta"],
+        rope_theta=(config | newer | rope)["rope_theta"],
+        yarn=Yarn.of(rope, config["max_position_embeddings"]) if rope_type(rope) == "yarn" else None,
         windows=[config["sliding_window"] if slides else None for slides in sliding],
         causal=config.get("is_causal"),
         from_anchor=config.get("sample_from_anchor", kind == "dspark"),

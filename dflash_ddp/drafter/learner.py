@@ -1,6 +1,7 @@
 """Forward and backward of one row. Training, validation, the warm-up and the benchmarks all run this."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -13,8 +14,9 @@ from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
-from dflash_ddp.drafter.blocks import Blocks, draw_anchors, place_blocks
+from dflash_ddp.drafter.blocks import Blocks, draw_anchors, own_anchors, place_blocks
 from dflash_ddp.drafter.head import Head, Scores, Slots, chunk_blocks, in_chunks, score_chunk
+from dflash_ddp.drafter.history import History
 from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selector_loss
 from dflash_ddp.drafter.model import Drafter, DrafterInput
 from dflash_ddp.drafter.projection import Projection
@@ -50,8 +52,11 @@ class Learner:
     while the next is computed, on this thread and in one fixed order.
     """
 
-    def __init__(self, drafter: Drafter, vocabulary: Vocabulary, train: TrainSettings, compiled: bool) -> None:
-        self.drafter, self.vocabulary, self.train = drafter, vocabulary, train
+    def __init__(
+        self, drafter: Drafter, vocabulary: Vocabulary, train: TrainSettings, compiled: bool, longest: int = 0
+    ) -> None:
+        """`longest` is the most tokens in a row that comes in chunks."""
+        self.drafter, self.vocabulary, self.train, self.longest = drafter, vocabulary, train, longest
         self.spec, self.device = drafter.spec, vocabulary.head.device
         self.layout = self.spec.feature_layout(train.loss, vocabulary.head.dtype)
         self.totals, self.gradients = zero_sums(self.spec.drafts, self.device), list(flat_gradients(drafter))
@@ -69,12 +74,13 @@ class Learner:
             in_fp8=(cast_head, cast_head.transposed()) if cast_head else None,
         )
         self._stages = TrainingStages(compiled, on_gpu=self.device.type == "cuda")
+        self._history = History(drafter, longest, compiled, on_gpu=self.device.type == "cuda")
         self._score_chunk, self._added_loss = graph(score_chunk, compiled), graph(added_loss, compiled)
         self._topk_loss = TopKLoss(drafter, self.head, compiled)
 
     def draw_blocks(self, row: Row, random: np.random.Generator) -> Blocks:
         count = self.train.anchors_per_row
-        return place_blocks(row, draw_anchors(row, count, random), count, self.spec)
+        return place_blocks(row, draw_anchors(own_anchors(row, self.spec.drafts), count, random), count, self.spec)
 
     def accumulate(
         self,
@@ -89,6 +95,13 @@ class Learner:
         `features`, in `layout`, are only read. A row with a non-finite one is skipped and counted. Validation passes
         `backward=False`, and so runs the very graphs that training does.
         """
+        if not row.start:
+            self._history.finish()
+        if row.whole:
+            self._accumulate_chunk(row, blocks, features, backward)
+            for flat in self.gradients if backward else ():
+                finished(flat)
+            return
         finite, on_device = all_finite(features), blocks.to(self.device)
         hidden = self._hidden(row, on_device, features)
         if not finite:  # The host waits here, with the layers queued, so the GPU hardly does.
@@ -99,7 +112,7 @@ class Learner:
                     finished(flat)
             return
 
-        ends, sums, _ = self._score(hidden, blocks, on_device, features)
+        ends, sums, _ = self._score(hidden, blocks, on_device, self.layout.final_state(features))
         self.totals += sums.vector()
         if backward:
             torch.autograd.backward(list(ends), list(ends.values()))
@@ -111,38 +124,81 @@ class Learner:
         self._stages.forget()
 
     def accepted(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
-        """[blocks]: how many drafts of each equal the labels, before the first that does not."""
-        on_device = blocks.to(self.device)
-        correct = self._score(self._hidden(row, on_device, features), blocks, on_device, features)[2]
-        self._stages.forget()
+        """[blocks]: how many drafts of each equal the labels, before the first that does not.
+
+        A chunk must be the one that was accumulated last.
+        """
+        correct = self._forward(row, blocks, features)[2]
+        (self._history if row.whole else self._stages).forget()
         return correct.cumprod(1).sum(1)
+
+    def has_taken(self, row: Row, features: Tensor) -> bool:
+        """Whether the row that was accumulated last was not skipped."""
+        return self._history.end > row.start if row.whole else bool(all_finite(features))
+
+    def clear(self) -> None:
+        self._history.finish()
+        for tensor in (*self.gradients, self.totals):
+            tensor.zero_()
+
+    def _accumulate_chunk(self, row: Row, blocks: Blocks, features: Tensor, backward: bool) -> None:
+        """A non-finite chunk ends its conversation. No gradient is complete before the last chunk's end."""
+        history = self._history
+        if history.end != row.start:
+            return
+        if not all_finite(features):
+            Sums.viewing(self.totals).skipped_rows.add_(1)
+            return history.finish()
+        history.add(row, features)
+        if blocks.real:  # A chunk without an answer is only context.
+            ends, sums, _ = self._forward(row, blocks, features)
+            self.totals += sums.vector()
+            if backward:
+                torch.autograd.backward(list(ends), list(ends.values()))
+                del ends
+                for _ in self.drafter.layers:
+                    history.backward_one()
+            history.forget()
+        if backward and not row.goes_on:
+            history.finish()
+
+    def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
+        final_state = self.layout.final_state(features)
+        if row.whole and final_state is not None:
+            final_state, first = self._history.latest(slice(-self.layout.hidden_size, None))
+            blocks = replace(blocks, teacher=blocks.teacher - first)
+        on_device = blocks.to(self.device)
+        return self._score(self._hidden(row, on_device, features), blocks, on_device, final_state)
 
     def _hidden(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
         position, anchor_token = to_device(row.position, self.device), blocks.previous[:, 0]
         given = DrafterInput(features, position, anchor_token, blocks.anchor, blocks.start, self.spec.block_size)
+        if row.whole:
+            return self.drafter(
+                replace(given, cached=row.start, keys=self._history.keys), self.vocabulary, self._history
+            )
         return self.drafter(given, self.vocabulary, self._stages)
 
     def _score(
-        self, hidden: Tensor, on_host: Blocks, blocks: Blocks, features: Tensor
+        self, hidden: Tensor, on_host: Blocks, blocks: Blocks, final_state: Tensor | None
     ) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
         """The tensors where the backward pass starts, each with its gradient; the sums; and which drafts are right."""
         if self.train.loss == "topk_kl":
-            teacher = self._topk_loss.teacher(on_host, cast(Tensor, self.layout.final_state(features)))
+            teacher = self._topk_loss.teacher(on_host, cast(Tensor, final_state))
             loss, weight, drafted = self._topk_loss(hidden, blocks, teacher, on_host.real)
             ends = {loss: torch.ones_like(loss)}
         else:
-            ends, loss, weight, drafted = self._dense_loss(hidden, blocks, features, on_host.real)
+            ends, loss, weight, drafted = self._dense_loss(hidden, blocks, final_state, on_host.real)
         correct = (drafted == blocks.label) & blocks.valid
         return ends, Sums.of_row(loss.detach(), weight, correct, blocks.valid), correct
 
     def _dense_loss(
-        self, hidden: Tensor, blocks: Blocks, features: Tensor, real_blocks: int
+        self, hidden: Tensor, blocks: Blocks, final_state: Tensor | None, real_blocks: int
     ) -> tuple[dict[Tensor, Tensor], Tensor, Tensor, Tensor]:
         """Over the whole vocabulary: the backward pass's starts, the weighted loss, its divisor, and the drafts."""
         spec, selector, markov = self.spec, self.drafter.candidate_selector, self.drafter.markov_head
         code = markov.code(blocks.previous).to(hidden.dtype) if markov else None
         matrix = markov.markov_w2.weight.detach().to(hidden.dtype) if markov else None
-        final_state = self.layout.final_state(features)
         teacher = None if final_state is None else final_state[blocks.teacher]
         slots = Slots(hidden.detach(), blocks.label, blocks.valid, teacher, None if code is None else code.detach())
 
@@ -166,7 +222,3 @@ class Learner:
             loss = loss + added.detach()
         # D-PACE's weights move with the drafter's skill, so its loss is taken over a count.
         return ends, loss, blocks.valid.any(1).sum() if self.train.loss == "dpace" else scores.weight.sum(), drafted
-
-    def clear(self) -> None:
-        for tensor in (*self.gradients, self.totals):
-            tensor.zero_()

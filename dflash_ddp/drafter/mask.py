@@ -1,5 +1,6 @@
 """Who may attend to whom. Keys are the row's context tokens, followed by the slots of all blocks."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,14 +39,25 @@ class Spans(NamedTuple):
 
 
 def layer_masks(
-    spec: DrafterSpec, anchor: Tensor, start: Tensor, context_tokens: int, block_size: int, sparse: bool
+    spec: DrafterSpec,
+    anchor: Tensor,
+    start: Tensor,
+    context_tokens: int,
+    block_size: int,
+    sparse: bool,
+    held: Mapping[int | None, int] | None = None,
 ) -> list[Mask]:
-    """One for each layer. `anchor` and `start` are [blocks]: where each block and its conversation begin."""
-    gap = -context_tokens % TILE if sparse else 0
-    keys, masks = context_tokens + gap + len(anchor) * block_size, {}
+    """One for each layer. `anchor` and `start` are [blocks]: where each block and its conversation begin.
+
+    `held` says, by window, how many keys a layer has for the context. They end where that ends.
+    """
+    masks = {}
     for window in set(spec.windows):
-        causal = window is not None if spec.causal is None else spec.causal
-        spans = visible_spans(anchor, start, context_tokens + gap, block_size, window, causal)
+        context_keys = held[window] if held else context_tokens
+        gap, first = -context_keys % TILE if sparse else 0, context_tokens - context_keys
+        places = (anchor - first, start - first) if first else (anchor, start)
+        spans = visible_spans(*places, context_keys + gap, block_size, window, spec.is_causal(window))
+        keys = context_keys + gap + len(anchor) * block_size
         if sparse:
             for_each_head = Spans(*(each.repeat_interleave(spec.heads // spec.kv_heads) for each in spans))
             masks[window] = Mask(block_mask(for_each_head, keys), tiles(anchor.device), gap)

@@ -4,6 +4,7 @@ Only the narrow key and value projections are joined: splitting a wide product a
 the joint matmul saves.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from dflash_ddp.core import rope
 from dflash_ddp.core.ops import rms_norm, rotate
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.dflash2 import Convolution, Selector
@@ -22,10 +24,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
-    """[2, tokens, 1, head_size / 2] float32: cosines, then sines."""
-    channel = torch.arange(0, spec.head_size, 2, device=positions.device, dtype=torch.float32)
-    angle = positions[:, None, None] * (1 / spec.rope_theta ** (channel / spec.head_size))
-    return torch.stack([angle.cos(), angle.sin()])
+    return rope.rotary_table(positions, spec.head_size, spec.rope_theta, spec.yarn)
 
 
 class Norm(nn.Module):
@@ -139,6 +138,7 @@ class DrafterInput:
     start: Tensor  # [blocks] int64: where its conversation starts there
     slots: int  # in each block
     cached: int = 0  # context tokens before `features`
+    keys: Mapping[int | None, int] | None = None  # by window: that a layer has of the context's end, if not all
 
 
 class Stages(Protocol):
@@ -182,7 +182,7 @@ class Drafter(nn.Module):
         context = stages.context(self, given.features)  # First, so that the GPU works while the host makes the masks.
         positions = (anchor - start)[:, None] + torch.arange(given.slots, device=anchor.device)
         table, context_table = rotary_table(positions.flatten(), spec), rotary_table(given.position, spec)
-        masks = layer_masks(spec, anchor, start, given.cached + len(context), given.slots, stages.sparse)
+        masks = layer_masks(spec, anchor, start, given.cached + len(context), given.slots, stages.sparse, given.keys)
         tokens = F.pad(given.anchor_token[:, None], (0, given.slots - 1), value=spec.mask_token_id)
         slots = vocabulary.embed(tokens)
         for layer, mask in zip(self.layers, masks, strict=True):

@@ -45,6 +45,12 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     return x
 
 
+def flops_of_matrix(weight: Tensor) -> int:
+    """Of a step's matmuls: for each pair, two with the matrix and five among Gram matrices."""
+    short, long = sorted(weight.shape)
+    return len(STEPS) * 2 * short**2 * (2 * long + 5 * short)
+
+
 def _norms(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp_min(1e-20)
 
@@ -74,9 +80,7 @@ class NorMuon:
         }
 
     def flops(self) -> int:
-        """Of a step's matmuls: for each pair, two with the matrix and five among Gram matrices."""
-        sides = [sorted(weight.shape) for weight in self.state]
-        return sum(len(STEPS) * 2 * short**2 * (2 * long + 5 * short) for short, long in sides)
+        return sum(map(flops_of_matrix, self.state))
 
     @torch.no_grad()
     def step(self, lr: float) -> None:

@@ -9,25 +9,25 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dflash_ddp.core.row import Row
-from dflash_ddp.drafter.blocks import eligible_anchors, place_blocks
+from dflash_ddp.drafter.blocks import own_anchors, place_blocks
 from dflash_ddp.drafter.learner import Learner
 
 
-def decoded_rounds(
+def accepted_drafts(
     learner: Learner, row: Row, features: Tensor, before_pass: Callable[[], None] = lambda: None
-) -> list[int]:
-    """The tokens that each round gains, answer after answer. The answers must be the target's greedy ones."""
-    anchors, count = eligible_anchors(row), learner.train.anchors_per_row
+) -> dict[int, int]:
+    """At each anchor of a row or a chunk. The answers must be the target's greedy ones."""
+    anchors, count = own_anchors(row, learner.spec.drafts), learner.train.anchors_per_row
     accepted: dict[int, int] = {}
     for part in anchors.split(count) if len(anchors) else ():
         before_pass()
         drafts = learner.accepted(row, place_blocks(row, part, count, learner.spec), features)
         accepted |= zip(part.tolist(), drafts[: len(part)].tolist(), strict=True)
-    return walk_rounds(accepted)
+    return accepted
 
 
 def walk_rounds(accepted: dict[int, int]) -> list[int]:
-    """`accepted` has the drafts that would stand at each anchor, in rising order of the anchors."""
+    """The tokens that each round gains. `accepted` has the drafts that would stand at each anchor, in rising order."""
     rounds, following = [], 0
     for anchor, kept in accepted.items():
         if anchor >= following:

@@ -1,5 +1,6 @@
 """A drafter's architecture, and the rules that derive one from a target."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from dflash_ddp.config.training_keys import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.rope import Yarn
 from dflash_ddp.core.vocabulary import Vocabulary
 
 MOST_HEADS, MOST_KV_HEADS, WIDEST_MLP = 64, 8, 4  # of a derived drafter; the last is in hidden sizes
@@ -46,6 +48,11 @@ class DrafterSpec:
     conv_lags: int = 2  # DFlash2
     conv_group: int = 16  # DFlash2: channels that share a coefficient
     confidence_inputs: int = 0  # DSpark: the hidden size, with or without `rank`; 0 is no confidence head
+    yarn: Yarn | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "DrafterSpec":
+        return replace(cls(**fields), yarn=Yarn(**fields["yarn"]) if fields.get("yarn") else None)
 
     @property
     def drafts(self) -> int:
@@ -54,6 +61,17 @@ class DrafterSpec:
     @property
     def feature_size(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
+
+    def is_causal(self, window: int | None) -> bool:
+        """Whether the slots of a layer with this window see only earlier ones."""
+        return window is not None if self.causal is None else self.causal
+
+    def with_yarn(self, drafter: DrafterSettings, facts: TargetFacts) -> "DrafterSpec":
+        """As the keys ask, if they do. Engines have no angles past the positions that YaRN covers."""
+        yarn, factor = self.yarn, drafter.yarn_factor
+        if factor is not None:
+            yarn = Yarn(factor, drafter.yarn_length or math.ceil(facts.max_positions / factor)) if factor > 1 else None
+        return replace(self, yarn=yarn, max_positions=min(facts.max_positions, yarn.positions if yarn else 2**62))
 
     def feature_layout(self, loss: str, dtype: torch.dtype) -> FeatureLayout:
         """Distillation and the confidence head need the target's final state too."""
@@ -67,7 +85,7 @@ class DrafterSpec:
 
     def sized_as(self, other: "DrafterSpec") -> "DrafterSpec":
         """With the sizes that no key sets taken from `other`, so that its weights fit."""
-        names = ["mlp_size", "heads", "kv_heads", "head_size", "rope_theta", "norm_eps", "windows"]
+        names = ["mlp_size", "heads", "kv_heads", "head_size", "rope_theta", "yarn", "norm_eps", "windows"]
         if other.kind == self.kind:
             names += ["from_anchor", "candidates", "conv_lags", "conv_group"]
             names += ["rank", "confidence_inputs"] if other.rank else []
@@ -108,7 +126,26 @@ class DrafterSpec:
             from_anchor=drafter.kind == "dspark",
             rank=0 if drafter.kind == "dflash" else RANK,
             confidence_inputs=facts.hidden_size + RANK if drafter.kind == "dspark" else 0,
+            # Without the two keys that engines read differently, or not at all.
+            yarn=facts.yarn and replace(facts.yarn, truncate=True, attention_factor=None),
         )
+
+
+def rope_note(spec: DrafterSpec, facts: TargetFacts) -> str | None:
+    """For start-up, where the drafter's RoPE is not the target's."""
+
+    def in_words(kind: str, theta: float, yarn: Yarn | None) -> str:
+        stretched = yarn and f"YaRN of {yarn.factor:g} x {yarn.original_max_position_embeddings:,} tokens"
+        return f"{stretched or ('plain RoPE' if kind == 'default' else f'{kind} scaling')}, base {theta:g}"
+
+    ours = in_words("default", spec.rope_theta, spec.yarn)
+    theirs = in_words(facts.rope_type, facts.rope_theta, facts.yarn)
+    if ours == theirs:
+        return None
+    return (
+        f"The drafter's RoPE ({ours}) differs from the target's ({theirs}). Engines serve each with its own, but past "
+        "the lengths that it is trained on, a drafter with a full layer may lose acceptance. See drafter.yarn_factor."
+    )
 
 
 def choose_heads(drafter: DrafterSettings, facts: TargetFacts) -> tuple[int, int, int]:

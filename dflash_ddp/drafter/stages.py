@@ -8,6 +8,8 @@ from dflash_ddp.core.ops import graph
 from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.model import Drafter, Layer
 
+LAYER_OPTIONS = {"realize_opcount_threshold": 100}  # Without it the queries' gradient is kept in float32.
+
 
 def run_layer(layer: Layer, slots: Tensor, table: Tensor, context: Tensor, context_table: Tensor, mask: Mask) -> Tensor:
     return layer(slots, table, layer.self_attn.keys_values(context, context_table), mask)
@@ -17,8 +19,7 @@ class TrainingStages:
     def __init__(self, compiled: bool, on_gpu: bool) -> None:
         self.sparse = compiled and on_gpu  # flex_attention has no backward on a CPU, and is fast only when compiled.
         self._context, self._drafts = graph(Drafter.context, compiled), graph(Drafter.drafts, compiled)
-        # Without this option the queries' gradient is kept in float32.
-        self._layer = graph(run_layer, compiled, realize_opcount_threshold=100)
+        self._layer = graph(run_layer, compiled, **LAYER_OPTIONS)
         self._cuts: list[tuple[Tensor, Tensor]] = []  # each stage's output, and the leaf that later stages read
 
     def context(self, drafter: Drafter, features: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
     with join(settings, launch, "target", "Use shorter prompts, or raise target.gpus", owns_process) as job:
         suites, found = list[Suite](), None
         if job.rank == 0:
-            job.watchdog.enter("reading the drafter and the prompts, and trying the servers", "slow")
+            job.watchdog.enter("reading the drafter and the prompts, and trying the servers", "patient")
             suites = _suites_for(settings, drafter)
             settings, found = _for_servers(settings, drafter, suites)
             job.post("the prompts", found is None)
@@ -49,12 +49,12 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
             if settings.features.url is None:
                 found = evaluate_together(job, split, make_groups(job, split).replica, settings, drafter, suites)
             elif job.rank == 0:
-                job.watchdog.enter("evaluating", "slow")
+                job.watchdog.enter("evaluating", "patient")
                 found = evaluate_by_server(settings, drafter, suites, job.device)
             if found:
                 found = write_evaluation(settings, found)
         if found:
-            job.watchdog.enter("asking the servers, and writing the results", "slow")
+            job.watchdog.enter("asking the servers, and writing the results", "patient")
             _conclude(settings, found, suites)
     return read_evaluation(settings.run_dir)
 

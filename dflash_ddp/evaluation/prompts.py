@@ -25,6 +25,7 @@ from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.evaluation.suites import BENCHMARKS, benchmark_named, read_benchmark
 
 MOST_CATEGORIES = 100
+LONGEST_HELD_OUT = 32_768  # tokens in a prompt, since evaluation reads each whole
 
 
 class Turn(NamedTuple):
@@ -82,6 +83,9 @@ def evaluation_suites(settings: Settings, corpus: Corpus | None = None) -> list[
         if corpus is None and (settings.data.path is not None or settings.target.name == DEFAULT_TARGET):
             corpus = prepare_corpus(settings, load_tokenizer(settings.target))
         prompts = corpus.held_out_prompts() if corpus else []
+        if left_out := sum(len(ids) > max(LONGEST_HELD_OUT, settings.data.row_tokens) for ids in prompts):
+            log.info(f"{left_out:,} held-out prompts are too long to be answered in one piece; validation has them.")
+            prompts = sorted(prompts, key=len)[:-left_out]
         cases = sample_evenly(((ids, None) for ids in prompts), keys.prompts, lambda ids: Case(0, None, ids))
         return [Suite("held_out", {"path": settings.data.path}, cases)] if cases else []
     for name in dict.fromkeys(map(benchmark_named, keys.suites)):

@@ -67,7 +67,7 @@ class Scorer:
             return [[[] for _ in self.counts] for _ in row.lengths]
         with any_length_attention():
             bars = self._bars(row, features, draws) if self.sampler.temperature else None
-            if all(spec.windows) if spec.causal is None else spec.causal:  # No slot sees a later one.
+            if all(map(spec.is_causal, spec.windows)):  # No slot sees a later one.
                 whole = self._accepted(row, anchors, features, bars, max(self.counts))
                 accepted = [whole.clamp(max=count) for count in self.counts]
             else:
@@ -95,7 +95,9 @@ class Scorer:
         position = to_device(row.position, self.device)
         for part in anchors.split(max(1, self.slots // slots)):
             on_host = place_blocks(row, part, len(part), self.spec)
-            blocks, seen = on_host.to(self.device), slice(int(on_host.start[0]), int(part[-1]))
+            reach = max(window or row.tokens for window in self.spec.windows)
+            first = max(int(on_host.start[0]), int(part[0]) - reach)
+            blocks, seen = on_host.to(self.device), slice(first, int(part[-1]))
             anchor, start = blocks.anchor - seen.start, blocks.start - seen.start
             given = DrafterInput(features[seen], position[seen], blocks.previous[:, 0], anchor, start, slots)
             hidden = drafting.drafter(given, drafting.vocabulary, KVCache()).flatten(0, 1)

@@ -39,7 +39,7 @@ def evaluate_together(
     suites: list[Suite],
 ) -> Evaluation | None:
     """Every rank calls it. Only rank 0 needs the `suites`, and only it gets the result."""
-    job.watchdog.enter("evaluating", "slow")
+    job.watchdog.enter("evaluating", "patient")
     if job.rank == 0:
         suites = [with_kept_answers(settings, suite) for suite in suites]
         to_decode = _deal(job, split, settings, [case for suite in suites for case in suite.cases])
@@ -110,7 +110,7 @@ def _stages(job: Job, replica: dist.ProcessGroup | None, settings: Settings, dra
 def _take(job: Job, topic: str, ranks: Sequence[int]) -> list[Any]:
     job.watchdog.enter(f"waiting for {topic}", "waiting")
     taken = list(map(Mailbox(job.store, topic).take, ranks))
-    job.watchdog.enter("evaluating", "slow")
+    job.watchdog.enter("evaluating", "patient")
     return taken
 
 

@@ -55,12 +55,16 @@ def states_of(states: HostStates, layers: Sequence[int], like: Tensor, token_ids
 class _Reading(NamedTuple):
     batch: MicroBatch
     row: Row
-    staged: Staged
+    staged: Staged  # its row's, from the start of a long one
+    turn: Staged  # the one of `staging` that the next batch gets after it
     reads: list[Future[None]]
 
 
 class ReadAhead:
-    """Threads read the rows of `batches` into `staging`, one in each. Another copies them up, beside the GPU's work."""
+    """Threads read the rows of `batches` into `staging`, one in each. Another copies them up, beside the GPU's work.
+
+    A long row is read once and whole, into memory of its own, and its chunks are copied from there.
+    """
 
     _upload: Future[None]
 
@@ -77,6 +81,7 @@ class ReadAhead:
         self._batches, self._row_of, self._ahead = iter(batches), row_of, deque[_Reading]()
         self._readers, self._uploader = ThreadPoolExecutor(states.threads), ThreadPoolExecutor(1)
         self._stream: Any = None
+        self._long: tuple[Staged, list[Future[None]]] = {}, []  # the row whose chunks are being queued
         for staged in staging:
             self._begin_next(staged)
 
@@ -91,8 +96,10 @@ class ReadAhead:
         self._watchdog.enter(f"waiting for the hidden states of row {batch.place}", self._states.pace, batch.place)
         started = time.perf_counter()
         while not wait([self._upload], WAIT_WHEN_STOPPING_S).done:
-            if self._watchdog.stop_signal:
-                raise SourceFailed(f"Stopped by a signal, while the hidden states of row {batch.place} did not come.")
+            if stop := self._watchdog.stop:
+                raise SourceFailed(
+                    f"Stopped by {stop.cause}, while the hidden states of row {batch.place} did not come."
+                )
         try:
             self._upload.result()
         except UserError as error:
@@ -106,20 +113,30 @@ class ReadAhead:
     def _begin_next(self, staged: Staged) -> None:
         if (batch := next(self._batches, None)) is None:
             return
-        row, reads = self._row_of(batch), []
+        row = self._row_of(batch)
+        if row.whole and not row.start:
+            own = self._states.staging(self._layers, row.whole.tokens, False)
+            self._long = own, self._read(row.whole, own)
+        into, reads = self._long if row.whole else (staged, self._read(row, staged))
+        self._ahead.append(_Reading(batch, row, into, staged, reads))
+        if not row.goes_on:
+            self._long = {}, []
+
+    def _read(self, row: Row, staged: Staged) -> list[Future[None]]:
+        reads = []
         for end, length in zip(accumulate(row.lengths), row.lengths, strict=True):
             into = {name: part[end - length : end] for name, part in staged.items()}
             reads.append(self._readers.submit(self._states.read, row.token_ids[end - length : end].numpy(), into))
-        self._ahead.append(_Reading(batch, row, staged, reads))
+        return reads
 
     def _fill(self, batch: MicroBatch, buffer: Tensor) -> None:
-        expected, row, staged, reads = self._ahead.popleft()
+        expected, row, staged, turn, reads = self._ahead.popleft()
         assert expected == batch, "rows are asked for in the schedule's order"
         for read in reads:
             read.result()
         with torch.cuda.stream(self._stream):
-            real = {name: part[: row.tokens] for name, part in staged.items()}
+            real = {name: part[row.start : row.start + row.tokens] for name, part in staged.items()}
             self._states.unpack(real, self._layers, buffer[: row.tokens].unflatten(1, (len(self._layers), -1)))
             buffer[row.tokens :] = 0
             synchronize(buffer.device)
-        self._begin_next(staged)
+        self._begin_next(turn)

@@ -14,7 +14,7 @@ RING = 2  # One buffer is filled or read while the other travels.
 
 
 def drafter_buffers(train: TrainSettings, split: Split) -> int:
-    """With replay: the rows that are held between their uses, and one for held-out rows to pass through."""
+    """With replay: the rows that are held between their uses, and one for held-out and long rows to pass through."""
     if train.replay == 1:
         return 1 if split.role(0) == "both" else RING
     batches = (train.replay - 1) * train.replay_lag + 1
@@ -57,6 +57,6 @@ class FeatureRing:
         self._under_way = False
 
     def _buffer(self, batch: MicroBatch) -> Tensor:
-        if self._replays and batch.held_out:
+        if self._replays and (batch.held_out or batch.chunks > 1):
             return self.buffers[-1]
-        return self.buffers[batch.place // self._drafters % (len(self.buffers) - self._replays)]
+        return self.buffers[(batch.place // self._drafters + batch.chunk) % (len(self.buffers) - self._replays)]

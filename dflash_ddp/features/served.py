@@ -38,7 +38,7 @@ class Columns(NamedTuple):
 
 
 class ServedStates:
-    pace: Pace = "slow"  # Requests have a timeout of their own, which names the server.
+    pace: Pace = "patient"  # Requests have a timeout of their own, which names the server.
 
     def __init__(self, settings: Settings, layers: Sequence[int], owner: str) -> None:
         """It checks all servers. `layers` end in the last one, where the target has one residual stream."""

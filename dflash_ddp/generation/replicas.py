@@ -64,7 +64,7 @@ class Replicas:
                     own_next += self._count
                 self._job.watchdog.enter("waiting for another rank's answers", "waiting")
                 messages, dealt[0].generated, failure = self._answers.take(oldest)
-                self._job.watchdog.enter("generating", "slow")
+                self._job.watchdog.enter("generating", "patient")
                 dealt[0].conclude(messages, failure and Unusable(*failure))
                 yield dealt.popleft()
 
@@ -97,7 +97,7 @@ class Replicas:
         for number in count(replica, self._count):
             self._job.watchdog.enter("waiting for the next conversation", "waiting")
             told = self._questions.take(number)
-            self._job.watchdog.enter("generating", "slow")
+            self._job.watchdog.enter("generating", "patient")
             if told is None:
                 return
             yield Dialogue(Conversation(**told[0]), told[1])

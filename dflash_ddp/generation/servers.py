@@ -15,7 +15,7 @@ from anyio.from_thread import start_blocking_portal
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Outage, UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
 from dflash_ddp.generation.protocol import Failure, read_reply, request_body
@@ -38,7 +38,7 @@ class Server:
     is_transformers: bool = False
 
 
-class NoAnswer(UserError):
+class NoAnswer(Outage):
     """Every try of one request failed."""
 
     def __init__(self, what: str) -> None:

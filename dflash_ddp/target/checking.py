@@ -18,6 +18,7 @@ Capture = Callable[[Row, Tensor], None]
 
 SAMPLES, PACKED_SAMPLES = 8, 3  # How many are read alone, and how many of those in one row.
 LONGEST_SAMPLE, ANSWER_TOKENS = 2048, 128
+CHUNKS, CHUNK_TOKENS = 3, 16  # so short that nearly every token depends on what is carried over
 FOREIGN_SURPRISE = 0.1  # Nats a token, above what the target's own text would give.
 GREEDY_SAMPLES, NEAR_TIE, MOST_NOT_GREEDY = 32, 0.25, 0.02  # conversations; a gap in logits; a share of the tokens
 
@@ -177,6 +178,17 @@ def feature_errors(capture: Capture, readings: Sequence[Reading]) -> Tensor:
     parts = _captured(capture, [reading.sample for reading in packed], like=packed[0].features)
     errors = [relative_error(ours, reading.features) for ours, reading in zip(parts, packed, strict=True)]
     return torch.stack(errors).amax(0)
+
+
+def chunk_errors(capture: Capture, reading: Reading, room: int | None) -> Tensor:
+    """[taps]: the same for the start of a conversation that is read in chunks, of at most `room` tokens."""
+    size = min(CHUNK_TOKENS, room or CHUNK_TOKENS)
+    # A short one goes on with its own start.
+    ids, mask = (np.resize(each, max(len(each), CHUNKS * size)) for each in reading.sample)
+    out = reading.features.new_full((CHUNKS * size, *reading.features.shape[1:]), torch.nan)
+    for number, part in enumerate(out.split(size)):
+        capture(Row.pack([(ids, mask)], size).chunk(number, size), part.flatten(1))
+    return relative_error(out[: len(reading.features)], reading.features[: len(out)])
 
 
 def leaks(capture: Capture, embedding: torch.nn.Module, reading: Reading) -> bool:

@@ -21,7 +21,7 @@ from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
 from dflash_ddp.core.row import Row
 from dflash_ddp.target import kernels, layer_graphs
-from dflash_ddp.target.layer_graphs import Attention, DeltaNet, Matrix, Mixture, Mlp, Rest
+from dflash_ddp.target.layer_graphs import Attention, DeltaNet, Matrix, Mixture, Mlp, Rest, Seam
 from dflash_ddp.target.published_fp8 import as_stored
 from dflash_ddp.target.quantized import quantization_of
 
@@ -65,6 +65,7 @@ class FastLayers:
         self.hybrid = self.config.model_type in HYBRIDS
         self.dtype = decoder.get_input_embeddings().weight.dtype
         self.layers: list[Any] = [self._take(decoder.layers.pop(0)) for _ in range(len(decoder.layers))]
+        self._carried: dict[int, tuple[Tensor, Tensor]] = {}  # by layer, from one chunk to the next
         self.follow(path)
 
     def follow(self, path: FastPath) -> None:
@@ -86,7 +87,8 @@ class FastLayers:
         lengths = [*row.lengths, *(min(USUAL_LENGTH, tokens - at) for at in range(row.tokens, tokens, USUAL_LENGTH))]
         on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         token_ids = to_device(F.pad(row.token_ids[: row.tokens], (0, tokens - row.tokens)), out.device)
-        position = to_device(torch.cat([torch.arange(length) for length in lengths]), out.device)
+        of_padding = [torch.arange(length) for length in lengths[len(row.lengths) :]]
+        position = to_device(torch.cat([row.position[: row.tokens], *of_padding]), out.device)
         bounds = kernels.Bounds(to_device(on_host, out.device), on_host, max(lengths))
 
         x = self.decoder.get_input_embeddings()(token_ids[None])[0]
@@ -95,11 +97,9 @@ class FastLayers:
         columns = dict(zip(self.taps, out[: row.tokens].chunk(len(self.taps), 1), strict=True))
         for index, (attention, rest) in enumerate(self.layers):
             if isinstance(attention, DeltaNet):
-                *inputs, gate = self._to_delta_rule(x, position, attention, eps)
-                x = self._onward(x, kernels.delta_rule(inputs, bounds), gate, rest, eps)
+                x = self._onward(x, *self._delta_rule(index, row, x, position, bounds), rest, eps)
             else:
-                *inputs, gate = self._to_attention(x, table, attention, eps)
-                x = self._onward(x, kernels.attention(inputs, bounds), gate, rest, eps)
+                x = self._onward(x, *self._attention(index, row, x, table, bounds), rest, eps)
             if isinstance(rest.mlp, Mixture):
                 x = self._through_experts(rest.mlp, *x)
             if after_layer:
@@ -107,6 +107,34 @@ class FastLayers:
             if index in columns:
                 last = index == self.config.num_hidden_layers - 1
                 columns[index].copy_((self.decoder.norm(x) if last else x)[: row.tokens])
+
+    def _attention(self, index: int, row: Row, x: Tensor, table: Tensor, bounds: kernels.Bounds) -> tuple[Tensor, Any]:
+        """Its output and gate. Between chunks it carries keys and values."""
+        query, key, value, gate = self._to_attention(x, table, self.layers[index][0], self.config.rms_norm_eps)
+        if row.start:
+            key, value = map(torch.cat, zip(self._carried.pop(index), (key, value), strict=True))
+        if row.goes_on:  # A copy, where it is a view of the queries' projection too.
+            self._carried[index] = key[: row.start + row.tokens], value[: row.start + row.tokens].contiguous()
+        return kernels.attention([query, key, value], bounds), gate
+
+    def _delta_rule(
+        self, index: int, row: Row, x: Tensor, position: Tensor, bounds: kernels.Bounds
+    ) -> tuple[Tensor, Tensor]:
+        """Its output and gate. Between chunks it carries the convolution's last inputs and the recurrent state."""
+        w, eps = self.layers[index][0], self.config.rms_norm_eps
+        if row.whole is None:
+            *inputs, gate, _ = self._to_delta_rule(x, position, w, eps)
+            return kernels.delta_rule(inputs, bounds), gate
+        if row.start:
+            earlier, state = self._carried.pop(index)
+        else:
+            earlier, state = x.new_zeros(w.conv[1:].shape), w.conv.new_zeros(w.values[0], w.keys[1], w.values[1])
+        last = torch.arange(row.tokens - len(earlier), row.tokens, device=x.device).clamp_min(0)
+        *inputs, gate, earlier = self._to_delta_rule(x, position, w, eps, Seam(earlier, last))
+        output, state = kernels.delta_rule_from(state, inputs, bounds)
+        if row.goes_on:
+            self._carried[index] = earlier, state
+        return output, gate
 
     def _through_experts(self, w: Mixture, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         def matrices(stack: Matrix) -> Any:

@@ -23,10 +23,15 @@ class Routes(NamedTuple):
 
 
 def attention(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
-    """Causal attention of queries, keys and values, each [tokens, its heads, head size]."""
+    """Causal attention of queries, keys and values, each [tokens, its heads, head size].
+
+    There may be more keys than queries: those of the first conversation's earlier chunks.
+    """
+    cached = len(inputs[1]) - len(inputs[0])
+    key_starts = bounds.starts + cached * bounds.starts.sign() if cached else bounds.starts
     # The operator behind torch's varlen_attn, whose own arguments differ between the versions that we support.
     flash = torch.ops.aten._flash_attention_forward
-    return flash(*inputs, bounds.starts, bounds.starts, bounds.longest, bounds.longest, 0.0, True, False)[0]
+    return flash(*inputs, bounds.starts, key_starts, bounds.longest, bounds.longest + cached, 0.0, True, False)[0]
 
 
 def delta_rule(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
@@ -35,6 +40,21 @@ def delta_rule(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
 
     batched = (each[None] for each in inputs)
     return chunk_gated_delta_rule(*batched, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host)[0][0]
+
+
+def delta_rule_from(state: Tensor, inputs: Sequence[Tensor], bounds: Bounds) -> tuple[Tensor, Tensor]:
+    """The same, where the first conversation goes on from `state`, [heads, key size, value size]; and its new state."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    states = torch.cat([state[None], state.new_zeros(len(bounds.starts) - 2, *state.shape)])
+    output, states = chunk_gated_delta_rule(
+        *(each[None] for each in inputs),
+        initial_state=states,
+        output_final_state=True,
+        cu_seqlens=bounds.starts,
+        cu_seqlens_cpu=bounds.starts_on_host,
+    )
+    return output[0], states[0].clone()
 
 
 def routes(chosen: Tensor, experts: int) -> Routes:

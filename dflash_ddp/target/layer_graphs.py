@@ -56,6 +56,13 @@ class Rest(NamedTuple):
     mlp: Mlp | Mixture
 
 
+class Seam(NamedTuple):
+    """Where the convolution passes from one chunk to the next."""
+
+    earlier: Tensor  # [lags - 1, channels]: its last inputs in the chunk before
+    last: Tensor  # [lags - 1] int64: the places of those in this one
+
+
 def in_fp8(weights: Any, dtype: torch.dtype) -> Any:
     """Any of these records, with its large matrices scaled by output."""
     changed = {name: in_fp8(part, dtype) for name, part in weights._asdict().items() if isinstance(part, Mlp | Mixture)}
@@ -88,7 +95,10 @@ def before_attention(x: Tensor, table: Tensor, w: Attention, eps: float) -> tupl
     return rotate(query, table), rotate(key, table), value, gate
 
 
-def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> tuple[Tensor, ...]:
+def before_delta_rule(
+    x: Tensor, position: Tensor, w: DeltaNet, eps: float, seam: Seam | None = None
+) -> tuple[Any, ...]:
+    """The kernel's inputs, the gate of its output, and the next chunk's `earlier`."""
     normed, channels = rms_norm(x, w.norm, eps), w.conv.shape[1]
     projected, (a, b) = linear(normed, w.qkv), (normed @ w.ab.T).chunk(2, 1)
     key_size = w.keys[0] * w.keys[1]
@@ -98,6 +108,8 @@ def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> t
         total = projected[:, start:end] * w.conv[0, start:end]
         for lag in range(1, len(w.conv)):
             earlier = F.pad(projected[:-lag, start:end], (0, 0, lag, 0))
+            if seam is not None:
+                earlier = earlier + F.pad(seam.earlier[-lag:, start:end], (0, 0, 0, len(x) - lag))
             total = total + torch.where(position[:, None] >= lag, earlier, 0) * w.conv[lag, start:end]
         return F.silu(total).unflatten(1, heads)
 
@@ -105,7 +117,8 @@ def before_delta_rule(x: Tensor, position: Tensor, w: DeltaNet, eps: float) -> t
     query, key = ((each * torch.rsqrt(each.square().sum(-1, True) + 1e-6)).to(x.dtype) for each in (query, key))
     value = convolved(2 * key_size, channels, w.values).to(x.dtype)
     log_decay = w.decay * F.softplus(a.float() + w.decay_bias)
-    return query, key, value, log_decay, b.sigmoid(), linear(normed, w.gate).unflatten(1, w.values)
+    gate = linear(normed, w.gate).unflatten(1, w.values)
+    return query, key, value, log_decay, b.sigmoid(), gate, None if seam is None else projected[seam.last]
 
 
 def after_attention(x: Tensor, output: Tensor, gate: Tensor | None, w: Rest, eps: float) -> Any:

@@ -1,6 +1,5 @@
 """A target that is a LoRA adapter is merged into its base once. Everything then runs, and serves, the merged copy."""
 
-import fcntl
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.files import atomic_folder, checksum, digest, writing
+from dflash_ddp.core.files import atomic_folder, checksum, digest, wait_for_lock, writing
 from dflash_ddp.core.pretrained import ADAPTER, base_of, is_adapter, load_config, load_tokenizer, loading
 from dflash_ddp.target.checkpoint_files import fetch, stamp_of, weight_files
 from dflash_ddp.target.piecewise import read_piecewise
@@ -37,7 +36,7 @@ def merged(target: TargetSettings) -> TargetSettings:
             copy.parent.mkdir(parents=True, exist_ok=True)
             lock = (copy.parent / ".lock").open("a")
         with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            wait_for_lock(lock)
             if not copy.is_dir():
                 log.info(f"Merging the adapter in {folder} with the weights of {base.name}, into {copy}.")
                 _merge(target, base, copy)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 
 from dflash_ddp.core.vocabulary import soft_cap
 
@@ -37,10 +38,10 @@ class Packing:
         for (owner, name), wrapper in self.wrapped.items():
             setattr(owner, name, wrapper)
 
-    def forward(self, token_ids: Tensor, position: Tensor, lengths: tuple[int, ...]) -> None:
+    def forward(self, token_ids: Tensor, position: Tensor, lengths: tuple[int, ...], **cache: Any) -> None:
         for wrapper in self.wrapped.values():
             wrapper.lengths = lengths
-        self.decoder(token_ids[None], position_ids=position[None], use_cache=False, conversation_lengths=lengths)
+        self.decoder(token_ids[None], position_ids=position[None], conversation_lengths=lengths, **cache)
 
     def undo(self) -> None:
         self.decoder.set_attn_implementation(self.stock_attention)
@@ -91,7 +92,8 @@ def packed_attention(
         raise Unpackable("it keeps its attention window in a mask")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     window, cap, sinks = options.get("sliding_window"), options.get("softcap"), options.get("s_aux")
-    conversations = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
+    with_cached = (lengths[0] + key.shape[2] - query.shape[2], *lengths[1:])
+    conversations = zip(query.split(lengths, 2), key.split(with_cached, 2), value.split(with_cached, 2), strict=True)
     outputs = [_attend(q, k, v, scale, window, cap, sinks).transpose(1, 2) for q, k, v in conversations]
     return torch.cat(outputs, 1), None
 
@@ -99,16 +101,20 @@ def packed_attention(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """Causal attention within one conversation. `cap` bounds the scores (Gemma 2); `sinks` take a share (gpt-oss)."""
-    _, heads, tokens, head_size = query.shape
-    window, plain_softmax = window or tokens, cap is None and sinks is None
+    """Causal attention within one conversation. `cap` bounds the scores (Gemma 2); `sinks` take a share (gpt-oss).
+
+    The queries are those of the last keys.
+    """
+    (_, heads, queries, head_size), tokens = query.shape, key.shape[2]
+    window, cached, plain_softmax = window or tokens, tokens - queries, cap is None and sinks is None
     if plain_softmax and tokens <= window and head_size == value.shape[-1] <= LARGEST_FLASH_HEAD:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        causal: dict[str, Any] = {"attn_mask": causal_lower_right(queries, tokens)} if cached else {"is_causal": True}
+        return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True, **causal)
     key, value = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (key, value))
     position, outputs = torch.arange(tokens, device=query.device), []
-    for start in range(0, tokens, QUERIES_AT_ONCE):
+    for start in range(cached, tokens, QUERIES_AT_ONCE):
         asking, seen = slice(start, start + QUERIES_AT_ONCE), slice(max(0, start - window + 1), start + QUERIES_AT_ONCE)
-        q, k, v = query[:, :, asking], key[:, :, seen], value[:, :, seen]
+        q, k, v = query[:, :, start - cached : asking.stop - cached], key[:, :, seen], value[:, :, seen]
         distance = position[asking, None] - position[seen]
         visible = (distance >= 0) & (distance < window)
         if plain_softmax:

@@ -15,6 +15,7 @@ from dflash_ddp.target.checking import (
     PACKED_SAMPLES,
     Reading,
     Sample,
+    chunk_errors,
     feature_errors,
     feature_rms,
     foreign_answers_note,
@@ -22,6 +23,7 @@ from dflash_ddp.target.checking import (
     read_alone,
     tolerance,
 )
+from dflash_ddp.target.chunk_cache import ChunkCache
 from dflash_ddp.target.fast import FastLayers, FastPath
 from dflash_ddp.target.layer_check import MOST_TOKENS, LongReading, layer_tolerance
 from dflash_ddp.target.loading import vocabulary_of
@@ -40,6 +42,7 @@ class Target:
         del self.decoder.layers[max(taps) + 1 :]
         self.fast = FastLayers(self.decoder, taps, fast) if fast else None
         self.packing = None if fast else Packing(self.decoder)
+        self._cache = ChunkCache(self.decoder)
         self.notes: list[str] = []  # warnings for the user
         self.errors: list[float] = []  # for each tap, the relative error that the self-check found
         self.layer_errors: list[float] = []  # and for each layer alone
@@ -47,7 +50,7 @@ class Target:
 
     @torch.no_grad()
     def features(self, row: Row, out: Tensor, after_layer: Callable[[int, Tensor], None] | None = None) -> None:
-        """Fill `out`, [row_tokens, taps * hidden]. The padding is not read, and gets zeros."""
+        """Fill `out`, [row_tokens, taps * hidden]. Padding is not read, and gets zeros. Chunks must come in order."""
         out[row.tokens :] = 0
         if not row.lengths:
             return
@@ -55,14 +58,14 @@ class Target:
             return self.fast.features(row, out, after_layer)
         out = out[: row.tokens]
         token_ids, position = (to_device(part[: row.tokens], out.device) for part in (row.token_ids, row.position))
-        with any_length_attention(), watched(self.decoder, after_layer):
+        with any_length_attention(), watched(self.decoder, after_layer), self._cache.reading(row) as cache:
             if self.packing:
                 with tapped(self.decoder, self.taps, out):
-                    self.packing.forward(token_ids, position, row.lengths)
+                    self.packing.forward(token_ids, position, row.lengths, **cache)
                 return
             for ids, part in zip(token_ids.split(row.lengths), out.split(row.lengths), strict=True):
                 with tapped(self.decoder, self.taps, part):
-                    self.decoder(ids[None], use_cache=False)
+                    self.decoder(ids[None], **cache, **{"position_ids": position[None]} if row.whole else {})
 
     def hold_to(self, readings: Sequence[Reading], long: LongReading) -> None:
         """Stop packing if that gives other features than the reference's; refuse the model if they still differ."""
@@ -85,6 +88,17 @@ class Target:
                 f"The self-check failed: target.name is a {family} model, and even on one conversation at a time "
                 f"{fault}. docs/targets.md lists the families that work."
             )
+
+    def hold_chunks_to(self, reading: Reading, mixture: bool) -> None:
+        """Refuse the model if a conversation comes out otherwise when it is read in parts."""
+        room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
+        for tap, error in zip(self.taps, chunk_errors(self.features, reading, room).tolist(), strict=True):
+            if not error <= tolerance(reading.features.dtype, tap + 1, in_fp8, mixture):
+                raise UserError(
+                    f"The self-check failed: read in chunks, this {self.decoder.config.model_type} target's features "
+                    f"after layer {tap} differ from the reference model's by {error:.2%}. "
+                    "Lower data.max_length to data.row_tokens."
+                )
 
     def _fault(self, readings: Sequence[Reading], long: LongReading) -> str | None:
         room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
@@ -111,7 +125,12 @@ class Target:
 
 
 def checked_target(
-    model: Any, facts: TargetFacts, taps: Sequence[int], samples: Sequence[Sample], fast: FastPath | None = None
+    model: Any,
+    facts: TargetFacts,
+    taps: Sequence[int],
+    samples: Sequence[Sample],
+    fast: FastPath | None = None,
+    in_chunks: bool = False,
 ) -> tuple[Target, Vocabulary]:
     """`samples` are a few real conversations, for the self-check. The longest of them is read at length."""
     assert samples, "the self-check needs a conversation"
@@ -127,6 +146,8 @@ def checked_target(
     if fast and target.fast and first is not fast:
         target.fast.follow(fast)
         target.hold_to(readings, long)
+    if in_chunks:
+        target.hold_chunks_to(max(readings, key=lambda each: len(each.features)), long.mixture)
     target.feature_rms = feature_rms(readings).tolist()
     if note := foreign_answers_note(readings):
         target.notes.append(note)

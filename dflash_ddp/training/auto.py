@@ -1,5 +1,6 @@
 """recipe=auto: the best known settings for a target and a kind of GPU. docs/recipes.md gives the evidence."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
-from dflash_ddp.distributed.topology import Split
+from dflash_ddp.distributed.topology import Split, usual_drafters
 from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.training.compile_warmup import planned_spec, why_not_fp8
@@ -34,13 +35,18 @@ METHOD = {
     "regenerate.share": 0.5,
     "regenerate.in_train": None,  # Answers that are all there may be the target's already, so train leaves them.
 }
-TAPS, ROW_TOKENS = 10, 8192
+TAPS, ROW_TOKENS, LONGEST_ROW, FEWEST_ROWS = 10, 8192, 16384, 6
 RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # near the best rate, and where that was found
 REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
 
 
-def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: Gpu | None) -> dict[str, Any]:
-    """By dotted key. The `stated` keys keep their values in `settings`, and the other choices follow them."""
+def auto_values(
+    settings: Settings, stated: Collection[str], config: Any, gpu: Gpu | None, world: int = 1
+) -> dict[str, Any]:
+    """By dotted key. The `stated` keys keep their values in `settings`, and the other choices follow them.
+
+    Only the rows of a step and the rate depend on the `world`, so `prepare` and `warmup` need not know it.
+    """
     facts, chosen = facts_of(config), {name: value for name, value, _ in walk(settings) if name in stated}
     choose = chosen.setdefault
     if chosen.get("drafter.kind") == "dspark":
@@ -51,11 +57,12 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
 
     # Rows follow the GPU only where they must, so a corpus that was prepared on another machine mostly fits.
     longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
-    row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest))
+    row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest) if longest <= LONGEST_ROW else ROW_TOKENS)
     slots = min(2 * row_tokens, 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384)
     choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
+    rows = chosen.get("train.rows_per_step", FEWEST_ROWS)
     row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
-    held = row_bytes * drafter_buffers(replace(settings.train, replay=2), Split(1, 1))
+    held = row_bytes * drafter_buffers(replace(settings.train, rows_per_step=rows, replay=2), Split(1, 1))
     choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
 
     if gpu and not why_not_fp8(facts, gpu.capability):
@@ -65,10 +72,18 @@ def auto_values(settings: Settings, stated: Collection[str], config: Any, gpu: G
     if gpu:
         choose("evaluate.prompts", 128)  # A GPU answers these in one batch.
         choose("evaluate.max_new_tokens", 512)
-        tried = settings.with_values({name: value for name, value in chosen.items() if "." in name})
+        values = {name: value for name, value in chosen.items() if "." in name}
+        tried = settings.with_values(values | {"train.rows_per_step": rows})
         chosen |= fitted_sizes(tried, stated, planned_spec(tried, facts), gpu)
-    choose("train.lr", learning_rate_for(facts, settings.train.rows_per_step * chosen["train.anchors_per_row"]))
+    rows = choose("train.rows_per_step", rows_for(settings, world))
+    choose("train.lr", learning_rate_for(facts, rows * chosen["train.anchors_per_row"]))
     return {name: value for name, value in chosen.items() if name not in stated}
+
+
+def rows_for(settings: Settings, world: int) -> int:
+    """The fewest that give all drafters the same number."""
+    drafters = (not settings.features.external and settings.topology.drafters) or usual_drafters(settings, world)
+    return math.ceil(FEWEST_ROWS / drafters) * drafters
 
 
 def deep_taps(layers: int) -> list[int]:

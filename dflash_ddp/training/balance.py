@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from dflash_ddp.config import Settings
 from dflash_ddp.distributed.topology import Split
 
 
@@ -13,12 +14,25 @@ class Costs:
     target_row: float  # one copy of the target reads a row
     drafter_row: float  # forward and backward
     step: float = 0.0  # what a drafter does once in a step, and cannot overlap
+    shards: int = 1  # the most drafters among which that divides
+    transfers: float = 0.0  # in a step, that nothing hides
+    in_chunks: bool = False  # A long row's chunks all come from one target, so a drafter keeps only one busy.
 
     def cycle_s(self, split: Split, rows: int, replay: int) -> float:
         """For the target to read `rows` rows, and the drafters to make `replay` steps of them."""
-        reading = rows * self.target_row / len(split.senders)
-        learning = replay * (math.ceil(rows / split.drafters) * self.drafter_row + self.step)
+        targets = min(len(split.senders), split.drafters) if self.in_chunks else len(split.senders)
+        reading = rows * self.target_row / targets * (replay if self.in_chunks else 1)
+        learning = self.learning_s(split.drafters, rows, replay)
         return reading + learning if split.world == 1 else max(reading, learning)
+
+    def learning_s(self, drafters: int, rows: int, replay: int) -> float:
+        step = self.step / min(drafters, self.shards) + self.transfers
+        return replay * (math.ceil(rows / drafters) * self.drafter_row + step)
+
+
+def most_shards(settings: Settings) -> int:
+    """The largest matrix, which is not divided, is about an eighth of the optimizer's work."""
+    return 8 if settings.topology.shard_optimizer else 1
 
 
 def possible_splits(world: int, target_gpus: int) -> list[Split]:

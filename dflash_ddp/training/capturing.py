@@ -31,12 +31,12 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
-from dflash_ddp.features.read_ahead import ReadAhead
+from dflash_ddp.features.read_ahead import ReadAhead, Staged
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, shard_files
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.compile_warmup import check_precision, planned_spec, with_own_cache
 from dflash_ddp.training.target_start import check_can_load, start_target
 from dflash_ddp.training.without_target import require_target
 
@@ -70,6 +70,7 @@ def capture(settings: Settings, owns_process: bool = False) -> CaptureResult:
         ((revision, corpus_folder, to_write),) = job.read("the plan", [0])
         settings, store = replace(settings, target=replace(settings.target, revision=revision)), StateStore(folder)
         if to_write:
+            settings = with_own_cache(job, settings)
             with forgetting_graphs(settings.compile):
                 _write_share(job, settings, split, store, Corpus(corpus_folder), shares.take(job.rank))
         job.gather("all ranks to write their shards")
@@ -168,26 +169,35 @@ def _write_share(
     """All ranks of a tensor-parallel target compute, and the first of them writes."""
 
     def row_of(batch: MicroBatch) -> Row:
-        return corpus.row_of(rows[batch.row])
+        return corpus.row_of(rows[batch.row]).chunk(batch.chunk, corpus.row_tokens)
 
-    layers, batches = store.manifest.layers, [MicroBatch(place, place) for place in range(len(rows))]
+    counts = [-(-corpus.length_of(numbers[0]) // corpus.row_tokens) for numbers in rows]
+    batches = [part for place, count in enumerate(counts) for part in MicroBatch(place, place).in_chunks(count)]
+    layers, parts = store.manifest.layers, list[Staged]()
     width, pending = len(layers) * store.manifest.hidden_size, deque[Future[None]]()
     with _source(job, settings, split, corpus, layers, batches, row_of) as source, ThreadPoolExecutor(WRITERS) as pool:
         buffer = torch.empty(corpus.row_tokens, width, dtype=compute_dtype(job.device), device=job.device)
-        progress = Progress("Rows captured by the first rank:", len(rows))
+        progress = Progress("Rows captured by the first rank:", len(batches))
         for batch in batches:
             source.start(batch, buffer)
             source.finish(batch, buffer)
             if not all_finite(buffer):
                 raise UserError("The target gave non-finite hidden states. Check its weights and its GPUs.")
             if job.rank in split.senders:
-                packed = store.pack(row_of(batch), buffer)
+                row = row_of(batch)
+                parts.append(store.pack(row, buffer))
                 synchronize(job.device)
-                pending.append(pool.submit(store.write, row_of(batch), packed))
+                if not row.goes_on:
+                    pending.append(pool.submit(store.write, row.whole or row, _joined(parts)))
+                    parts = []
             job.watchdog.enter("writing shards", "slow")
             while len(pending) > (WRITERS if batch is not batches[-1] else 0):
                 pending.popleft().result()
             progress.advance()
+
+
+def _joined(chunks: list[Staged]) -> Staged:
+    return {name: torch.cat([each[name] for each in chunks]) for name in chunks[0]} if chunks[1:] else chunks[0]
 
 
 @contextmanager
@@ -207,7 +217,7 @@ def _source(
             log.warning(note)
         yield OwnTarget(target, row_of, job.watchdog)
         return
-    job.watchdog.enter("checking the servers", "slow")
+    job.watchdog.enter("checking the servers", "patient")
     spec = planned_spec(settings)
     spec = replace(spec, target_layer_ids=[layer for layer in layers if layer < spec.target_layers - 1])
     with open_states(settings, spec, job.rank) as states:

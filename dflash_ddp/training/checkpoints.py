@@ -1,9 +1,10 @@
 """Checkpoints: atomic, checked when read, free of pickled code, and the same for any split."""
 
 import json
+import math
 import mmap
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -106,19 +107,26 @@ def load_into(tensors: Tensors, checkpoint: CheckpointDir) -> None:
 class Saver:
     """Training waits only for a copy to host memory; a thread writes that copy."""
 
-    def __init__(self, run: RunDir, tensors: Tensors, keep: int) -> None:
-        self.run, self.keep, self.live = run, keep, tensors
-        self.copies = Tensors(*map(_host_twins, tensors))
+    def __init__(
+        self, run: RunDir, weights: Mapping[str, Tensor], optimizer_shapes: Mapping[str, Sequence[int]], keep: int
+    ) -> None:
+        self.run, self.keep, self.weights = run, keep, weights
+        shapes, pinned = {name: each.shape for name, each in weights.items()}, next(iter(weights.values())).is_cuda
+        self.copies = Tensors(_on_host(shapes, pinned), _on_host(optimizer_shapes, pinned))
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._write: Future[None] | None = None
 
     @torch.no_grad()
-    def save(self, state: RunState) -> None:
+    def save(self, state: RunState, optimizer_state: Iterable[tuple[str, Tensor]]) -> None:
         self.wait()
-        if not torch.nn.utils.get_total_norm(self.live.flat(), torch.inf).isfinite():
+        largest = []
+        for copies, named in zip(self.copies, (self.weights.items(), optimizer_state), strict=True):
+            for name, live in named:
+                largest.append(torch.linalg.vector_norm(live, torch.inf))
+                copies[name].copy_(live)
+        assert len(largest) == len(self.copies.flat())
+        if not torch.stack(largest).isfinite().all():
             raise UserError(f"The weights overflowed by step {state.step}, and were not saved. Lower train.lr.")
-        for copy, live in zip(self.copies.flat(), self.live.flat(), strict=True):
-            copy.copy_(live)
         self._write = self._writer.submit(self._write_folder, replace(state))
 
     def wait(self) -> None:
@@ -150,10 +158,10 @@ class Saver:
                     shutil.rmtree(old.path)
 
 
-def _host_twins(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Float32 tensors of the same shapes, in one block that is pinned in place: torch's pinned pool rounds sizes up."""
-    sizes = [tensor.numel() for tensor in named.values()]
+def _on_host(shapes: Mapping[str, Sequence[int]], pinned: bool) -> dict[str, Tensor]:
+    """Float32 tensors in one block, which is pinned in place: torch's pinned pool rounds sizes up."""
+    sizes = list(map(math.prod, shapes.values()))
     block = torch.frombuffer(mmap.mmap(-1, 4 * sum(sizes), mmap.MAP_PRIVATE), dtype=torch.float32).zero_()
-    if next(iter(named.values())).is_cuda:
+    if pinned:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), block.nbytes, 0))
-    return {name: part.view(named[name].shape) for name, part in zip(named, block.split(sizes), strict=True)}
+    return {name: part.view(shapes[name]) for name, part in zip(shapes, block.split(sizes), strict=True)}

@@ -20,7 +20,7 @@ import torch
 
 from dflash_ddp.config.training_keys import CompileSettings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.files import checksum, write_json, writing
+from dflash_ddp.core.files import checksum, try_lock, wait_for_lock, write_json, writing
 
 _LIST, _FILLING = "checksums.json", "filling"
 _REMEDY = "Set compile.cache_dir to a folder that you can write to"
@@ -28,11 +28,13 @@ _TUNING = ".best_config"  # Ranks that only load a graph may still rewrite these
 
 
 class CompileCache:
-    def __init__(self, settings: CompileSettings) -> None:
+    """Each role has its own, so that they warm up side by side."""
+
+    def __init__(self, settings: CompileSettings, role: str = "drafter") -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dflash_ddp"
         # A folder for each environment, so that another installation never changes this one's files.
         name = f"torch-{torch.__version__}-python-{platform.python_version()}-{platform.machine()}"
-        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / name
+        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / (name + "-target" * (role == "target"))
 
     @contextmanager
     def use(self, fill: bool) -> Iterator[None]:
@@ -46,7 +48,7 @@ class CompileCache:
         torch._inductor.config.cpp.dynamic_threads = True  # Or the thread count, which torchrun sets, is in the key.
         torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # Or FP8 is traced at each start.
         with self.open_lock() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX if fill else fcntl.LOCK_SH)
+            wait_for_lock(lock, fcntl.LOCK_EX if fill else fcntl.LOCK_SH)
             if fill:
                 self._repair()
             yield
@@ -56,10 +58,12 @@ class CompileCache:
                 (self.folder / _FILLING).unlink()
 
     def open_lock(self) -> TextIO:
-        """Raises where the cache cannot be written, as under a read-only home."""
+        """Raises where the cache cannot be written, as under a read-only home, or locked."""
         with writing(self.folder.parent, _REMEDY):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            return Path(f"{self.folder}.lock").open("a+")
+            with Path(f"{self.folder}.lock").open("a+") as trial:
+                try_lock(trial, fcntl.LOCK_SH, "Set compile.cache_dir to a folder on another disk")
+            return Path(trial.name).open("a+")
 
     def _files(self) -> list[str]:
         files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix not in (".lock", _TUNING))
@@ -88,9 +92,9 @@ class CompileCache:
             (self.folder / _FILLING).touch()
 
 
-def compiling(settings: CompileSettings) -> AbstractContextManager[None]:
+def compiling(settings: CompileSettings, role: str = "drafter") -> AbstractContextManager[None]:
     """For a process that has no peers to take turns with."""
-    return CompileCache(settings).use(fill=True) if settings.enabled else nullcontext()
+    return CompileCache(settings, role).use(fill=True) if settings.enabled else nullcontext()
 
 
 @contextmanager

@@ -15,12 +15,14 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, synchronize
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import write_text
 from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, load_config, load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
+from dflash_ddp.drafter.history import reach
 from dflash_ddp.drafter.importing import read_spec
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
@@ -28,14 +30,14 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.loading import hide_gpu_kernels
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, forgetting_graphs
+from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs
 
 
 def planned_spec(settings: Settings, facts: TargetFacts | None = None) -> DrafterSpec:
     """The mask token may still be unknown. It is data to the compiled graphs, so any will do for them."""
     facts, drafter = facts or load_facts(settings.target), settings.drafter
     spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
-    return spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec
+    return (spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec).with_yarn(drafter, facts)
 
 
 def why_not_fp8(sizes: DrafterSpec | TargetFacts, capability: tuple[int, int]) -> str | None:
@@ -69,7 +71,7 @@ def new_learner(settings: Settings, spec: DrafterSpec, vocabulary: Vocabulary) -
     with vocabulary.head.device:
         drafter = Drafter(spec, scales_features=settings.train.initialization == "target")
     train = settings.train if vocabulary.head.is_cuda else replace(settings.train, precision="bf16")
-    return Learner(drafter, vocabulary, train, settings.compile.enabled)
+    return Learner(drafter, vocabulary, train, settings.compile.enabled, settings.data.max_length)
 
 
 def random_model(config: Any, layers: int, device: torch.device) -> Any:
@@ -91,23 +93,47 @@ def made_up_row(tokens: int) -> Row:
 
 
 def warm_up(learner: Learner, features: Tensor) -> CompileRecord:
-    """Forward and backward on a made-up row."""
-    row, started = made_up_row(len(features)), time.time()
-    learner.accumulate(row, learner.draw_blocks(row, np.random.default_rng(0)), features)
+    """Forward and backward on a made-up row; and on a long one, whose history is the largest that there can be."""
+    tokens, started, spec = len(features), time.time(), learner.spec
+    rows = [made_up_row(tokens)]
+    if learner.longest > tokens:
+        length = tokens + max(reach(spec, window, tokens, learner.longest) for window in spec.windows)
+        rows += Row.pack([(np.zeros(length, int), np.arange(length) >= length - 2)], tokens).chunks(tokens)
+    for row in rows:
+        learner.accumulate(row, learner.draw_blocks(row, np.random.default_rng(0)), features)
     learner.clear()
     synchronize(learner.device)
     return CompileRecord.since(started)
 
 
+def with_own_cache(job: Job, settings: Settings) -> Settings:
+    """A node that sees the first node's compile cache, as under a shared home, takes a folder of its own inside it."""
+    if len(job.nodes) == 1 or not settings.compile.enabled:
+        return settings
+    cache = CompileCache(settings.compile)
+    cache.open_lock().close()
+    marker = cache.folder.with_name(f".{job.name}")
+    if job.rank == 0:
+        write_text(marker, "")
+    job.gather("the compile cache")
+    shared = job.launch.node > 0 and marker.exists()
+    job.gather("all ranks to look at the compile cache")
+    if job.rank == 0:
+        marker.unlink()
+    return settings.with_values(
+        {"compile.cache_dir": str(marker.with_name(f"node-{job.launch.node}"))} if shared else {}
+    )
+
+
 @contextmanager
-def in_turn(job: Job, settings: Settings, work: str) -> Iterator[None]:
+def in_turn(job: Job, settings: Settings, role: str) -> Iterator[None]:
     """On each node the first rank of a role is its warm-up rank: it compiles, and its peers then only load."""
-    first = next(each.rank for each in job.watchdog.heartbeats if (each.node, each.role) == (job.launch.node, job.role))
+    first, work = job.peers[0], f"the {role}'s warm-up"
     if job.rank != first:
         job.read(work, [first])
     job.watchdog.enter(f"in {work}", "slow")
     log.info(f"Starting {work}. From an empty compile cache this takes a minute or two.")
-    with CompileCache(settings.compile).use(fill=job.rank == first):
+    with CompileCache(settings.compile, role).use(fill=job.rank == first):
         yield
     job.post(work)
 
@@ -117,7 +143,9 @@ def _warm_up_fast_target(settings: Settings, device: torch.device) -> None:
     model, tokens = random_model(load_config(settings.target), 4, device), settings.data.row_tokens
     out = torch.empty(tokens, model.config.hidden_size, dtype=model.dtype, device=device)
     last = model.config.num_hidden_layers - 1
-    Target(model, [last], FastPath(tokens, settings.target.precision)).features(made_up_row(1), out)
+    target = Target(model, [last], FastPath(tokens, settings.target.precision))
+    for row in [made_up_row(1), *(made_up_row(2 * tokens).chunks(tokens) if settings.data.in_chunks else [])]:
+        target.features(row, out)
 
 
 def fill_cache(settings: Settings) -> None:
@@ -128,8 +156,10 @@ def fill_cache(settings: Settings) -> None:
     spec = planned_spec(settings)
     check_precision(settings, spec, device)
     log.info(f"Warming up {cache.folder} for recipe {settings.recipe} on {device.type}.")
-    with forgetting_graphs(settings.compile), cache.use(fill=True):
+    with forgetting_graphs(settings.compile):
         if not (settings.features.external or why_not_fast(load_config(settings.target), settings, device)):
-            _warm_up_fast_target(settings, device)
-        learner = new_learner(settings, spec, blank_vocabulary(spec, device))
-        log.info(str(warm_up(learner, learner.layout.buffer(settings.data.row_tokens, device))))
+            with compiling(settings.compile, "target"):
+                _warm_up_fast_target(settings, device)
+        with cache.use(fill=True):
+            learner = new_learner(settings, spec, blank_vocabulary(spec, device))
+            log.info(str(warm_up(learner, learner.layout.buffer(settings.data.row_tokens, device))))

@@ -12,9 +12,9 @@ from torch import Tensor
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.row import Row
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.drafter.learner import Learner, all_finite
+from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.drafter.rounds import decoded_rounds
+from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
 from dflash_ddp.drafter.totals import Sums, Totals
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.ring import FeatureRing
@@ -57,6 +57,7 @@ class DrafterLoop:
     sync: GradientSync
     greedy_held_out: bool = False  # whether the held-out answers are the target's greedy ones
     held_out_sources: list[str] = field(default_factory=list)  # of each held-out row, if there are several
+    _accepted: dict[int, int] = field(default_factory=dict)  # at the anchors of a held-out row's chunks so far
 
     def steps(self, learning_rate: Callable[[int], float]) -> Iterator[Step]:
         """They end early if any drafter's ring has a `failure`."""
@@ -67,13 +68,17 @@ class DrafterLoop:
                 return
             held_out = schedule.validation(step)
             following = held_out or (schedule.step(step + 1) if step < schedule.steps[-1] else [])
-            if mine := self._mine(following):
-                self.ring.prefetch(mine[0])  # It travels while the optimizer works.
+            sharded = self.optimizer.shards > 1
+            # It travels while the optimizer works, unless that ends in a collective, which no receive may stand beside.
+            if (mine := self._mine(following)) and not (sharded and self.routing.split.has_target):
+                self.ring.prefetch(mine[0])
 
             self.job.watchdog.enter(f"applying step {step}", "busy")
             lr, norm = learning_rate(step), self.optimizer.gradient_norm().item() / (totals.weight or math.nan)
             if math.isfinite(norm):  # All drafters hold the same sums, so all skip the same steps.
                 self.optimizer.step(lr, totals.weight, norm)
+                if sharded:
+                    self._share_weights(step)
             self.learner.clear()
 
             validation, by_source = None, dict[str, Totals]()
@@ -100,7 +105,7 @@ class DrafterLoop:
             learner.accumulate(
                 row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward
             )
-            if batch.held_out and self.greedy_held_out and all_finite(features):
+            if batch.held_out and self.greedy_held_out and learner.has_taken(row, features):
                 self._count_rounds(batch, row, features)
             if by_source:  # What the totals hold beyond the earlier rows.
                 by_source[self.held_out_sources[batch.row]] += learner.totals - sum(by_source.values())
@@ -118,9 +123,18 @@ class DrafterLoop:
         totals, *parts, counts = sums.cpu().split([len(learner.totals)] * (1 + len(by_source)) + [len(own)])
         return Totals.read(totals), Counts(*counts.tolist()), dict(zip(by_source, map(Totals.read, parts), strict=True))
 
+    def _share_weights(self, step: int) -> None:
+        synchronize(self.job.device)  # So that a hung GPU shows as this rank's work, and not as a wait.
+        self.job.watchdog.enter(f"sharing the weights of step {step}", "waiting")
+        self.sync.share_weights(self.optimizer)
+        synchronize(self.job.device)
+
     def _count_rounds(self, batch: MicroBatch, row: Row, features: Tensor) -> None:
         still_working = partial(self.job.watchdog.enter, f"validating on row {batch.place}", "busy")
-        rounds = decoded_rounds(self.learner, row, features, still_working)
+        self._accepted = (self._accepted if row.start else {}) | accepted_drafts(
+            self.learner, row, features, still_working
+        )
+        rounds = [] if row.goes_on else walk_rounds(self._accepted)
         counted = Sums.viewing(self.learner.totals)
         counted.decoded_tokens.add_(sum(rounds))
         counted.rounds.add_(len(rounds))

@@ -14,7 +14,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.continuous import CACHE_SHARE, MOST_SLOTS, USUAL_PROMPT
 from dflash_ddp.generation.request import FEW
 from dflash_ddp.generation.static_cache import why_no_static_cache
-from dflash_ddp.training.balance import Costs
+from dflash_ddp.training.balance import Costs, most_shards
 from dflash_ddp.training.bill import Rates, Work
 
 # Round figures. Tests hold the estimates to docs/benchmarks.md, which has no padded batch and no lone sequence.
@@ -60,6 +60,7 @@ def estimated_rates(settings: Settings, config: Any, spec: DrafterSpec, work: Wo
         target_row=2 * _active_weights(facts) * tokens / target_flops / settings.target.gpus,
         drafter_row=row_flops / drafter_flops,
         step=parameter_count(spec) * (orthogonalizing + 48 / machine.bytes),
+        shards=most_shards(settings),
     )
     decoding_s = max(LAYER_S * facts.layers, machine.entry_bytes * _active_weights(facts) / machine.bytes)
     return Rates(costs, tokens, generation_rate(settings, config, work, machine), decoding_s)

@@ -1,50 +1,49 @@
 """One job at a time writes to output_dir, and all its nodes must see the same one."""
 
-import time
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.files import try_lock, write_text, writing
+from dflash_ddp.core.files import appears, try_lock, write_text, writing
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.distributed.signals import Stop
 from dflash_ddp.training.resume import START_ANEW
-
-_SHARED_WITHIN_S = 20  # A network disk may show another node's write late.
+from dflash_ddp.training.stopping import listening
 
 
 @contextmanager
-def own_output_dir(job: Job, run: RunDir) -> Iterator[None]:
+def own_output_dir(job: Job, run: RunDir, patience_s: float) -> Iterator[None]:
     """Rank 0 holds a lock, which the system frees however it ends. The others must see what it wrote there."""
     job.watchdog.enter("opening output_dir", "busy")
     if job.rank != 0:
-        _look_for(job, run, *job.read("output_dir", [0]))
+        (name,) = job.read("output_dir", [0])
+        job.watchdog.enter("looking for output_dir", "patient")
+        if not appears(run.marker(name), patience_s):
+            raise UserError(f"output_dir={run} on node {job.launch.node} is not the first node's: share it.")
         job.gather("all ranks to see output_dir")
         yield
         return
     with writing(run.path, "Fix that or choose another output_dir"):
         run.path.mkdir(parents=True, exist_ok=True)
-        lock = run.lock.open("a")
+        lock = run.lock.open("ab", buffering=0)
     with lock:
-        try:
-            locked = try_lock(lock)
-        except OSError as error:
-            raise UserError(f"output_dir={run} is on a disk without file locks ({error.strerror}).") from error
-        if not locked:
+        if not try_lock(lock, remedy="Choose another output_dir"):
             raise UserError(f"Another job is writing to output_dir={run}. Stop it, {START_ANEW}.")
+        with writing(run.lock):
+            lock.truncate(0)
+            lock.write(job.name.encode())
+            os.fsync(lock.fileno())
         name = uuid.uuid4().hex
         write_text(run.marker(name), "")
         job.post("output_dir", name)
         job.gather("all ranks to see output_dir")
         run.marker(name).unlink()
-        yield
 
+        def stop() -> None:
+            job.watchdog.stop = Stop("request", 0)
 
-def _look_for(job: Job, run: RunDir, name: str) -> None:
-    job.watchdog.enter("looking for output_dir", "slow")
-    deadline = time.monotonic() + _SHARED_WITHIN_S
-    while not run.marker(name).exists():
-        if time.monotonic() > deadline:
-            raise UserError(f"output_dir={run} on node {job.launch.node} is not the first node's: share it.")
-        time.sleep(0.5)
+        with listening(run, job.name, stop):
+            yield

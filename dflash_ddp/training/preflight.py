@@ -6,7 +6,7 @@ from dataclasses import replace
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import canonical_name, load_config, load_tokenizer
+from dflash_ddp.core.pretrained import canonical_name, load_config, load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.inputs import survey
@@ -64,6 +64,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
         spec = replace(spec, mask_token_id=choose_mask_token(tokenizer, spec.vocab_size, corpus.used_token_ids))
     elif spec.mask_token_id in corpus.used_token_ids:
         log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
+    _check_positions(settings, spec, len(corpus.longest()[0]))
     chosen = {"drafter.mask_token_id": spec.mask_token_id, "drafter.target_layer_ids": spec.target_layer_ids}
     steps, suites = total_steps(settings.train, len(corpus)), evaluation_suites(settings, corpus)
     log.info(f"Fingerprinting the weights of {settings.target.name}.")
@@ -106,12 +107,25 @@ def _check_can_train(job: Job, settings: Settings, spec: DrafterSpec) -> None:
     else:
         check_can_load(settings, job.device)
     check_precision(settings, spec, job.device)
-    check_drafter_fits(settings, spec, Split.choose(settings, job.launch.world), job.device)
+    check_drafter_fits(settings, spec, Split.choose(settings, job.launch.world, job.nodes), job.device)
     _check_disk(settings, spec)
     if settings.compile.enabled:
         CompileCache(settings.compile).open_lock().close()
     for note in serving_notes(settings.target, spec.kind):
         log.warning(note)
+
+
+def _check_positions(settings: Settings, spec: DrafterSpec, longest: int) -> None:
+    if longest > (positions := load_facts(settings.target).max_positions):
+        log.warning(
+            f"The data has a sequence of {longest:,} tokens, but the target was made for {positions:,}, and no engine "
+            "serves it past that. Lower data.max_length, or give the target the RoPE scaling that you serve it with."
+        )
+    elif longest > spec.max_positions:
+        raise UserError(
+            f"The data has a sequence of {longest:,} tokens, but the drafter's YaRN covers {spec.max_positions:,}. "
+            "Raise drafter.yarn_factor or drafter.yarn_length, or lower data.max_length."
+        )
 
 
 def _check_disk(settings: Settings, spec: DrafterSpec) -> None:

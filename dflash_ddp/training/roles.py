@@ -4,6 +4,7 @@ import os
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -11,15 +12,16 @@ from torch import Tensor
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, synchronize
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Outage, Stopped, UserError
 from dflash_ddp.core.feature_layout import FeatureLayout
-from dflash_ddp.core.files import write_json
+from dflash_ddp.core.files import appears, write_json
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.groups import Groups
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.importing import start_from
 from dflash_ddp.drafter.initialization import start_from_target
+from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
 from dflash_ddp.features.outside import open_states
@@ -35,7 +37,7 @@ from dflash_ddp.training.drafter_loop import DrafterLoop
 from dflash_ddp.training.gradient_sync import GradientSync
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.schedule import Schedule
-from dflash_ddp.training.step_logger import StepLogger
+from dflash_ddp.training.step_logger import StepLogger, help_save
 from dflash_ddp.training.target_loop import stream_features
 from dflash_ddp.training.target_start import StartedTarget, start_target
 from dflash_ddp.training.without_target import survey
@@ -104,7 +106,7 @@ def _load_target(run: Run) -> StartedTarget:
 
 def _train_without_target(run: Run, vocabulary: Vocabulary) -> None:
     job, settings, plan, layers = run.job, run.settings, run.plan, run.layout.layers
-    job.watchdog.enter("opening the hidden states", "slow")
+    job.watchdog.enter("opening the hidden states", "patient")
     with open_states(settings, plan.state.spec, job.rank) as states:
         notes = list(states.notes)
         if job.rank == 0:
@@ -123,46 +125,57 @@ def _train(run: Run, source: FeatureSource, vocabulary: Vocabulary, notes: list[
     job.watchdog.enter("building the drafter", "slow")
     ring = FeatureRing(source, run.new_buffer, settings.train, split)
     learner = new_learner(settings, state.spec, vocabulary)
-    optimizer = Optimizer(learner.drafter, settings.train)
-    with in_turn(job, settings, "the drafter's warm-up") if settings.compile.enabled else nullcontext():
+    shard = (split.drafter_ranks.index(job.rank), split.drafters) if settings.topology.shard_optimizer else ()
+    optimizer = Optimizer(learner.drafter, settings.train, *shard)
+    with in_turn(job, settings, "drafter") if settings.compile.enabled else nullcontext():
         record = warm_up(learner, ring.buffers[0])
 
-    tensors = Tensors(learner.drafter.state_dict(keep_vars=True), optimizer.state())
     ((greedy, feature_rms),) = job.read(_SELF_CHECK, split.senders[:1] or [0])
-    if job.rank == 0:
-        job.watchdog.enter("restoring the drafter", "slow")
-        if run.plan.checkpoint:
-            load_into(tensors, run.plan.checkpoint)
-        elif state.init:
-            start_from(learner.drafter, state.init, load_facts(settings.target))
-        elif settings.train.initialization == "target":
-            layers = partial(read_layer, settings.target)
-            copied = start_from_target(learner.drafter, vocabulary, torch.tensor(feature_rms), layers)
-            log.info(f"The drafter's layers start from {copied} of the target's matrices, those whose shapes fit.")
-        logger = StepLogger(job, split, settings, state, tensors)
-    _share_from_rank_0(run, "the weights", tensors.flat())
-    _barrier(run, record, vocabulary.checksum(), notes)
-
+    _restore(run, learner, optimizer, feature_rms)
     sync, sources = GradientSync(run.groups.drafters), run.plan.corpus.held_out_sources
     loop = DrafterLoop(job, run.schedule, run.routing, run.plan.row, ring, learner, optimizer, sync, greedy, sources)
-    with logger if job.rank == 0 else nullcontext():
+    logger = StepLogger(job, split, settings, state, loop) if job.rank == 0 else None
+    _share_from_rank_0(run, "the weights", list(learner.drafter.state_dict().values()))
+    _barrier(run, record, vocabulary.checksum(), notes)
+
+    with logger or nullcontext():
         for step in loop.steps(partial(learning_rate, settings.train, steps=state.steps, warmup=state.warmup_steps)):
-            if job.rank == 0:
-                logger.record(step)
+            logger.record(step) if logger else help_save(loop)
         failures = [] if split.has_target else list(filter(None, job.gather("the last step", ring.failure)))
-        if failures and job.rank == 0 and not state.troubled_steps:
-            logger.save()
-    if failures:
-        job.post("the checkpoint", job.rank == 0 and logger.saved_step)
-        (saved,) = job.read("the checkpoint", [0])
-        raise UserError(failures[0] + (f" Saved at step {saved}: the same command resumes." if saved else ""))
+        if failures:
+            logger.save(due=not state.troubled_steps) if logger else help_save(loop)
+            _end_without_source(job, failures[0], logger)
+
+
+def _restore(run: Run, learner: Learner, optimizer: Optimizer, feature_rms: list[float]) -> None:
+    """Each drafter reads its own part of the optimizer's state, and rank 0 gets the weights for all."""
+    settings, drafter, first = run.settings, learner.drafter, run.job.rank == 0
+    run.job.watchdog.enter("restoring the drafter", "slow")
+    if run.plan.checkpoint:
+        appears(run.plan.checkpoint.optimizer, settings.distributed.timeout_s)
+        load_into(Tensors(drafter.state_dict() if first else {}, optimizer.state()), run.plan.checkpoint)
+    elif first and run.plan.state.init:
+        start_from(drafter, run.plan.state.init, load_facts(settings.target))
+    elif first and settings.train.initialization == "target":
+        layers = partial(read_layer, settings.target)
+        copied = start_from_target(drafter, learner.vocabulary, torch.tensor(feature_rms), layers)
+        log.info(f"The drafter's layers start from {copied} of the target's matrices, those whose shapes fit.")
+
+
+def _end_without_source(job: Job, failure: str, logger: StepLogger | None) -> NoReturn:
+    if logger:
+        logger.saver.wait()
+    job.post("the checkpoint", logger and logger.saved_step)
+    (saved,) = job.read("the checkpoint", [0])
+    message = failure + (f" Saved at step {saved}: the same command resumes." if saved else "")
+    raise Stopped(message, stop.exit_code) if (stop := job.watchdog.stop) else Outage(message)
 
 
 def _share_from_rank_0(run: Run, what: str, tensors: list[Tensor]) -> None:
     """The drafters first meet through the store, since a rank that waits in a collective keeps its GPU spinning."""
     job, sync = run.job, GradientSync(run.groups.drafters)
     job.post(f"all drafters to be ready for {what}")
-    job.read(f"all drafters to be ready for {what}", range(run.routing.split.drafters))
+    job.read(f"all drafters to be ready for {what}", run.routing.split.drafter_ranks)
     for tensor in tensors:
         job.watchdog.enter(f"sharing {what}", "waiting")
         sync.broadcast(tensor)
@@ -174,7 +187,7 @@ def _barrier(run: Run, record: CompileRecord, vocabulary: str, notes: list[str])
     job = run.job
     synchronize(job.device)
     own = {"rank": job.rank, "role": job.role, "pid": os.getpid(), "device": str(job.device)}
-    own |= {"backend": run.groups.backend} | asdict(record)
+    own |= {"node": job.launch.node, "backend": run.groups.backend} | asdict(record)
     ranks, vocabularies, all_notes = zip(
         *job.gather("all ranks to load and warm up", [own, vocabulary, notes]), strict=True
     )

@@ -7,12 +7,14 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.console import keep_log, log
 from dflash_ddp.core.devices import free_memory
-from dflash_ddp.core.files import write_json, write_text
+from dflash_ddp.core.files import appears, write_json, write_text
+from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
+from dflash_ddp.drafter.spec import rope_note
 from dflash_ddp.evaluation.announcing import announce
 from dflash_ddp.evaluation.results import Evaluation, read_evaluation, write_evaluation
 from dflash_ddp.evaluation.together import evaluate_together
@@ -21,6 +23,7 @@ from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.training.answering import help_generate
 from dflash_ddp.training.checkpoints import clear_after
 from dflash_ddp.training.compile_cache import forgetting_graphs
+from dflash_ddp.training.compile_warmup import with_own_cache
 from dflash_ddp.training.locking import own_output_dir
 from dflash_ddp.training.preflight import preflight
 from dflash_ddp.training.publishing import conclude, ensure_export
@@ -31,7 +34,7 @@ from dflash_ddp.training.without_target import evaluate_without_target
 
 ROLES = {"drafter": be_drafter, "target": be_target, "both": be_both}
 _TO_SAVE_MEMORY = {
-    "drafter": "Lower train.anchors_per_row, or data.row_tokens",
+    "drafter": "Lower train.anchors_per_row, or data.row_tokens and data.max_length",
     "target": "Lower data.row_tokens and data.max_length, or raise target.gpus",
     "both": "Lower train.anchors_per_row or data.row_tokens, or give the two roles a GPU each",
 }
@@ -49,10 +52,14 @@ class TrainResult:
 
 def train(settings: Settings, owns_process: bool = False) -> TrainResult:
     launch = Launch.from_environment()
-    routing = Routing(Split.choose(settings, launch.world))
-    role = routing.split.role(launch.rank)
-    to_save_memory = f"{_TO_SAVE_MEMORY[role]}. Raise train.rows_per_step to keep the size of a step"
-    with join(settings, launch, role, to_save_memory, owns_process) as job, own_output_dir(job, settings.run_dir):
+    Split.choose(settings, launch.world)  # It refuses one that cannot be, before any rank waits for the others.
+    with (
+        join(settings, launch, "starting", "Free its GPU", owns_process) as job,
+        own_output_dir(job, settings.run_dir, settings.distributed.timeout_s),
+    ):
+        routing = Routing(Split.choose(settings, launch.world, job.nodes))
+        job.assign([routing.split.role(rank) for rank in range(launch.world)])
+        job.to_save_memory = f"{_TO_SAVE_MEMORY[job.role]}. Raise train.rows_per_step to keep the size of a step"
         if job.rank == 0:
             plan = _plan_and_record(job, settings)
         else:
@@ -60,15 +67,20 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
             plan = receive_plan(job, settings)
         corpus, steps = plan.corpus, range(plan.state.step + 1, plan.state.steps + 1)
         validation = len(corpus.held_out_rows), settings.validation.every
-        schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation)
-        run = Run(job, make_groups(job, routing.split, routing.pairs()), routing, plan.pin(settings), plan, schedule)
+        chunks = corpus.chunks, corpus.held_out_chunks
+        schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation, *chunks)
+        groups = make_groups(job, routing.split, routing.pairs())
+        run = Run(job, groups, routing, with_own_cache(job, plan.pin(settings)), plan, schedule)
         if job.rank == 0:
             _introduce(run)
         if steps:
             row_bytes = corpus.row_tokens * run.layout.width * run.layout.dtype.itemsize
-            check_links(job, routing.split, run.groups, routing.pairs(), row_bytes)
+            if rates := check_links(job, routing.split, groups, routing.pairs(), row_bytes).links.values():
+                log.info(
+                    f"Links ({groups.backend}): {len(rates)} checked, at {min(rates):.2g} to {max(rates):.2g} GB/s."
+                )
             with forgetting_graphs(settings.compile):
-                ROLES[role](run)
+                ROLES[job.role](run)
                 job.watchdog.enter("freeing its memory", "slow")
             free_memory()
         _export_and_evaluate(run, trained=bool(steps))
@@ -118,6 +130,10 @@ def _introduce(run: Run) -> None:
     log.info("\n".join(f"{label + ':':<9}{text}" for label, text in summary.items()))
     data = corpus.manifest["report"] | {"tokens": corpus.tokens, "rows": len(corpus), "fullness": corpus.fullness}
     write_json(settings.run_dir.summary, {"summary": summary, "steps": state.steps, "data": data})
+    if run.routing.crosses_nodes():
+        log.info("Some hidden states cross between nodes. With the same split on each node, none would.")
+    if note := rope_note(spec, load_facts(settings.target)):
+        log.info(note)
     if rows % split.drafters:
         log.warning(
             f"train.rows_per_step={rows} does not divide among {split.drafters} drafters, so some idle in each step."
@@ -137,10 +153,13 @@ def _export_and_evaluate(run: Run, trained: bool) -> None:
         job.post("the export", bool(plan.suites) and not folder.evaluation.exists())
     (to_evaluate,) = job.read("the export", [0])
     found = None
+    if to_evaluate:
+        job.watchdog.enter("looking for the export", "patient")
+        appears(folder.export.provenance, settings.distributed.timeout_s)
     if to_evaluate and run.routing.split.has_target:
         found = evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.suites)
     elif to_evaluate and job.rank == 0:
-        job.watchdog.enter("evaluating", "slow")
+        job.watchdog.enter("evaluating", "patient")
         found = evaluate_without_target(settings, plan, job.device)
     if job.rank == 0:
         job.watchdog.enter("writing the report", "slow")

@@ -6,6 +6,7 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import appears
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.corpus import Corpus
@@ -35,7 +36,8 @@ class RunPlan:
         return replace(settings, target=replace(settings.target, revision=self.state.target.commit))
 
     def row(self, batch: MicroBatch) -> Row:
-        return self.corpus.held_out_rows[batch.row] if batch.held_out else self.corpus.row(batch.row)
+        row = self.corpus.held_out_rows[batch.row] if batch.held_out else self.corpus.row(batch.row)
+        return row.chunk(batch.chunk, self.corpus.row_tokens)
 
 
 def send_plan(job: Job, settings: Settings, plan: RunPlan) -> None:
@@ -51,7 +53,7 @@ def receive_plan(job: Job, settings: Settings) -> RunPlan:
     for name, mine in _must_agree(settings).items():
         if mine != told["keys"][name]:
             raise UserError(f"Node {node} has {name}={mine} and the first {told['keys'][name]}: give all one command.")
-    if not folder.is_dir() or (corpus := Corpus(folder)).fingerprint != state.corpus:
+    if not appears(folder, settings.distributed.timeout_s) or (corpus := Corpus(folder)).fingerprint != state.corpus:
         raise UserError(f"Node {node} does not see the corpus in {folder}: share data.cache_dir.")
     checkpoint = settings.run_dir.checkpoint(state.step) if told["resumes"] else None
     plan = RunPlan(state, checkpoint, corpus, [], told["why_not_fast"])
@@ -66,5 +68,6 @@ def _must_agree(settings: Settings) -> dict[str, Any]:
     """Each node may keep the target's folder where it likes."""
     layout = {"topology.drafters": settings.topology.drafters, "target.gpus": settings.target.gpus}
     layout |= {"validation.every": settings.validation.every, "compile.enabled": settings.compile.enabled}
+    layout |= {"topology.shard_optimizer": settings.topology.shard_optimizer}
     layout |= {"features.url or features.path": settings.features.external}
     return fixed_settings(settings) | layout | {"target.name": None}

@@ -7,7 +7,7 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-FORMAT_VERSION = 3  # It is format 2, with a feature_scale among the weights and `generated` in the state.
+FORMAT_VERSION = 4  # Formats 2 and 3 only lack fields that have defaults: `generated`, and the spec's `yarn`.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class RunState:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "RunState":
         records: dict[str, Any] = {
-            "spec": DrafterSpec(**fields["spec"]),
+            "spec": DrafterSpec.from_json(fields["spec"]),
             "target": fields["target"] and TargetIdentity(**fields["target"]),
             "data": fields["data"] and DataInputs.from_json(fields["data"]),
             "sampled": fields["sampled"] and SampledChecksums(**fields["sampled"]),

@@ -1,9 +1,9 @@
 """Which rows each step has: a pure function, so both roles know it and nothing is negotiated."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Schedule:
     steps: range  # those that this attempt makes, counted from 1
     held_out_rows: int = 0
     validate_every: int = 0
+    chunks: np.ndarray | None = None  # of each row. None is one for all.
+    held_out_chunks: Sequence[int] = ()
 
     def step(self, number: int) -> list[MicroBatch]:
         """A batch that straddles the end of an epoch goes on into the next."""
@@ -37,12 +39,14 @@ class Schedule:
         )
         replayed_in = number if (number - 1) % replay else 0
         places = range(batch * rows, (batch + 1) * rows)
-        return [MicroBatch(place, self._row(place), replayed_in, buffered) for place in places]
+        whole = (MicroBatch(place, self._row(place), replayed_in, buffered) for place in places)
+        return [part for each in whole for part in each.in_chunks(self._chunks_of(each.row))]
 
     def validation(self, number: int) -> list[MicroBatch]:
         """The held-out rows that follow this step."""
         due = self.validate_every and (number % self.validate_every == 0 or number == self.steps[-1])
-        return [MicroBatch(row, row, held_out=True) for row in range(self.held_out_rows if due else 0)]
+        counts = enumerate(self.held_out_chunks or [1] * self.held_out_rows) if due else ()
+        return [part for row, count in counts for part in MicroBatch(row, row, held_out=True).in_chunks(count)]
 
     def to_compute(self) -> Iterator[MicroBatch]:
         """All that need features from the target, in order."""
@@ -50,17 +54,35 @@ class Schedule:
             yield from (batch for batch in self.step(number) + self.validation(number) if not batch.buffered)
 
     def anchor_random(self, batch: MicroBatch) -> np.random.Generator:
+        seed = [self.seed, 1 + 2 * batch.replayed_in, batch.row, batch.place // self.corpus_rows]
         if batch.held_out:  # The same anchors every time, so that validations compare.
-            return np.random.default_rng([0, 2, batch.row])
-        return np.random.default_rng([self.seed, 1 + 2 * batch.replayed_in, batch.row, batch.place // self.corpus_rows])
+            seed = [0, 2, batch.row]
+        return np.random.default_rng(seed + [batch.chunk] * (batch.chunks > 1))
 
     def _batch(self, step: int) -> int:
         cycle, turn = divmod(step - 1, self.train.replay)
         return max(cycle - turn * self.train.replay_lag, cycle // 2)  # At the start the lag has yet to build up.
 
+    def _chunks_of(self, row: int) -> int:
+        return 1 if self.chunks is None else int(self.chunks[row])
+
     def _row(self, place: int) -> int:
         epoch, index = divmod(place, self.corpus_rows)
-        return int(_order(self.seed, epoch, self.corpus_rows)[index])
+        return int(self._order(epoch)[index])
+
+    @cached_property
+    def _order(self) -> Callable[[int], np.ndarray]:
+        return lru_cache(maxsize=4)(self._shuffled)
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        """Rows with about as many chunks share a step, or all drafters would wait for the one that has a long row."""
+        random, rows = np.random.default_rng([self.seed, 0, epoch]), self.train.rows_per_step
+        order = random.permutation(self.corpus_rows)
+        if self.chunks is not None and self.chunks.max() > 1:
+            rest = order[-epoch * self.corpus_rows % rows :]  # The first few complete the last epoch's last step.
+            rest = rest[: len(rest) // rows * rows]
+            rest[:] = random.permutation(rest[self.chunks[rest].argsort(kind="stable")].reshape(-1, rows)).flatten()
+        return order
 
 
 def total_steps(train: TrainSettings, corpus_rows: int) -> int:
@@ -70,8 +92,3 @@ def total_steps(train: TrainSettings, corpus_rows: int) -> int:
 def epochs(train: TrainSettings, corpus_rows: float) -> int:
     wanted = math.ceil(train.min_steps * train.rows_per_step / (train.replay * corpus_rows))
     return max(train.epochs, min(wanted, MOST_PASSES // train.replay))
-
-
-@lru_cache(maxsize=4)
-def _order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    return np.random.default_rng([seed, 0, epoch]).permutation(rows)

@@ -1,31 +1,31 @@
-"""What rank 0 does after each step: the metrics, the count of skipped work, checkpoints, and stopping on a signal."""
+"""What rank 0 does after each step: the metrics, the count of skipped work, checkpoints, and stopping."""
 
 import math
-import signal
 import statistics
 import time
 from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.reporting.metrics import Metrics
 from dflash_ddp.reporting.trackers import Trackers
 from dflash_ddp.training.balance import advice
-from dflash_ddp.training.checkpoints import Saver, Tensors
-from dflash_ddp.training.drafter_loop import Step
+from dflash_ddp.training.checkpoints import Saver
+from dflash_ddp.training.drafter_loop import DrafterLoop, Step
 from dflash_ddp.training.run_state import RunState
 
 ADVISE_AFTER_S, ADVISE_AFTER_STEPS = 60, 12
 
 
 class StepLogger:
-    def __init__(self, job: Job, split: Split, settings: Settings, state: RunState, tensors: Tensors) -> None:
-        self.job, self.split, self.settings, self.state = job, split, settings, state
-        self.saver = Saver(settings.run_dir, tensors, settings.checkpoint.keep)
+    def __init__(self, job: Job, split: Split, settings: Settings, state: RunState, loop: DrafterLoop) -> None:
+        self.job, self.split, self.settings, self.state, self.loop = job, split, settings, state, loop
+        weights = loop.learner.drafter.state_dict(keep_vars=True)
+        self.saver = Saver(settings.run_dir, weights, loop.optimizer.state_shapes, settings.checkpoint.keep)
         self.target_wait = 0.0
         self.waits: list[tuple[float, float, float]] | None = []  # each step's seconds and two shares, until the advice
 
@@ -35,14 +35,14 @@ class StepLogger:
         self.trackers = Trackers(self.settings, self.state.step)
         self.stepped_at = self.saved_at = time.monotonic()
         self.saved_step, self.heartbeats = self.state.step, self.job.watchdog.heartbeats
-        self.job.watchdog.saves_on_signal = True
+        self.job.watchdog.saves_on_stop = True
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         """Even after an error: the checkpoint being written is from before it."""
         self.job.watchdog.enter("writing a checkpoint", "slow")
         self.saver.close()
-        self.job.watchdog.saves_on_signal = False
+        self.job.watchdog.saves_on_stop = kind is Stopped  # Its own words are about to end the job.
         self.trackers.close()
 
     def record(self, step: Step) -> None:
@@ -77,13 +77,17 @@ class StepLogger:
             self._report_trouble(totals.skipped_rows, totals.weight)
         self._save_if_due()
 
-    def save(self) -> None:
-        """Begin to write this step's checkpoint, unless it has one."""
-        if self.saved_step != self.state.step:
-            self.job.watchdog.enter("writing a checkpoint", "slow")
-            self.metrics.sync()
-            self.saver.save(self.state)
-            self.saved_step, self.saved_at = self.state.step, time.monotonic()
+    def save(self, due: bool) -> None:
+        """Begin to write this step's checkpoint, if it is due and has none. The other drafters are in `help_save`."""
+        if not due or self.saved_step == self.state.step:
+            self.loop.sync.agree_to_save(self.loop.optimizer, False)
+            return
+        self.job.watchdog.enter("writing a checkpoint", "slow")
+        self.metrics.sync()
+        self.saver.wait()
+        self.loop.sync.agree_to_save(self.loop.optimizer, True)
+        self.saver.save(self.state, self.loop.sync.whole_state(self.loop.optimizer))
+        self.saved_step, self.saved_at = self.state.step, time.monotonic()
 
     def _validated(self, totals: Totals, by_source: dict[str, Totals]) -> dict[str, Any]:
         state = self.state
@@ -143,17 +147,24 @@ class StepLogger:
         state, every, watchdog = self.state, self.settings.checkpoint, self.job.watchdog
         if not self.saver.is_writing():
             self.saver.wait()  # Raises now if the last write failed.
-        stop = watchdog.stop_signal
+        stop = watchdog.stop
         by_steps = every.every and state.step // every.every > self.saved_step // every.every
         by_time = every.every_s and time.monotonic() - self.saved_at >= every.every_s
         # During trouble the last checkpoint stays the newest, so that the lost steps can be made again.
-        if stop or state.step in (state.steps, state.best_step) or ((by_steps or by_time) and not state.troubled_steps):
-            self.save()
+        regular = (by_steps or by_time) and not state.troubled_steps
+        self.save(bool(stop or state.step in (state.steps, state.best_step) or regular))
         if stop:
             self.saver.wait()
-            self.trackers.close()
-            name = signal.Signals(stop).name
-            watchdog.end(128 + stop, f"Stopped by {name} and saved at step {state.step}. The same command resumes.")
+            message = f"Stopped by {stop.cause} and saved at step {state.step}. The same command resumes."
+            raise Stopped(message, stop.exit_code)
+
+
+def help_save(loop: DrafterLoop) -> None:
+    """What the other drafters do while rank 0 is in `StepLogger.save`."""
+    loop.job.watchdog.enter("waiting for rank 0 to log or save", "waiting")
+    if loop.sync.agree_to_save(loop.optimizer, False):
+        for _ in loop.sync.whole_state(loop.optimizer):
+            pass
 
 
 def _in_words(totals: Totals) -> str:

@@ -56,10 +56,11 @@ def start_target(
     model = load_model(settings.target, job.device, replica, on_fast_path)
     greedy = are_greedy(model, corpus.held_out_conversations(GREEDY_SAMPLES) if judges_answers else [])
     fast = FastPath(settings.data.row_tokens, settings.target.precision) if on_fast_path else None
-    with in_turn(job, settings, "the target's warm-up") if fast else nullcontext():
+    with in_turn(job, settings, "target") if fast else nullcontext():
         job.watchdog.enter("checking the target", "slow")
         started, samples = time.time(), [*corpus.conversations(SAMPLES), corpus.longest()]
-        target, vocabulary = checked_target(model, load_facts(settings.target), layers, samples, fast)
+        facts = load_facts(settings.target)
+        target, vocabulary = checked_target(model, facts, layers, samples, fast, settings.data.in_chunks)
         synchronize(job.device)
         record = CompileRecord.since(started)
     if fast and fast.precision == "fp8":

@@ -6,17 +6,18 @@ import pytest
 
 from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat
 
-TIMEOUT_S = 300
+TIMEOUT_S, IDLE_S = 300, 1800
 
 
-def watch(seconds, *paces, frozen=(), dead=(), working=(), rows=(0, 0, 0), node=0, step_s=BEAT_S):
+def watch(seconds, *paces, frozen=(), dead=(), working=(), toiling=(), rows=(0, 0, 0), node=0, step_s=BEAT_S):
     """Three ranks beat from time 0, and the last is on another node. Returns the first fault, and when it was found."""
-    health = Health(TIMEOUT_S, node, lambda pid: pid not in dead)
+    health = Health(TIMEOUT_S, node, lambda pid: pid not in dead, IDLE_S)
     ranks = [Heartbeat(rank, "target", rank // 2, rank, f"phase {rank}", paces[rank], rows[rank]) for rank in range(3)]
     for beat in range(int(seconds / step_s) + 1):
         now = beat * step_s
         ranks = [each if each.rank in frozen else replace(each, clock=now) for each in ranks]
         ranks = [replace(each, phases=beat) if each.rank in working else each for each in ranks]
+        ranks = [replace(each, efforts=beat) if each.rank in toiling else each for each in ranks]
         if fault := health.fault(ranks, now):
             return fault, now
     return None, None
@@ -47,6 +48,12 @@ def test_a_dead_process_is_named_at_once_but_only_from_its_own_node():
     fault, when = watch(10, "busy", "busy", "busy", dead=[2], node=1)
     assert fault.startswith("Rank 2 (target, phase 2) died") and when == 0
     assert watch(10, "busy", "busy", "busy", dead=[2], node=0) == (None, None)
+
+
+def test_a_slow_phase_may_last_while_it_shows_effort_and_a_patient_one_without():
+    fault, when = watch(2 * IDLE_S, "waiting", "slow", "slow", toiling=[1])
+    assert fault.startswith("Rank 2 (target, phase 2) has done nothing") and when == IDLE_S + BEAT_S
+    assert watch(2 * IDLE_S, "waiting", "slow", "patient", toiling=[1]) == (None, None)
 
 
 def test_a_pause_of_the_whole_job_counts_against_nobody():

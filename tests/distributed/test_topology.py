@@ -27,6 +27,22 @@ def test_drafters_are_the_first_ranks(world, overrides, drafters, senders):
 
 
 @pytest.mark.parametrize(
+    ("nodes", "overrides", "roles"),
+    [
+        ((8, 8), [], "dddttttt dddttttt"),
+        ((8, 8), ["target.gpus=2"], "ddddtttt ddddtttt"),
+        ((8, 8), ["target.gpus=8"], "dddddddd tttttttt"),
+        ((8, 4), [], "dddttttt dttt"),
+        ((1, 1, 1), [], "d t t"),
+        ((2, 2, 2), ["target.gpus=4"], "dd tt tt"),
+    ],
+)
+def test_each_node_gets_its_share_of_both_roles_where_a_target_fits_inside_one(nodes, overrides, roles):
+    split = Split.choose(settings_from(*overrides), sum(nodes), nodes)
+    assert "".join(split.role(rank)[0] for rank in range(sum(nodes))) == roles.replace(" ", "")
+
+
+@pytest.mark.parametrize(
     ("world", "override"),
     [(8, "topology.drafters=8"), (1, "topology.drafters=2"), (2, "target.gpus=2"), (1, "target.gpus=2")],
 )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_ddp.core.row import Row
-from dflash_ddp.drafter.blocks import draw_anchors, place_blocks
+from dflash_ddp.drafter.blocks import draw_anchors, eligible_anchors, place_blocks
 from dflash_ddp.drafter.losses import decaying_weights
 from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
 
@@ -19,14 +19,14 @@ def conversations(longest):
 
 def laid_out(spans, padding, count, block_size):
     row = make_row(spans, sum(map(sum, spans)) + padding)
-    anchors = draw_anchors(row, count, np.random.default_rng(0))
+    anchors = draw_anchors(eligible_anchors(row), count, np.random.default_rng(0))
     owner = [i for i, length in enumerate(row.lengths) for _ in range(length)] + [None] * padding
     return row, anchors.tolist(), place_blocks(row, anchors, count, make_spec(block_size=block_size)), owner
 
 
 def test_first_answer_token_can_be_an_anchor_and_slot_k_is_labelled_with_the_token_k_later():
     row = Row.pack([([10, 11, 12, 13, 14, 15], [0, 0, 1, 1, 1, 1]), ([20, 21, 22], [1, 1, 0])], 12)
-    anchors = draw_anchors(row, 6, np.random.default_rng(0))
+    anchors = draw_anchors(eligible_anchors(row), 6, np.random.default_rng(0))
     blocks = place_blocks(row, anchors, 6, make_spec(block_size=3))
     assert blocks.previous[: len(anchors), 0].tolist() == [12, 13, 14, 20]
     labels = [label[valid].tolist() for label, valid in zip(blocks.label, blocks.valid, strict=True)]
@@ -48,7 +48,7 @@ def test_only_answer_tokens_of_the_anchors_own_conversation_have_loss(spans, pad
 
 def test_anchors_are_drawn_uniformly():
     row, random = make_row([(2, 4), (1, 8)], 16), np.random.default_rng(0)
-    counts = torch.cat([draw_anchors(row, 3, random) for _ in range(2000)]).bincount()
+    counts = torch.cat([draw_anchors(eligible_anchors(row), 3, random) for _ in range(2000)]).bincount()
     assert counts[counts > 0].tolist() == pytest.approx([600] * 10, rel=0.12)
 
 

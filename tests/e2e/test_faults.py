@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -127,17 +128,29 @@ def test_random_kills_end_with_the_weights_of_an_unbroken_run(kills, ranks, step
     assert_same_run(folder, tmp_path / "unbroken", steps)
 
 
-@pytest.mark.parametrize("drafters", [1, pytest.param(3, marks=pytest.mark.long)])
-def test_a_run_saved_with_two_drafters_resumes_with_another_number(drafters, small, unbroken, tmp_path):
-    folder, run = tmp_path / "run", (*small, "checkpoint.every=5", "topology.drafters=2")
-    Launched(folder, *run, ranks=3, probe={"die_saving": 10}).finish(fails=True)
-    if drafters == 1:
-        train_here(folder)
-    else:
-        Launched(folder, f"topology.drafters={drafters}", ranks=drafters + 1).finish()
-    assert "Resuming from step 5" in (folder / "train.log").read_text()
-    assert column(folder, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-4)
-    assert_close_runs(folder, unbroken, 20)
+@pytest.mark.parametrize(
+    "optimizer", ["normuon", *(pytest.param(n, marks=pytest.mark.long) for n in ("adamw", "muon"))]
+)
+def test_a_run_saved_with_three_sharded_drafters_resumes_with_one_and_with_two(optimizer, small, tmp_path):
+    saved, run = tmp_path / "saved", (*small, "checkpoint.every=5", f"train.optimizer={optimizer}")
+    unbroken = train_here(tmp_path / "unbroken", *run)
+    Launched(saved, *run, "topology.drafters=3", ranks=4, probe={"die_saving": 10}).finish(fails=True)
+    one, two = (shutil.copytree(saved, tmp_path / name) for name in ("one", "two"))
+    train_here(one)
+    Launched(two, "topology.drafters=2", ranks=3).finish()
+    for folder in (one, two):
+        assert "Resuming from step 5" in (folder / "train.log").read_text()
+        assert column(folder, "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-4)
+        assert_close_runs(folder, unbroken, 20)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "normuon"])
+def test_sharded_and_unsharded_drafters_make_the_same_run(optimizer, small, tmp_path):
+    for sharded in ("true", "false"):
+        keys = "topology.drafters=3", f"topology.shard_optimizer={sharded}", f"train.optimizer={optimizer}"
+        Launched(tmp_path / sharded, *small, *keys, ranks=4).finish()
+    (assert_close_runs if optimizer == "normuon" else assert_same_run)(tmp_path / "true", tmp_path / "false", 20)
 
 
 def two_nodes(folders, *overrides, ranks_each):
@@ -145,17 +158,12 @@ def two_nodes(folders, *overrides, ranks_each):
         free.bind(("127.0.0.1", 0))
         head = f"127.0.0.1:{free.getsockname()[1]}"
     env = {"NODES": "2", "HEAD": head, "NPROC": str(ranks_each), "PYTHON": sys.executable, "MAX_RESTARTS": "0"}
-    return [
-        Launched(
-            folder, *overrides, f"compile.cache_dir={folder}.cache{node}", line=[ROOT / "launch/nodes.sh"], env=env
-        )
-        for node, folder in enumerate(folders)
-    ]
+    return [Launched(folder, *overrides, line=[ROOT / "launch/nodes.sh"], env=env) for folder in folders]
 
 
 @pytest.mark.long
-def test_two_nodes_with_a_cache_each_give_the_losses_of_one(small, unbroken, tmp_path):
-    run = (*small, "topology.drafters=3", "compile.enabled=true")
+def test_two_nodes_with_one_home_warm_up_side_by_side_and_give_the_losses_of_one(small, unbroken, tmp_path):
+    run = (*small, "topology.drafters=3", "compile.enabled=true", f"compile.cache_dir={tmp_path}/cache")
     first, second = two_nodes([tmp_path / "run"] * 2, *run, ranks_each=2)
     with first, second:
         first.finish()
@@ -164,11 +172,12 @@ def test_two_nodes_with_a_cache_each_give_the_losses_of_one(small, unbroken, tmp
     ranks = startup(tmp_path / "run")
     assert_first_compiles_and_peers_only_load(ranks[0], ranks[1])
     assert ranks[2]["cache_misses"] == ranks[0]["cache_misses"]
+    assert max(ranks[n]["compile_started"] for n in (0, 2)) < min(ranks[n]["compile_finished"] for n in (0, 2))
 
 
 @pytest.mark.long
 def test_nodes_that_do_not_share_output_dir_are_refused(small, tmp_path):
-    first, second = two_nodes([tmp_path / "here", tmp_path / "there"], *small, ranks_each=1)
+    first, second = two_nodes([tmp_path / "here", tmp_path / "there"], *small, WATCHFUL, ranks_each=1)
     with first, second:
         for node in (first, second):
             assert "is not the first node's" in the_error(node.finish(fails=True))

@@ -18,7 +18,7 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.rounds import decoded_rounds
+from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.decoding import decode_speculatively
 from dflash_ddp.target.loading import vocabulary_of
@@ -54,7 +54,7 @@ def test_it_equals_speculative_decoding_round_for_round(kind, loss, window):
     learner = Learner(drafter, vocabulary, TrainSettings(anchors_per_row=50, loss=loss), compiled=False)
     row, features = Row.pack(chats, 400), learner.layout.buffer(400, model.device)
     Target(model, learner.layout.layers).features(row, features)
-    assert decoded_rounds(learner, row, features) == expected and len(set(expected)) >= 3
+    assert walk_rounds(accepted_drafts(learner, row, features)) == expected and len(set(expected)) >= 3
 
 
 @pytest.fixture(scope="module")

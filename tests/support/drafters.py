@@ -27,7 +27,7 @@ def make_spec(**changes):
     return DrafterSpec(**sizes | method | {"rope_theta": 1e4} | changes)
 
 
-def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=False, **train):
+def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=False, longest=0, **train):
     """Weights large enough that attention is far from uniform, and exact in bf16 so that an export loses nothing."""
     torch.manual_seed(0)
     drafter = Drafter(spec)
@@ -38,7 +38,7 @@ def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=F
     shape = spec.vocab_size, spec.hidden_size
     embedding, head = ((torch.randn(shape) * std).bfloat16().to(device, dtype) for std in (1, shape[1] ** -0.5))
     vocabulary = Vocabulary(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
-    return Learner(drafter.to(device), vocabulary, TrainSettings(anchors_per_row=anchors, **train), compiled)
+    return Learner(drafter.to(device), vocabulary, TrainSettings(anchors_per_row=anchors, **train), compiled, longest)
 
 
 def make_row(spans, row_tokens, seed=0):

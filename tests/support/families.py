@@ -137,6 +137,14 @@ def features_packed(target, chats, padding=5):
     return out[: row.tokens]
 
 
+def features_in_chunks(target, chats, row_tokens):
+    embedding, parts = target.decoder.get_input_embeddings().weight, []
+    for row in (chunk for chat in chats for chunk in Row.pack([chat], row_tokens).chunks(row_tokens)):
+        target.features(row, out := embedding.new_full((row_tokens, len(target.taps) * embedding.shape[1]), torch.nan))
+        parts.append(out[: row.tokens])
+    return torch.cat(parts)
+
+
 def grouped_matmul(x, weights, routes, gated):
     """Expert by expert, in float32."""
     x, weights = (each.data.float() * each.scale if isinstance(each, tuple) else each.float() for each in (x, weights))

@@ -235,7 +235,7 @@ def assert_orderly(records, drafters):
             reductions += call["op"] == "all_reduce"
             assert call["thread"] == "MainThread"
             assert sends <= 2 and receives <= 1
-            assert not (receives and call["op"] == "all_reduce")
+            assert not (receives and call["op"] in ("all_reduce", "broadcast"))
         assert sends == receives == 0
         assert bool(reductions) == (drafters > 1 and record in records[:drafters])
     collectives = [

@@ -12,6 +12,7 @@ from dflash_ddp.cli.compose import Composer
 from dflash_ddp.cli.stacking import load_runs
 
 COMMANDS = ["train", "regenerate", "prepare", "capture", "plan", "warmup", "evaluate", "export", "report", "bench"]
+COMMANDS += ["stop", "check"]
 
 
 def check_commands(text):

@@ -12,6 +12,9 @@ broken_link      transfers from this rank never start
 die_saving       rank 0 kills itself while it writes this step's optimizer state
 die_in           a stage and a count: a rank kills itself at that answer, step or decoded prompt
 slow_save_s      each file of a checkpoint takes this much longer
+hang_saving      writing this step's checkpoint never ends
+hang_loading     nor does loading the target
+await_stop_at    rank 0 waits at this step until it is asked to stop
 """
 
 import itertools
@@ -33,6 +36,7 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.training import checkpoints
+from dflash_ddp.training.step_logger import StepLogger
 
 OPTIONS, RANK = json.loads(os.environ["PROBE"]), int(os.environ.get("RANK", 0))
 calls, memory, learners = [], [], set()
@@ -90,6 +94,8 @@ def features(inner, target, row, out, *more, count=itertools.count()):  # noqa: 
 def save_file(inner, tensors, path):
     inner(tensors, path)
     time.sleep(OPTIONS.get("slow_save_s", 0))
+    if path.parent.name == f"step_{OPTIONS.get('hang_saving')}.partial":
+        time.sleep(3600)
     if path.parts[-2:] == (f"step_{OPTIONS.get('die_saving')}.partial", "optimizer.safetensors"):
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -103,6 +109,12 @@ def dying(inner, *args, count=itertools.count(1)):  # noqa: B008
 def slowly(inner, *args):
     time.sleep(OPTIONS["slow_prepare_s"])
     return inner(*args)
+
+
+def awaiting_stop(inner, logger, step):
+    while logger.state.step + 1 == OPTIONS["await_stop_at"] and not logger.job.watchdog.stop:
+        time.sleep(0.05)
+    inner(logger, step)
 
 
 def remember(inner, learner, *args):
@@ -125,10 +137,15 @@ def main(settings):
         from dflash_ddp.training import preflight
 
         wrap(preflight, "prepare_corpus", slowly)
+    if "hang_loading" in OPTIONS:
+        from dflash_ddp.training import target_start
+
+        wrap(target_start, "load_model", lambda *_: time.sleep(3600))
+    if "await_stop_at" in OPTIONS:
+        wrap(StepLogger, "record", awaiting_stop)
     if "die_in" in OPTIONS:
         from dflash_ddp.evaluation import spot_check
         from dflash_ddp.generation.journal import AnswerFile
-        from dflash_ddp.training.step_logger import StepLogger
 
         stages = {
             "generation": (AnswerFile, "write"),

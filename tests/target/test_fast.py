@@ -11,6 +11,7 @@ from families import (
     build,
     conversations,
     features_alone,
+    features_in_chunks,
     features_packed,
     grouped_matmul,
     quantize_to_fp8,
@@ -38,29 +39,42 @@ MODELS = {
 
 
 def attention(inputs, bounds):
-    parts = [[each[a:b].transpose(0, 1) for each in inputs] for a, b in pairwise(bounds.starts.tolist())]
-    mixed = [F.scaled_dot_product_attention(*part, is_causal=True, enable_gqa=True) for part in parts]
+    query, key, value = (each.transpose(0, 1) for each in inputs)
+    cached, mixed = key.shape[1] - query.shape[1], []
+    for a, b in pairwise(bounds.starts.tolist()):
+        seen = slice(a and a + cached, b + cached)
+        visible = torch.arange(seen.start, seen.stop) <= torch.arange(a, b)[:, None] + cached
+        mixed.append(
+            F.scaled_dot_product_attention(query[:, a:b], key[:, seen], value[:, seen], visible, enable_gqa=True)
+        )
     return torch.cat(mixed, 1).transpose(0, 1)
 
 
-def delta_rule(inputs, bounds):
+def delta_rule_from(state, inputs, bounds):
     query, key, value, log_decay, step = inputs
     query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], 1) for each in (query, key))
     outputs = []
     for t in range(len(query)):
-        if t in bounds.starts:
+        if t in bounds.starts and (t or state is None):
             state = torch.zeros(*key.shape[1:], value.shape[2])
         state = state * log_decay[t, :, None, None].exp()
         change = step[t, :, None] * (value[t] - (key[t, :, :, None] * state).sum(1))
         state = state + key[t, :, :, None] * change[:, None]
         outputs.append((query[t, :, :, None] * state).sum(1) * query.shape[2] ** -0.5)
-    return torch.stack(outputs)
+        if (bounds.starts <= t).sum() == 1:
+            of_first = state
+    return torch.stack(outputs), of_first
+
+
+def delta_rule(inputs, bounds):
+    return delta_rule_from(None, inputs, bounds)[0]
 
 
 @pytest.fixture(autouse=True)
 def plain_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "attention", attention)
     monkeypatch.setattr(kernels, "delta_rule", delta_rule)
+    monkeypatch.setattr(kernels, "delta_rule_from", delta_rule_from)
     monkeypatch.setattr(kernels, "grouped_matmul", grouped_matmul)
 
 
@@ -171,3 +185,12 @@ def test_experts_that_flip_on_near_ties_pass_and_one_wrong_layer_of_them_does_no
     )
     with pytest.raises(UserError, match="its layer 9 differs"):
         checked()
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_long_conversations_in_chunks_give_transformers_features(family):
+    model, chats = build(family, **MODELS[family]), conversations([192, 9, 49, 50])
+    expected = features_alone(model, chats)
+    target, _ = checked_target(model, facts_of(model.config), TAPS, chats[1:], FastPath(24, compiled=False), True)
+    torch.testing.assert_close(features_in_chunks(target, chats, 24), expected, atol=2e-4, rtol=1e-3)
+    assert not target.fast._carried

@@ -8,6 +8,7 @@ from families import (
     build,
     conversations,
     features_alone,
+    features_in_chunks,
     features_packed,
     grouped_matmul,
     load_target,
@@ -145,3 +146,15 @@ def test_a_published_fp8_mixture_stays_in_fp8_on_the_fast_path(tmp_path, precisi
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats, FastPath(1000, precision))
     assert {rest.mlp.gate_up.data.dtype for _, rest in target.fast.layers} == {torch.float8_e4m3fn}
     assert error(features_packed(target, chats), expected) < most
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_long_conversations_in_chunks_give_transformers_features_and_compile_nothing_new(family, fast):
+    model, chats = on_gpu(family), conversations([2048, 100, 513, 700])
+    with any_length_attention():
+        expected = features_alone(model, chats)
+    target, _ = checked_target(model, facts_of(model.config), TAPS, chats[1:], FastPath(256) if fast else None, True)
+    graphs, ours = graphs_traced(), features_in_chunks(target, chats, 256)
+    print(f"{family}, fast {fast}: {error(ours, expected):.2%}")
+    assert error(ours, expected) < 0.04 and graphs_traced() == graphs

@@ -112,7 +112,7 @@ def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
     assert settings_for(QWEN3_32B).train.anchors_per_row < 2048
     assert settings_for(QWEN3_32B, "recipe=qwen3_6_27b").train.anchors_per_row == 2048
     asked = settings_for(QWEN3_8B, "recipe=auto", "data.max_length=8000", "train.anchors_per_row=999", gpu=RTX_4090)
-    assert (asked.data.max_length, asked.data.row_tokens, asked.train.anchors_per_row) == (8000, 8192, 999)
+    assert (asked.data.max_length, asked.data.row_tokens, asked.train.anchors_per_row) == (8000, 2048, 999)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,6 @@ def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
     ],
 )
 def test_what_cannot_fit_is_refused_from_the_config_alone(settings_for, config, keys, gpu, world, refusal):
-    job = SimpleNamespace(device=CUDA, launch=Launch(world=world))
+    job = SimpleNamespace(device=CUDA, launch=Launch(world=world), nodes=(world,))
     with pytest.raises(UserError, match=refusal):
         preflight.preflight(job, settings_for(config, *keys, gpu=gpu))

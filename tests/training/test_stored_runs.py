@@ -2,7 +2,7 @@
 
 run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 and was exported there. losses.json is
 from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
-run_v3 is another run on that target, by recipe=auto, with losses of its own.
+run_v3 is another run on that target, by recipe=auto, with losses of its own. run_v4 is a third, with YaRN and in chunks.
 """
 
 import json
@@ -60,7 +60,7 @@ def test_a_run_of_format_1_keeps_its_corpus_when_the_reader_changes(with_its_cor
     unchanged = train_here(shutil.copytree("run", "unchanged"), "train.steps=5")
     change_the_reader(monkeypatch)
     crash_after(3, "run", "checkpoint.every=1", "target.name=./target/")
-    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 4
     assert_same_run(train_here("run"), unchanged, 5)
 
 
@@ -94,8 +94,9 @@ def test_a_key_that_came_after_a_run_began_cannot_change_it():
         train_here("run", "train.initialization=target")
 
 
-def test_a_checkpoint_of_format_3_resumes_with_its_feature_scale_and_optimizer_state(capsys):
-    shutil.copytree(ROOT / "tests/fixtures/run_v3", "third")
+@pytest.mark.parametrize("fixture", ["run_v3", "run_v4"])
+def test_a_later_checkpoint_resumes_with_its_feature_scale_optimizer_state_and_yarn(fixture, capsys):
+    shutil.copytree(ROOT / "tests/fixtures" / fixture, "third")
     train_here("third")
     assert "Resuming from step 2" in capsys.readouterr().out
     assert column("third", "loss") == pytest.approx(json.loads(Path("third/losses.json").read_text()), rel=1e-4)

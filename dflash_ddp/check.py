@@ -1,0 +1,21 @@
+"""Check a new cluster in under two minutes, with the launch and the keys of the run that you mean to pay for.
+
+COMMAND=check NODES=2 HEAD=first-host:29400 launch/nodes.sh recipe=auto target.name=Qwen/Qwen3-8B output_dir=/shared/run
+torchrun --nproc_per_node 8 -m dflash_ddp.check recipe=auto target.name=Qwen/Qwen3-8B
+"""
+
+from dflash_ddp.cli.arguments import Reads
+from dflash_ddp.cli.command import run
+from dflash_ddp.config import Settings
+
+KEYS = ("recipe", "output_dir", "device", "target.name", "target.gpus", "data.cache_dir", "compile.cache_dir")
+
+
+def main(settings: Settings) -> None:
+    from dflash_ddp.benchmarks.cluster import check_cluster
+
+    check_cluster(settings)
+
+
+if __name__ == "__main__":
+    run(main, __doc__, (*KEYS, "topology", "distributed"), Reads(init=True))

@@ -1,0 +1,17 @@
+"""Ask the job that trains in output_dir to save and end, and wait until it has. Nothing restarts it.
+
+python -m dflash_ddp.stop output_dir=runs/mine
+"""
+
+from dflash_ddp.cli.command import run
+from dflash_ddp.config import Settings
+
+
+def main(settings: Settings) -> None:
+    from dflash_ddp.training.stopping import ask_to_stop
+
+    ask_to_stop(settings.run_dir)
+
+
+if __name__ == "__main__":
+    run(main, __doc__, ("output_dir",))

@@ -1,0 +1,95 @@
+"""What network disks and shared homes do differently."""
+
+import errno
+import fcntl
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from harness import train_here, until
+
+from dflash_ddp import api
+from dflash_ddp.benchmarks.machine import host_memory
+from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.core import files
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.effort import Effort
+from dflash_ddp.training.compile_cache import CompileCache
+from dflash_ddp.training.step_logger import StepLogger
+from dflash_ddp.training.stopping import ask_to_stop
+
+
+@pytest.mark.parametrize(("cached_s", "found"), [(65, True), (1000, False)])
+def test_another_nodes_file_is_awaited_for_longer_than_nfs_remembers_a_miss(cached_s, found, monkeypatch):
+    slept = []
+    monkeypatch.setattr(files, "time", SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append))
+    assert files.appears(SimpleNamespace(exists=lambda: sum(slept) >= cached_s), 300) == found
+    assert sum(slept) <= 121
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("cache", r"Set compile\.cache_dir"), ("run", "another output_dir")])
+def test_a_disk_without_locks_is_named_with_its_key(name, remedy, small, tmp_path, monkeypatch):
+    flock = fcntl.flock
+
+    def refusing(file, mode):
+        if (tmp_path / name).as_posix() in str(getattr(file, "name", "")):
+            raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        flock(file, mode)
+
+    monkeypatch.setattr(fcntl, "flock", refusing)
+    with pytest.raises(UserError, match=rf"{name} is on a disk without file locks.*{remedy}"):
+        train_here(tmp_path / "run", *small, "compile.enabled=true", f"compile.cache_dir={tmp_path}/cache")
+
+
+def test_one_role_fills_its_cache_while_the_other_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    drafter, target = (CompileCache(CompileSettings(cache_dir=str(tmp_path)), role) for role in ("drafter", "target"))
+    with drafter.use(fill=True), drafter.open_lock() as same, target.open_lock() as other:
+        assert not files.try_lock(same) and files.try_lock(other)
+
+
+def test_a_childs_work_and_a_wait_for_a_lock_count_as_effort_and_sleep_does_not(tmp_path):
+    with ThreadPoolExecutor(1) as pool, (tmp_path / "lock").open("a") as held, (tmp_path / "lock").open("a") as other:
+        effort = pool.submit(Effort).result()  # That thread stands for the main one.
+        until(lambda: not effort.has_grown(), "it to settle")
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
+            until(lambda: psutil.Process(child.pid).cpu_times().user > 0.2, "it to work")
+            worked = effort.has_grown()
+            child.kill()
+        until(lambda: not effort.has_grown(), "it to settle")
+        files.try_lock(held)
+        pool.submit(files.wait_for_lock, other)
+        until(lambda: files.AWAITED_LOCKS, "the wait")
+        waited = effort.has_grown()
+        held.close()
+    assert worked and waited and not files.AWAITED_LOCKS
+
+
+def test_a_run_of_the_api_stops_by_raising(small, tmp_path, monkeypatch):
+    settings, record = api.load_settings(*small, f"output_dir={tmp_path}"), StepLogger.record
+
+    def asking(logger, step):
+        pool.submit(ask_to_stop, settings.run_dir)
+        until(lambda: logger.job.watchdog.stop, "the request")
+        record(logger, step)
+
+    monkeypatch.setattr(StepLogger, "record", asking)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="Stopped by request and saved at step 1"):
+        api.train(settings)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/job/step", {"job/memory.max": "4096", "job/step/memory.max": "max"}),
+        ("3:cpu:/other\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_host_memory_is_the_least_that_a_control_group_allows(groups, limits, tmp_path):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in limits.items()}}.items():
+        files.write_text(tmp_path / name, f"{text}\n")
+    assert host_memory(tmp_path) == 4096
