@@ -26,6 +26,7 @@ wait "$step"
 status=$?
 if $warned; then
   wait "$step" # The trap cut the first wait short; this one lasts until the checkpoint is written.
-  scontrol requeue "$SLURM_JOB_ID"
+  status=$?
+  ((status == 0)) || scontrol requeue "$SLURM_JOB_ID" # 0 is a run that has finished, or that dflash_ddp.stop ended.
 fi
 exit "$status"

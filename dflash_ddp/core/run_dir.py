@@ -59,8 +59,8 @@ class RunDir(_Folder):
     tensorboard = _Entry("tensorboard")
     corpora = _Entry("corpus")
     checkpoints = _Entry("checkpoints")
-    lock = _Entry(".lock")  # It holds the name of the latest launch.
-    stop = _Entry(".stop")  # That of a launch which is asked to end.
+    lock = _Entry(".lock")
+    stop = _Entry(".stop")  # Each request to end writes a new word into it.
 
     @property
     def export(self) -> ExportDir:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Outage, Stopped, UserError
-from dflash_ddp.distributed.store import agree_on_attempt, connect, launch_name
+from dflash_ddp.distributed.store import agree_on_attempt, connect
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.distributed.watchdog import Watchdog
 
@@ -23,11 +23,11 @@ from dflash_ddp.distributed.watchdog import Watchdog
 @dataclass
 class Job:
     launch: Launch
-    name: str  # of the launch
     role: str
     to_save_memory: str  # what to tell a user whose rank runs out of it
     device: torch.device
-    store: dist.Store
+    store: dist.Store  # this attempt's
+    lasting_store: dist.Store  # It outlives a restart by torchrun.
     watchdog: Watchdog
     node_of: list[int] = field(default_factory=lambda: [0])  # by rank
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])  # by rank
@@ -52,6 +52,10 @@ class Job:
         """For roles that depend on the nodes, which are known only once all ranks have met."""
         self.roles, self.role = roles, roles[self.rank]
         self.watchdog.take_role(self.role)
+
+    def at_first_attempt(self, topic: str, value: Any) -> Any:
+        """The value that this was given first since torchrun started."""
+        return json.loads(self.lasting_store.compare_set(f"first/{topic}", "", json.dumps(value)))
 
     def post(self, topic: str, value: Any = None) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
@@ -81,7 +85,7 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
     if launch.world > 1:
         own_connection.set_timeout(timedelta(seconds=max(timeout_s, 20)))
     watchdog = Watchdog(dist.PrefixStore(attempt, own_connection), launch, role, settings.distributed)
-    job = Job(launch, launch_name(store), role, to_save_memory, device, dist.PrefixStore(attempt, store), watchdog)
+    job = Job(launch, role, to_save_memory, device, dist.PrefixStore(attempt, store), store, watchdog)
     with watchdog.guarding() if owns_process else nullcontext():
         try:
             if launch.world > 1:

@@ -29,11 +29,6 @@ def first_to_say(launch: Launch, message: str) -> bool:
     return connect(launch, timedelta(seconds=30)).add(f"said/{attempt}/{message[:1000]}", 1) == 1
 
 
-def launch_name(store: dist.Store) -> str:
-    """It stays the same when torchrun restarts the ranks."""
-    return store.compare_set("launch", "", uuid.uuid4().hex).decode()
-
-
 def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str:
     """A name for this attempt, the same on all ranks, to put before every key.
 

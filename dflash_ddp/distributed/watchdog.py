@@ -27,7 +27,7 @@ from dflash_ddp.distributed.topology import Launch
 
 class Verdict(NamedTuple):
     exit_code: int = 0
-    message: str = ""  # None is success.
+    message: str = ""  # Success has none.
     for_good: bool = False
 
 
@@ -104,7 +104,8 @@ class Watchdog:
 
     def _until_verdict(self, signals: StopSignals) -> Verdict:
         while not self._store.check(["verdict"]):
-            self.stop = signals.wait(BEAT_S) or self.stop
+            if (heard := signals.wait(BEAT_S)) and not self.stop:
+                self.stop = heard
             if self.stop:
                 self._store.set("stop", json.dumps(self.stop))
             elif self._store.check(["stop"]):

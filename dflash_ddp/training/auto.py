@@ -63,7 +63,7 @@ def auto_values(
     rows = chosen.get("train.rows_per_step", FEWEST_ROWS)
     row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
     held = row_bytes * drafter_buffers(replace(settings.train, rows_per_step=rows, replay=2), Split(1, 1))
-    choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory else 1)
+    choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory and longest <= row_tokens else 1)
 
     if gpu and not why_not_fp8(facts, gpu.capability):
         choose("train.precision", "fp8")

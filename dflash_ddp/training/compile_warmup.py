@@ -2,6 +2,7 @@
 
 import copy
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -112,7 +113,7 @@ def with_own_cache(job: Job, settings: Settings) -> Settings:
         return settings
     cache = CompileCache(settings.compile)
     cache.open_lock().close()
-    marker = cache.folder.with_name(f".{job.name}")
+    marker = cache.folder.with_name(f".{job.at_first_attempt('a name', uuid.uuid4().hex)}")
     if job.rank == 0:
         write_text(marker, "")
     job.gather("the compile cache")

@@ -1,6 +1,5 @@
 """One job at a time writes to output_dir, and all its nodes must see the same one."""
 
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.signals import Stop
 from dflash_ddp.training.resume import START_ANEW
-from dflash_ddp.training.stopping import listening
+from dflash_ddp.training.stopping import latest_request, listening
 
 
 @contextmanager
@@ -28,14 +27,11 @@ def own_output_dir(job: Job, run: RunDir, patience_s: float) -> Iterator[None]:
         return
     with writing(run.path, "Fix that or choose another output_dir"):
         run.path.mkdir(parents=True, exist_ok=True)
-        lock = run.lock.open("ab", buffering=0)
+        request = job.at_first_attempt("request", latest_request(run))
+        lock = run.lock.open("a")
     with lock:
         if not try_lock(lock, remedy="Choose another output_dir"):
             raise UserError(f"Another job is writing to output_dir={run}. Stop it, {START_ANEW}.")
-        with writing(run.lock):
-            lock.truncate(0)
-            lock.write(job.name.encode())
-            os.fsync(lock.fileno())
         name = uuid.uuid4().hex
         write_text(run.marker(name), "")
         job.post("output_dir", name)
@@ -45,5 +41,5 @@ def own_output_dir(job: Job, run: RunDir, patience_s: float) -> Iterator[None]:
         def stop() -> None:
             job.watchdog.stop = Stop("request", 0)
 
-        with listening(run, job.name, stop):
+        with listening(run, request, stop):
             yield

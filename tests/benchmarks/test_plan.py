@@ -1,9 +1,11 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from families import edit_config
 from harness import settings_from
+from long_data import CHUNKED, mixed_chats
 from regenerating import numbered_prompts
 from tiny import make_target
 from transformers import AutoModelForCausalLM
@@ -18,6 +20,7 @@ from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.memory import COMMUNICATOR, GIB, cache_bytes, history_bytes
 
 ROLES = Roles(
     Costs(target_row=3.0, drafter_row=1.0), target_weights=50, target_rest=10, drafter=60, buffer=0, gradient=0
@@ -122,3 +125,23 @@ def test_the_three_sources_are_costed(epochs, verdict):
     ranks, served, stored, _ = (float(each) / epochs for each in re.findall(r"^  .{42} *([\d.]+)", text, re.MULTILINE))
     assert (ranks, stored) == (4, pytest.approx(1 + 3 / epochs)) and served == 8
     assert verdict in text and "17.7 GB" in text
+
+
+def test_links_and_shards_count_in_a_ranks_memory_and_a_long_row_keeps_one_target_busy():
+    settings, roles = Settings(), replace(ROLES, optimizer=12)
+    sharded = project(settings, roles, 8, 100)
+    assert (sharded.target_gib, sharded.drafter_gib) == (60 + COMMUNICATOR / GIB, 60 - 6 + 4 * COMMUNICATOR / GIB)
+    assert project(settings.with_values({"topology.shard_optimizer": False}), roles, 8, 100).drafter_gib > 60
+    long = project(settings, replace(roles, costs=replace(roles.costs, in_chunks=True)), 8, 100)
+    assert long.split.drafters == 4 and long.tokens_per_second == pytest.approx(400 / 3)
+
+
+def test_a_long_conversations_memory_is_counted_and_grows_only_with_a_full_layer(planned, tmp_path):
+    settings, spec = WORKLOADS["27b"].fitted(Settings())
+    half, whole = (settings.with_values({"data.row_tokens": 8192, "data.max_length": 2**n}) for n in (16, 17))
+    sliding = replace(spec, windows=[2048] * 5)
+    assert history_bytes(half, sliding) == history_bytes(whole, sliding) < history_bytes(half, spec) / 2
+    assert history_bytes(whole, spec) > 1.8 * history_bytes(half, spec)
+    assert cache_bytes(whole, WORKLOADS["27b"].config()) == 8 * GIB
+    said = planned(*CHUNKED, f"data.path={mixed_chats(tmp_path / 'chats.jsonl')}")
+    assert int(re.search(r"data\.max_length=300 takes .* A row of (\d+) tokens was timed", said)[1]) > 64

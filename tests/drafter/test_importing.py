@@ -142,7 +142,7 @@ def test_a_hub_name_is_fetched_and_a_mistyped_folder_is_not(export, monkeypatch)
         ({}, {"dflash_config": {"target_layer_ids": [1, 5]}}, r"layers \[1, 5\]"),
         ({}, {"dflash_config": {"projector_type": "domino"}}, "domino"),
         ({}, {"architectures": ["LlamaForCausalLM"]}, "LlamaForCausalLM"),
-        ({}, {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ({}, {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "llama3"),
     ],
 )
 def test_a_mismatch_is_refused_by_name(facts, config, said, export):

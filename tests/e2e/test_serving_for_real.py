@@ -16,6 +16,7 @@ import httpx
 import pytest
 import torch
 from drafters import KINDS, make_spec
+from families import edit_config
 from harness import SMALL, train_here
 from tiny import ROOT, SPECIAL, TEMPLATE, make_target, read_jsonl, write_jsonl
 from tokenizers import Tokenizer, decoders, models
@@ -42,6 +43,7 @@ print(json.dumps(vars(make_arg_parser(FlexibleArgumentParser()).parse_args()), d
 DRAFTERS = {
     "dflash": ("drafter.causal=false", "drafter.full_layers=0", "regenerate.temperature=0", "train.steps=50"),
     "dflash, mixed": ("drafter.full_layers=1",),  # as the 27B recipe: a causal sliding layer, and a full one
+    "yarn": ("drafter.causal=false", "drafter.yarn_factor=128", "regenerate.temperature=0", "train.steps=50"),
     "dflash2": ("drafter.kind=dflash2", "drafter.causal=false", "drafter.full_layers=0"),
     "dspark": (
         "drafter.kind=dspark",
@@ -224,6 +226,18 @@ def test_llama_cpp_counts_as_we_do_with_all_drafts_and_with_three(name, overfitt
     with llama_server(re.sub(r"-md .* --spec-draft-n-max \d+", "", command), tmp_path) as url:
         found = evaluate(run, f"evaluate.baseline_url={url}")
     assert {each["drafts"] for each in found.speedups} == {3, drafts} and len(found.recommended) == 1
+
+
+def test_both_engines_count_as_we_do_with_yarn_past_its_original_length(overfitted, tmp_path):
+    run = shutil.copytree(overfitted("yarn"), tmp_path / "run")
+    (command,) = printed((run / "train.log").read_text(), "vLLM")
+    with vllm(shlex.split(command), tmp_path / "vllm.log") as url:
+        assert_counts_as_we_do(evaluate(run, f"evaluate.url={url}"), 7)
+    with llama_server(converted(run, tmp_path), tmp_path) as url:
+        assert_counts_as_we_do(found := evaluate(run, f"evaluate.url={url}"), 7)
+    edit_config(run / "drafter", rope_scaling=None, rope_parameters=None)
+    print(f"without its YaRN: {(plain := evaluate(run).acceptance_length):.3f}")
+    assert plain < 0.95 * found.acceptance_length
 
 
 def test_llama_cpp_counts_as_we_do_on_many_answers_at_temperature_1(overfitted, target, tmp_path):

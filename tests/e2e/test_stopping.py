@@ -3,11 +3,17 @@
 import os
 import re
 import signal
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from harness import Launched, all_end, assert_close_runs, column, the_error, train_here, until
 from tiny import run
+
+from dflash_ddp.core import files
+from dflash_ddp.distributed.effort import Effort
 
 RESTARTING = ["--max-restarts=3"]
 OUR_TORCHRUN = [sys.executable, "-m", "dflash_ddp.cli.launcher", "--standalone", "--nproc_per_node=2", *RESTARTING]
@@ -109,3 +115,20 @@ def test_when_the_time_runs_out_in_mid_save_the_checkpoint_before_stands(small, 
 def test_a_hung_load_or_save_ends_the_job(probe, said, small, tmp_path):
     output = Launched(tmp_path / "run", *small, "distributed.idle_s=5", probe=probe).finish(fails=True)
     assert re.search(said, the_error(output))
+
+
+def test_a_childs_work_and_a_wait_for_a_lock_count_as_effort_and_sleep_does_not(tmp_path):
+    with ThreadPoolExecutor(1) as pool, (tmp_path / "lock").open("a") as held, (tmp_path / "lock").open("a") as other:
+        effort = pool.submit(Effort).result()  # That thread stands for the main one.
+        until(lambda: not effort.has_grown(), "it to settle")
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
+            until(lambda: psutil.Process(child.pid).cpu_times().user > 0.2, "it to work")
+            worked = effort.has_grown()
+            child.kill()
+        until(lambda: not effort.has_grown(), "it to settle")
+        files.try_lock(held)
+        pool.submit(files.wait_for_lock, other)
+        until(lambda: files.AWAITED_LOCKS, "the wait")
+        waited = effort.has_grown()
+        held.close()
+    assert worked and waited and not files.AWAITED_LOCKS

@@ -26,7 +26,9 @@ def run_ranks(world, count, engine, gpus=1):
     settings, store = Settings(), dist.HashStore()
     settings.regenerate.batch_size, settings.target.gpus = 1, gpus
     store.set_timeout(timedelta(seconds=60))
-    jobs = [Job(Launch(rank, world), "target", torch.device("cpu"), store, mock.Mock()) for rank in range(world)]
+    jobs = [
+        Job(Launch(rank, world), "target", "", torch.device("cpu"), store, store, mock.Mock()) for rank in range(world)
+    ]
     with mock.patch.object(replicas, "answer_locally", lambda _, __, dialogues: engine(dialogues)):
         first, *others = [replicas.Replicas(job, settings, has_tools=False) for job in jobs]
     dialogues = (Dialogue(Conversation([user(f"q{place}")]), place) for place in range(count))

@@ -74,15 +74,22 @@ def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
     assert chosen("train.lr=1e-4")["train.lr"] == 1e-4
 
 
-def test_the_split_changes_nothing_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
+def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
     alone, on_cpu = chosen(), chosen(gpu=None)
     monkeypatch.setenv("WORLD_SIZE", "64")
-    assert chosen("topology.drafters=7") == alone | {"topology.drafters": 7}
+    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 1.9e-3}
+    assert chosen("topology.drafters=4") == alone | {
+        "topology.drafters": 4,
+        "train.rows_per_step": 8,
+        "train.lr": 1.4e-3,
+    }
+    assert chosen("train.rows_per_step=6") == alone
     assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
 
 
 def test_one_length_given_brings_the_other_with_it(chosen):
-    assert chosen("data.max_length=20000")["data.row_tokens"] == 20000
+    assert chosen("data.max_length=16000")["data.row_tokens"] == 16000
+    assert chosen("data.max_length=20000")["data.row_tokens"] == 8192
     assert chosen("data.row_tokens=1000")["data.max_length"] == 1000
 
 

@@ -1,6 +1,7 @@
 """GPU-hours, against sums done by hand."""
 
 import math
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import pytest
@@ -116,7 +117,7 @@ def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape):
     machine = SimpleNamespace(**peaks, memory=139 * 2**30, entry_bytes=2, device=torch.device("cpu"))
     workload, settings, spec = WORKLOADS[shape].auto(Settings(), Gpu((9, 0), machine.memory), "fp8")
     rates = estimated_rates(settings, workload.config(), spec, Work(1, 1024, 512, 512, 512), machine)
-    assert (*vars(rates.costs).values(), rates.generation) == pytest.approx(MEASURED[shape], rel=0.2)
+    assert (*astuple(rates.costs)[:3], rates.generation) == pytest.approx(MEASURED[shape], rel=0.2)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_next", "deepseek_v3", "minimax"])
@@ -124,4 +125,4 @@ def test_every_family_gets_an_estimate(family):
     config = build(family).config if family in FAMILIES else AutoConfig.for_model(family)
     spec = DrafterSpec.for_target(DrafterSettings(layers=1), facts_of(config), 0)
     rates = estimated_rates(Settings(), config, spec, Work(1, 1024, 512, 512, 512), Machine(torch.device("cpu")))
-    assert all(0 < each < math.inf for each in (*vars(rates.costs).values(), rates.generation, rates.decoding_s))
+    assert all(0 < each < math.inf for each in (*astuple(rates.costs)[:3], rates.generation, rates.decoding_s))

@@ -206,4 +206,4 @@ def test_a_home_that_cannot_be_written_names_the_key_before_the_data_is_read(sma
     monkeypatch.setenv("HOME", str(Path("data/chats.jsonl").resolve()))  # Permissions would not stop root.
     with pytest.raises(UserError, match=r"Set compile\.cache_dir"):
         train_here("fresh", *small, "compile.enabled=true")
-    assert [path.name for path in Path("fresh").iterdir()] == [".lock"]
+    assert {path.name for path in Path("fresh").iterdir()} == {".lock", ".stop"}

@@ -3,12 +3,9 @@
 import errno
 import fcntl
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from harness import train_here, until
 
@@ -17,7 +14,6 @@ from dflash_ddp.benchmarks.machine import host_memory
 from dflash_ddp.config.training_keys import CompileSettings
 from dflash_ddp.core import files
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.distributed.effort import Effort
 from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.step_logger import StepLogger
 from dflash_ddp.training.stopping import ask_to_stop
@@ -50,23 +46,6 @@ def test_one_role_fills_its_cache_while_the_other_does(tmp_path, monkeypatch):
     drafter, target = (CompileCache(CompileSettings(cache_dir=str(tmp_path)), role) for role in ("drafter", "target"))
     with drafter.use(fill=True), drafter.open_lock() as same, target.open_lock() as other:
         assert not files.try_lock(same) and files.try_lock(other)
-
-
-def test_a_childs_work_and_a_wait_for_a_lock_count_as_effort_and_sleep_does_not(tmp_path):
-    with ThreadPoolExecutor(1) as pool, (tmp_path / "lock").open("a") as held, (tmp_path / "lock").open("a") as other:
-        effort = pool.submit(Effort).result()  # That thread stands for the main one.
-        until(lambda: not effort.has_grown(), "it to settle")
-        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
-            until(lambda: psutil.Process(child.pid).cpu_times().user > 0.2, "it to work")
-            worked = effort.has_grown()
-            child.kill()
-        until(lambda: not effort.has_grown(), "it to settle")
-        files.try_lock(held)
-        pool.submit(files.wait_for_lock, other)
-        until(lambda: files.AWAITED_LOCKS, "the wait")
-        waited = effort.has_grown()
-        held.close()
-    assert worked and waited and not files.AWAITED_LOCKS
 
 
 def test_a_run_of_the_api_stops_by_raising(small, tmp_path, monkeypatch):

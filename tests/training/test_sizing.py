@@ -119,7 +119,13 @@ def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
     ("config", "keys", "gpu", "world", "refusal"),
     [
         (LLAMA_70B, [], H100, 8, r"take 131 GiB on each of target\.gpus=1.*features\.url"),
-        (LLAMA_70B, ["target.gpus=2"], H100, 8, r"drafter needs about \d+ GiB, and.*drafter\.mlp_size=28672"),
+        (
+            LLAMA_70B,
+            ["target.gpus=2", "topology.shard_optimizer=false"],
+            H100,
+            8,
+            r"drafter needs about \d+ GiB, and.*drafter\.mlp_size=28672",
+        ),
         (QWEN3_8B, ["recipe=auto"], RTX_4090, 1, r"beside \d for the target.*dflash_ddp\.capture"),
         (dict(model_type="deepseek_v4"), [], H100, 8, r"only vLLM.*features\.url"),
     ],

@@ -2,7 +2,7 @@
 
 run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 and was exported there. losses.json is
 from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
-run_v3 is another run on that target, by recipe=auto, with losses of its own. run_v4 is a third, with YaRN and in chunks.
+run_v3 is another run on that target, by recipe=auto, with losses of its own. So is run_v4, with YaRN and chunks.
 """
 
 import json
