@@ -1,5 +1,6 @@
 """Ask the job that trains in output_dir to save and end, and wait until it has. Nothing restarts it.
 
+python -m dflash_ddp.stop
 python -m dflash_ddp.stop output_dir=runs/mine
 """
 

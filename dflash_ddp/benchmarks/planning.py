@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,8 +45,7 @@ def plan(settings: Settings) -> None:
         raise UserError(f"plan.gpus={gpus} leaves no room for a drafter beside target.gpus={settings.target.gpus}.")
     check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
     has_data = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
-    work, row, tokens_per_row = _data(settings, spec) if has_data else _made_up_data(settings, spec)
-    chunks = max(1, tokens_per_row / settings.data.row_tokens)
+    work, row, tokens_per_row, chunks = _data(settings, spec) if has_data else _made_up_data(settings, spec)
     work, is_sized = work.part((settings.plan.tokens or work.tokens) / work.tokens), has_data or settings.plan.tokens
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
@@ -88,26 +87,33 @@ def plan(settings: Settings) -> None:
     log.info(advise(settings, work, rates, chosen, round(work.conversations) if is_sized else PLENTY))
 
 
-def _data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:
-    """What data.path asks for, a usual row, and the tokens in one on average."""
+class _Data(NamedTuple):
+    work: Work
+    row: Row  # a usual one
+    tokens_per_row: float
+    chunks_per_row: float = 1
+
+
+def _data(settings: Settings, spec: DrafterSpec) -> _Data:
+    """What data.path asks for."""
     tokenizer, data = load_tokenizer(settings.target), settings.data
     if needs_answers(settings):
         work = work_of(settings, select(read_conversations(data_path(settings), data), generating(settings)), tokenizer)
-        return work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens
+        return _Data(work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens)
     corpus = prepare_corpus(settings, tokenizer)
     work = Work(corpus.manifest["report"]["kept"], corpus.tokens)
     # The row of the middle chunk, by length.
     usual = np.repeat(order := corpus.chunks.argsort(kind="stable"), corpus.chunks[order])[corpus.chunks.sum() // 2]
-    return work, corpus.row(int(usual)), corpus.tokens / len(corpus)
+    return _Data(work, corpus.row(int(usual)), corpus.tokens / len(corpus), float(corpus.chunks.mean()))
 
 
-def _made_up_data(settings: Settings, spec: DrafterSpec) -> tuple[Work, Row, float]:
+def _made_up_data(settings: Settings, spec: DrafterSpec) -> _Data:
     """Prompts alone, unless the keys say that there are answers to keep."""
     answer, data, asked = answer_length(settings), settings.data, settings.regenerate
     length = min(data.max_length, PROMPT + answer)
     share = 1 if asked.in_train is None else asked.in_train * (asked.share or 0)
     work = Work(1, length, share * answer, PROMPT, answer).part(UNKNOWN_TOKENS / length)
-    return work, row_of(data.row_tokens, length, spec.vocab_size), data.row_tokens
+    return _Data(work, row_of(data.row_tokens, length, spec.vocab_size), data.row_tokens)
 
 
 def _generation_rate(settings: Settings, config: Any, work: Work, device: torch.device) -> float:

@@ -1,6 +1,7 @@
 """What all commands share: help, the first line, and how an outcome becomes an exit code."""
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.core.console import SignOfLife, console, framed, log, printable, speak
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.signals import Torchrun
 
 Command = Callable[[Settings], object]
 
@@ -27,7 +29,7 @@ def run(command: Command, usage: str | None, keys: tuple[str, ...], reads: Reads
         try:
             _dispatch(command, sys.argv[1:], reads, first_rank, several)
         except UserError as error:
-            _exit_with(str(error), several)
+            _exit_with(error, several)
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -69,7 +71,8 @@ def _help(usage: str | None, keys: tuple[str, ...]) -> str:
     return "\n".join([*lines, "", "Hydra's flags work too: --cfg job, --config-dir, --config-name and --multirun."])
 
 
-def _exit_with(message: str, several: bool) -> None:
+def _exit_with(error: UserError, several: bool) -> None:
+    message = str(error)
     if several:
         from dflash_ddp.distributed.store import first_to_say
         from dflash_ddp.distributed.topology import Launch
@@ -78,4 +81,7 @@ def _exit_with(message: str, several: bool) -> None:
             time.sleep(2)  # torchrun ends all ranks when one exits, so let the first one finish speaking.
             sys.exit(1)
         sys.exit(framed(f"Error: {message}"))
+    if error.would_recur and (torchrun := Torchrun()).would_restart:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun answers with one, before the message is out.
+        torchrun.forbid_restart()
     sys.exit(f"Error: {printable(message)}")

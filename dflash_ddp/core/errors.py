@@ -4,6 +4,11 @@
 class UserError(Exception):
     """A mistake or limit that the user can fix: shown once, with no traceback. Name the cause and the remedy."""
 
+    @property
+    def would_recur(self) -> bool:
+        """A mistake would, after a restart. A disk, the hub or a server may be back by then."""
+        return not isinstance(self, Outage) and not isinstance(self.__cause__, OSError | Outage)
+
 
 class Outage(UserError):
     """Something outside the job has failed, and may be back when the job is started again."""

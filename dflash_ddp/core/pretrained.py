@@ -159,7 +159,7 @@ def facts_of(whole_config: Any) -> TargetFacts:
         kv_heads=given("num_key_value_heads", config.num_attention_heads),
         head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
         rope_theta=float(rope["rope_theta"]),
-        max_positions=max(config.max_position_embeddings, yarn.positions if yarn else 0),
+        max_positions=config.max_position_embeddings,
         bos_token_id=config.bos_token_id,
         eos_token_id=config.eos_token_id,
         embedding_scale=config.hidden_size**0.5 if gemma else float(given("embedding_multiplier", 1)),

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.errors import Outage, Stopped, UserError
+from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.distributed.store import agree_on_attempt, connect
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.distributed.watchdog import Watchdog
@@ -106,12 +106,7 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
             if known is None and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
                 watchdog.await_cause()
             cause = known or f"{watchdog.describe()} failed.\n{traceback.format_exc()}"
-            watchdog.end(1, f"Error: {cause}", for_good=known is not None and _would_recur(known))
-
-
-def _would_recur(error: UserError) -> bool:
-    """A mistake would. A disk, the hub or a server may be back for a restart."""
-    return not isinstance(error, Outage) and not isinstance(error.__cause__, OSError | Outage)
+            watchdog.end(1, f"Error: {cause}", for_good=known is not None and known.would_recur)
 
 
 def _meet(job: Job, may_share: bool) -> None:

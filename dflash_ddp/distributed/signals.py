@@ -46,9 +46,9 @@ class Torchrun:
 
     def __init__(self) -> None:
         done, most = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("RESTART_COUNT", "MAX_RESTARTS"))
-        self._would_restart, self._pid = done < most and os.getsid(0) == os.getpid(), os.getppid()
+        self.would_restart, self._pid = done < most and os.getsid(0) == os.getpid(), os.getppid()
 
     def forbid_restart(self) -> None:
         """It restarts after any exit code but 0, and never after a signal of its own."""
-        if self._would_restart and os.getppid() == self._pid:
+        if self.would_restart and os.getppid() == self._pid:
             os.kill(self._pid, signal.SIGTERM)

@@ -119,7 +119,8 @@ def _check_positions(settings: Settings, spec: DrafterSpec, longest: int) -> Non
     if longest > (positions := load_facts(settings.target).max_positions):
         log.warning(
             f"The data has a sequence of {longest:,} tokens, but the target was made for {positions:,}, and no engine "
-            "serves it past that. Lower data.max_length, or give the target the RoPE scaling that you serve it with."
+            "serves it past that. Lower data.max_length, or give its config.json the max_position_embeddings and the "
+            "RoPE scaling that you serve it with."
         )
     elif longest > spec.max_positions:
         raise UserError(

@@ -69,7 +69,7 @@ def test_the_oldest_spelling_is_read_and_other_scalings_are_refused(tmp_path):
 
 def test_a_drafter_takes_its_targets_yarn_and_start_up_tells_any_difference(small, tiny_target, tmp_path, capsys):
     target = shutil.copytree(tiny_target, tmp_path / "target")
-    edit_config(target, rope_parameters={"rope_type": "yarn", "rope_theta": 1e4} | YARN, max_position_embeddings=40)
+    edit_config(target, rope_parameters={"rope_type": "yarn", "rope_theta": 1e4} | YARN, max_position_embeddings=128)
 
     def exported(name, *keys):
         run = train_here(tmp_path / name, *small, f"target.name={target}", "train.steps=1", *keys)

@@ -43,7 +43,7 @@ print(json.dumps(vars(make_arg_parser(FlexibleArgumentParser()).parse_args()), d
 DRAFTERS = {
     "dflash": ("drafter.causal=false", "drafter.full_layers=0", "regenerate.temperature=0", "train.steps=50"),
     "dflash, mixed": ("drafter.full_layers=1",),  # as the 27B recipe: a causal sliding layer, and a full one
-    "yarn": ("drafter.causal=false", "drafter.yarn_factor=128", "regenerate.temperature=0", "train.steps=50"),
+    "yarn": ("drafter.causal=false", "drafter.yarn_factor=64", "regenerate.temperature=0", "train.steps=90"),
     "dflash2": ("drafter.kind=dflash2", "drafter.causal=false", "drafter.full_layers=0"),
     "dspark": (
         "drafter.kind=dspark",

@@ -86,8 +86,10 @@ def test_under_nohup_a_hang_up_is_no_request(small, tmp_path):
         assert_saved_and_started_once(tmp_path / "run", job.finish(fails=True), "SIGTERM")
 
 
-def test_a_mistake_that_shows_after_loading_is_not_restarted(small, tmp_path):
-    job = Launched(tmp_path / "run", *small, "train.max_skipped_steps=2", line=OUR_TORCHRUN, probe={"nan_rows": "all"})
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_mistake_that_shows_after_loading_is_not_restarted(ranks, small, tmp_path):
+    line = [word.replace("node=2", f"node={ranks}") for word in OUR_TORCHRUN]
+    job = Launched(tmp_path / "run", *small, "train.max_skipped_steps=2", line=line, probe={"nan_rows": "all"})
     output = job.finish(fails=True)
     assert "steps in a row were skipped" in the_error(output)
     assert output.count("Starting dflash_ddp") == 1 and job.process.returncode == 1
