@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -65,6 +66,15 @@ def meet_head(host: str, port: int) -> tuple[Any, str]:
     sys.exit(f"Error: nothing answered at HEAD={host}:{port} in {WAIT_S:g} s. Check that node, its name and firewall.")
 
 
+def notice_cuts() -> None:
+    """torchrun gives up on the head after a minute, but then waits for it to confirm that. It connects as it goes."""
+    from dflash_ddp.distributed.store import break_when_cut
+
+    while True:
+        break_when_cut(60)
+        time.sleep(5)
+
+
 def main() -> None:
     print("Starting torchrun.", flush=True)
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -80,6 +90,7 @@ def main() -> None:
             _store, address = meet_head(*parse_rendezvous_endpoint(arguments.rdzv_endpoint, 29400))
             arguments.local_addr = arguments.local_addr or address
             arguments.rdzv_conf = ",".join(filter(None, [f"join_timeout={WAIT_S:.0f}", arguments.rdzv_conf]))
+            threading.Thread(target=notice_cuts, daemon=True).start()
         run(arguments)
     except SignalException as stop:
         sys.exit(stopping.exit_code or 128 + stop.sigval)
@@ -87,7 +98,7 @@ def main() -> None:
         codes = ", ".join(f"rank {rank} with {each.exitcode}" for rank, each in sorted(failed.failures.items()))
         sys.exit(f"torchrun: the job has ended, {codes}.")
     except RendezvousError as error:
-        sys.exit(f"torchrun: the nodes could not meet ({type(error).__name__}). See the other nodes' logs.")
+        sys.exit(f"torchrun: the nodes did not meet, or lost touch ({type(error).__name__}). See the others' logs.")
 
 
 if __name__ == "__main__":

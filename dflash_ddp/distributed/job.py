@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Stopped, UserError
-from dflash_ddp.distributed.store import agree_on_attempt, connect
+from dflash_ddp.distributed.store import agree_on_attempt, break_when_cut, connect
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.distributed.watchdog import Watchdog
 
@@ -84,6 +84,7 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
     own_connection = store.clone()  # type: ignore[attr-defined]
     if launch.world > 1:
         own_connection.set_timeout(timedelta(seconds=max(timeout_s, 20)))
+        break_when_cut(max(timeout_s, 20))
     watchdog = Watchdog(dist.PrefixStore(attempt, own_connection), launch, role, settings.distributed)
     job = Job(launch, role, to_save_memory, device, dist.PrefixStore(attempt, store), store, watchdog)
     with watchdog.guarding() if owns_process else nullcontext():

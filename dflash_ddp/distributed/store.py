@@ -1,10 +1,13 @@
 """torchrun's key-value store, through which ranks meet and pass small messages without a collective."""
 
 import os
+import socket
 import time
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import torch.distributed as dist
 
 from dflash_ddp.core.errors import Outage
@@ -21,6 +24,20 @@ def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     return store
+
+
+def break_when_cut(silence_s: float) -> None:
+    """Make the connections that this process has fail once their other machine has been silent for so long.
+
+    torch's store has no such option, and waits on a cut link until TCP gives up, a quarter of an hour or more.
+    """
+    for each in psutil.Process().net_connections("tcp"):
+        if each.status == psutil.CONN_ESTABLISHED:
+            with suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as link:  # It may just have closed.
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(silence_s, 1e6) * 1000))
 
 
 def first_to_say(launch: Launch, message: str) -> bool:

@@ -40,6 +40,13 @@ if __name__ == "__main__":
     connector = record.with_name("vllm") / "distributed/kv_transfer/kv_connector/v1/example_hidden_states_connector.py"
     change(connector, "pin_memory=True", "pin_memory=False")
     change(connector, "not event.query()", "False")
+    # Its CPU kernel norms the context's keys in all of a drafter's layers with the first one's weight, unlike CUDA's.
+    arguments = "all_k_normed", "all_k", "self._k_norm_weights", "self._rms_norm_eps"
+    change(
+        record.with_name("vllm") / "model_executor/models/qwen3_dflash.py",
+        "ops.rms_norm(" + "".join(f"\n            {name}," for name in arguments) + "\n        )",
+        "for parts in zip(all_k_normed, all_k, self._k_norm_weights): ops.rms_norm(*parts, self._rms_norm_eps)",
+    )
     # The V2 model runner needs Triton, whose interpreter runs its kernels on a CPU if their masks are boolean.
     interpreted = 'HAS_TRITON = os.environ.get("TRITON_INTERPRET") == "1"\nif not HAS_TRITON:'
     change(record.with_name("vllm") / "triton_utils/importing.py", "\nif not HAS_TRITON:", f"\n{interpreted}")
