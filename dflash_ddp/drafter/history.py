@@ -4,7 +4,7 @@ A chunk's keys and values are leaves, which gather gradients from all the blocks
 the last of a chunk, its features go through the projections again, to take those gradients back to the weights.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -73,7 +73,11 @@ class History(TrainingStages):
         table = rotary_table(to_device(row.position, features.device), spec)
         context = self._context(self._drafter, features).detach().requires_grad_()
         leaves = {each: self._keys_values(each, context, table).detach().requires_grad_() for each in self._windows}
-        self._chunks.append(_Chunk(row.start + len(features), features.clone(), table, leaves))
+        self._chunks.append(_Chunk(row.start + len(features), features, table, leaves))
+
+    def keep_latest(self) -> None:
+        """Copy its features, before their buffer is filled again. Until then they take no memory of their own."""
+        self._chunks[-1] = replace(self._chunks[-1], features=self._chunks[-1].features.clone())
 
     def latest(self, columns: slice) -> tuple[Tensor, int]:
         """Of the features that the latest chunk's blocks may be taught by; and where they start in the conversation."""

@@ -159,7 +159,9 @@ class Learner:
                 for _ in self.drafter.layers:
                     history.backward_one()
             history.forget()
-        if backward and not row.goes_on:
+        if row.goes_on:
+            history.keep_latest()
+        elif backward:
             history.finish()
 
     def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:

@@ -43,7 +43,7 @@ def optimizer_bytes(settings: Settings, spec: DrafterSpec, drafters: int = 1) ->
 
 
 def history_bytes(settings: Settings, spec: DrafterSpec) -> float:
-    """The features that any layer sees; and each layer's keys and values, with gradients and copies."""
+    """The earlier chunks' features that any layer sees; and each layer's keys and values, with gradients and copies."""
     tokens, data = settings.data.row_tokens, settings.data
     if not data.in_chunks:
         return 0
@@ -52,7 +52,7 @@ def history_bytes(settings: Settings, spec: DrafterSpec) -> float:
         spec.feature_layout(settings.train.loss, torch.bfloat16).width,
         2 * spec.kv_heads * spec.head_size,
     )
-    return 2 * (max(held) * (width + 2 * key_value) + 3 * sum(held) * key_value)
+    return 2 * ((max(held) - tokens) * width + 2 * max(held) * key_value + 3 * sum(held) * key_value)
 
 
 def cache_bytes(settings: Settings, config: Any) -> float:
