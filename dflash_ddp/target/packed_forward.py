@@ -98,6 +98,13 @@ def packed_attention(
     return torch.cat(outputs, 1), None
 
 
+def _causal_at_end(queries: int, keys: int) -> Tensor:
+    """Given the lengths, torch would allocate 8 bytes of host memory for each pair of them, and never use those."""
+    bias = causal_lower_right(0, 0)
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return bias
+
+
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
@@ -108,7 +115,7 @@ def _attend(
     (_, heads, queries, head_size), tokens = query.shape, key.shape[2]
     window, cached, plain_softmax = window or tokens, tokens - queries, cap is None and sinks is None
     if plain_softmax and tokens <= window and head_size == value.shape[-1] <= LARGEST_FLASH_HEAD:
-        causal: dict[str, Any] = {"attn_mask": causal_lower_right(queries, tokens)} if cached else {"is_causal": True}
+        causal: dict[str, Any] = {"attn_mask": _causal_at_end(queries, tokens)} if cached else {"is_causal": True}
         return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True, **causal)
     key, value = (tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (key, value))
     position, outputs = torch.arange(tokens, device=query.device), []

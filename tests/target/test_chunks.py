@@ -8,6 +8,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of, load_facts
 from dflash_ddp.target import chunk_cache
 from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.packed_forward import packed_attention
 from dflash_ddp.target.prefill import checked_target
 
 
@@ -30,3 +31,9 @@ def test_the_self_check_refuses_a_model_that_forgets_earlier_chunks(monkeypatch)
     model = build("qwen3")
     with pytest.raises(UserError, match=r"read in chunks.*Lower data\.max_length"):
         checked_target(model, facts_of(model.config), TAPS, conversations([50]), in_chunks=True)
+
+
+def test_attention_to_earlier_chunks_takes_no_host_memory_for_each_pair_of_tokens():
+    query, key = (torch.empty(1, 2, tokens, 64, device="meta") for tokens in (2**20, 2**24))
+    output, _ = packed_attention(None, query, key, key, None, conversation_lengths=(2**20,))
+    assert output.shape == (1, 2**20, 2, 64)
