@@ -75,11 +75,13 @@ def drafter_bytes(settings: Settings, spec: DrafterSpec, buffers: int, drafters:
     features = 2 * buffers * spec.feature_layout(train.loss, torch.bfloat16).width
     kept = 2 * (2 * spec.mlp_size + 3 * query + 2 * key_value + (6 if spec.kind == "dflash2" else 3) * hidden)
     logits = 6 * spec.vocab_size * min(4096, max(512, slots / 8))
+    context, blocks = 28 * tokens * hidden, slots * layers * kept + max(logits, 6 * slots * spec.mlp_size)
     return DrafterBytes(
         state=weights + vocabulary,
-        row=tokens * (features + 28 * hidden + 4 * layers * key_value),
-        blocks=slots * layers * kept + max(logits, 6 * slots * spec.mlp_size),
-        history=history_bytes(settings, spec),
+        row=context + tokens * (features + 4 * layers * key_value),
+        blocks=blocks,
+        # A chunk's context and its blocks go backward at different times.
+        history=max(0, history_bytes(settings, spec) - min(context, blocks)),
     )
 
 

@@ -1,6 +1,7 @@
 """A drafter's sizes for targets of published shapes, and what fits a GPU."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -97,6 +98,13 @@ def test_the_estimate_is_near_the_measured_peaks(shape, kind, precision, peak_gi
     )
     estimate = drafter_bytes(settings, spec, 5 if kind == "auto" else 2).total / GIB
     assert estimate == pytest.approx(peak_gib, rel=0.05)
+
+
+@pytest.mark.parametrize(("last_window", "peak_gib"), [(2048, 66.0), (None, 71.0)])
+def test_so_it_is_for_one_of_three_drafters_at_128k_tokens(last_window, peak_gib):
+    settings, spec = WORKLOADS["27b"].fitted(Settings())
+    settings, spec = settings.with_values({"data.max_length": 2**17}), replace(spec, windows=[2048] * 4 + [last_window])
+    assert drafter_bytes(settings, spec, 2, 3).total / GIB == pytest.approx(peak_gib, rel=0.03)
 
 
 @pytest.mark.parametrize("recipe", [[], ["recipe=auto"]])
