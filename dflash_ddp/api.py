@@ -24,7 +24,7 @@ from dflash_ddp.evaluation import acceptance
 from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.training import capturing, run
 from dflash_ddp.training.capturing import CaptureResult
-from dflash_ddp.training.run import TrainResult
+from dflash_ddp.training.finishing import TrainResult
 
 __all__ = [
     *("CaptureResult", "Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),

@@ -10,12 +10,13 @@ from typing import Any
 
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.compose import Composer, Given
+from dflash_ddp.cli.export_layer import export_layers
 from dflash_ddp.cli.layers import DEFAULTS, Layer, merge
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.saving import read_config
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
-from dflash_ddp.core.errors import Damaged, UserError
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.overrides import escaped, overrides, without_credentials
 from dflash_ddp.core.pretrained import load_config, load_facts
@@ -86,7 +87,7 @@ def _first_look(composer: Composer, given: Given, reads: Reads) -> tuple[Setting
     """Enough to know the target and the folder; and the export's layer, where the command has one."""
     recipe = composer.recipe(DEFAULTS["recipe"] if given.recipe is None else given.recipe)
     with given.resolving():
-        exported = _export_layers(merge(recipe, given.layer)) if reads.export else []
+        exported = export_layers(merge(recipe, given.layer)) if reads.export else []
         return merge(recipe, *exported, given.layer), exported
 
 
@@ -98,25 +99,6 @@ def _saved_layer(run: RunDir) -> Layer | None:
     if isinstance(drafters, int) and drafters >= int(os.environ.get("WORLD_SIZE", 1)):
         dropped.add("topology.drafters")  # That split belonged to a larger launch.
     return Layer(str(run.config), {name: value for name, value in values.items() if name not in dropped})
-
-
-def _export_layers(settings: Settings) -> list[Layer]:
-    if not (settings.drafter.path or settings.run_dir.export.provenance.is_file()):
-        return []
-    from dflash_ddp.drafter.exporting import read_provenance  # Late, since these import torch.
-    from dflash_ddp.drafter.importing import locate
-
-    export = locate(settings.drafter.path or settings.run_dir.export.path, weights=False)
-    try:
-        made = read_provenance(export)
-    except Damaged:  # train writes it again, and evaluate refuses it.
-        return []
-    if not made:
-        return []
-    values = {"target.name": made.target, "target.revision": made.revision}
-    values_of_data = {"data.thinking": made.thinking, "data.template_kwargs": made.template_kwargs}
-    known = {name: value for name, value in (values | values_of_data).items() if value not in (None, {})}
-    return [Layer(str(export.provenance), escaped(known))]
 
 
 def _init_layer(settings: Settings, given: Layer) -> Layer:

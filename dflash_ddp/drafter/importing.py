@@ -16,8 +16,9 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.rope import Yarn, rope_type
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.drafter.exporting import ARCHITECTURES, DFLASH2, PLAIN, SCALES, read_provenance
+from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.serving_config import ARCHITECTURES, DFLASH2, PLAIN, SCALES
 from dflash_ddp.drafter.spec import DrafterSpec, choose_taps
 
 _KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {"DSparkDraftModel": "dspark"}

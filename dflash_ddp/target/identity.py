@@ -11,14 +11,15 @@ import xxhash
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import Progress
-from dflash_ddp.core.files import checksum, digest
-from dflash_ddp.core.pretrained import load_config
+from dflash_ddp.core.files import checksum, digest, read_json
+from dflash_ddp.core.pretrained import base_of, load_config, load_tokenizer
 from dflash_ddp.target.checkpoint_files import fetch, map_tensors, stamp_of, weight_files
 from dflash_ddp.target.merging import merged, refuse_adapter_on_the_hub
 
 # Keys of config.json that no hidden state depends on.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
+_checksums: dict[str, str] = {}  # of weights, by the stamp of their files, so that a process reads them once
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class TargetIdentity:
     code: dict[str, str]  # a checksum of each Python file that it runs
     weights: str  # a checksum of every tensor, however they are divided into files
     stamp: str  # of the files that it was made from
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the target in a record that is only compared or published. It names no file and no commit."""
+        return digest([self.weights, sorted(_flat(self.config).items()), sorted(self.code.items())])
 
     @property
     def is_hybrid(self) -> bool:
@@ -51,10 +57,32 @@ def identify(target: TargetSettings, known: TargetIdentity | None = None) -> Tar
         return known
     files, config_file = weight_files(target), _config_file(target)
     stamp = stamp_of(files)
-    weights = known.weights if known and known.stamp == stamp else _weights_checksum(target, files)
+    if known:
+        _checksums.setdefault(known.stamp, known.weights)
+    if stamp not in _checksums:
+        _checksums[stamp] = _weights_checksum(target, files)
+    weights = _checksums[stamp]
     config = json.loads(config_file.read_bytes())
     modules = config_file.parent.glob("*.py") if target.trust_remote_code and "auto_map" in config else ()
     return TargetIdentity(commit, config, {module.name: checksum(module) for module in modules}, weights, stamp)
+
+
+def stop_tokens(target: TargetSettings) -> list[int]:
+    """Every token that ends an answer. Chat models often name their end of turn in only one of these places.
+
+    Answers depend on them, whereas hidden states do not, so a record of answers keeps them beside the identity.
+    """
+    found = {load_tokenizer(target).eos_token_id}
+    for named in (generation_config(target), vars(load_config(target).get_text_config())):
+        ids = named.get("eos_token_id")
+        found.update(ids if isinstance(ids, list) else [ids])
+    return sorted(found - {None})
+
+
+def generation_config(target: TargetSettings) -> dict[str, Any]:
+    """The target's generation_config.json, which engines take their defaults from. Empty where it has none."""
+    file = fetch(target, "generation_config.json") or fetch(base_of(target), "generation_config.json")
+    return read_json(file) if file else {}
 
 
 def version_of(target: TargetSettings) -> str:

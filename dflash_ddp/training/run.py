@@ -1,36 +1,27 @@
 """A run from start to end, as every rank goes through it. Started again, it does only what is missing."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.console import keep_log, log
 from dflash_ddp.core.devices import free_memory
-from dflash_ddp.core.files import appears, write_json, write_text
+from dflash_ddp.core.files import write_json, write_text
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import rope_note
-from dflash_ddp.evaluation.announcing import announce
-from dflash_ddp.evaluation.results import Evaluation, read_evaluation, write_evaluation
-from dflash_ddp.evaluation.together import evaluate_together
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.training.answering import help_generate
 from dflash_ddp.training.checkpoints import clear_after
 from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.compile_warmup import with_own_cache
+from dflash_ddp.training.finishing import TrainResult, export_and_evaluate, result_of
 from dflash_ddp.training.locking import own_output_dir
 from dflash_ddp.training.preflight import preflight
-from dflash_ddp.training.publishing import conclude, ensure_export
 from dflash_ddp.training.roles import Run, be_both, be_drafter, be_target
 from dflash_ddp.training.run_plan import RunPlan, receive_plan, send_plan
 from dflash_ddp.training.schedule import Schedule
-from dflash_ddp.training.without_target import evaluate_without_target
 
 ROLES = {"drafter": be_drafter, "target": be_target, "both": be_both}
 _TO_SAVE_MEMORY = {
@@ -38,16 +29,6 @@ _TO_SAVE_MEMORY = {
     "target": "Lower data.row_tokens and data.max_length, or raise target.gpus",
     "both": "Lower train.anchors_per_row or data.row_tokens, or give the two roles a GPU each",
 }
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    output_dir: Path
-    drafter: Path  # the export
-    steps: int
-    loss: float | None  # of the last step
-    validation_acceptance: float | None  # after the last step
-    evaluation: Evaluation | None
 
 
 def train(settings: Settings, owns_process: bool = False) -> TrainResult:
@@ -83,14 +64,8 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
                 ROLES[job.role](run)
                 job.watchdog.enter("freeing its memory", "slow")
             free_memory()
-        _export_and_evaluate(run, trained=bool(steps))
-    return _result(settings.run_dir, plan.state.steps)
-
-
-def _result(folder: RunDir, steps: int) -> TrainResult:
-    last = (read_metrics(folder.metrics) or [{}])[-1]
-    loss, acceptance = last.get("loss"), last.get("validation_acceptance")
-    return TrainResult(folder.path, folder.export.path, steps, loss, acceptance, read_evaluation(folder))
+        export_and_evaluate(run, trained=bool(steps))
+    return result_of(settings.run_dir, plan.state.steps)
 
 
 def _plan_and_record(job: Job, settings: Settings) -> RunPlan:
@@ -142,27 +117,3 @@ def _introduce(run: Run) -> None:
         log.info("recipe=auto has given a better drafter in a fraction of the time; see docs/recipes.md.")
     if state.step:
         log.info(f"Resuming from step {state.step}" + (": training is complete." if state.step == state.steps else "."))
-
-
-def _export_and_evaluate(run: Run, trained: bool) -> None:
-    """A run evaluates its own export, whatever drafter.path and evaluate.url say."""
-    job, settings, plan, folder = run.job, run.settings, run.plan, run.settings.run_dir
-    if job.rank == 0:
-        job.watchdog.enter("exporting", "slow")
-        ensure_export(folder, plan.state, trained)
-        job.post("the export", bool(plan.suites) and not folder.evaluation.exists())
-    (to_evaluate,) = job.read("the export", [0])
-    found = None
-    if to_evaluate:
-        job.watchdog.enter("looking for the export", "patient")
-        appears(folder.export.provenance, settings.distributed.timeout_s)
-    if to_evaluate and run.routing.split.has_target:
-        found = evaluate_together(job, run.routing.split, run.groups.replica, settings, folder.export.path, plan.suites)
-    elif to_evaluate and job.rank == 0:
-        job.watchdog.enter("evaluating", "patient")
-        found = evaluate_without_target(settings, plan, job.device)
-    if job.rank == 0:
-        job.watchdog.enter("writing the report", "slow")
-        if found:
-            announce(folder, write_evaluation(settings, found))
-        conclude(settings, plan.state)

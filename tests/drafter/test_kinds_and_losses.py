@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.exporting import serving_config
 from dflash_ddp.drafter.head import Head, Slots, in_chunks, score_chunk
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.totals import Sums, Totals
 
 THEIR_LOSSES = {"kl": "kl_div_loss", "tv": "tv_loss", "lk": "neg_log_acceptance_loss", "lk_hybrid": "lk_hybrid_loss"}

@@ -26,7 +26,7 @@ from vllm_cpu import ARGUMENTS, ENVIRONMENT
 from dflash_ddp import api
 from dflash_ddp.core.files import write_json
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.drafter.exporting import serving_config
+from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.engines.serving import Deployment, serving_commands
 from dflash_ddp.engines.vllm_process import vllm_server
 
