@@ -110,7 +110,7 @@ class Composer:
 
     def recipe(self, name: str) -> Layer:
         if name == NO_RECIPE:
-            return Layer("no recipe", {})
+            return Layer("no recipe", {"recipe": "none"})
         # With no primary config, which may choose another recipe or set keys.
         config = self._files.read(None, f"hydra.searchpath={list(self._own.searchpath)}", f"+recipe={name}")
         sections = _sections(config)

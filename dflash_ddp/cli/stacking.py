@@ -1,6 +1,5 @@
 """Which layers a command's settings have: the recipe or the saved run, a drafter's own values, and what was given."""
 
-import math
 import os
 import re
 import shlex
@@ -9,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_ddp.cli.arguments import Reads
-from dflash_ddp.cli.compose import Composer, Given
+from dflash_ddp.cli.compose import NO_RECIPE, Composer, Given
 from dflash_ddp.cli.export_layer import export_layers
 from dflash_ddp.cli.layers import DEFAULTS, Layer, merge
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.stored import with_later_keys
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
@@ -22,8 +22,6 @@ from dflash_ddp.core.overrides import escaped, overrides, without_credentials
 from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.run_dir import RunDir
 
-# Layers times width squared of each recipe's own target.
-RECIPE_SIZES = {"smollm2": 30 * 576**2, "qwen3_4b": 36 * 2560**2, "qwen3_8b": 36 * 4096**2, "qwen3_6_27b": 64 * 5120**2}
 # They say what one command is to work on.
 NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.name", "evaluate.url", "evaluate.baseline_url")
 
@@ -68,12 +66,10 @@ def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
                 below += [*_auto_layers([saved], recipe, *exported, *own), recipe]
             notes += _inherited(composer, given, saved, [*below[1:], *exported, *own])
         else:
-            below = [composer.recipe(_nearest_recipe(first) if given.recipe is None else given.recipe)]
+            below = [composer.recipe(_default_recipe(first, given, reads) if given.recipe is None else given.recipe)]
             if reads.init and first.drafter.init:
                 below.append(_init_layer(merge(*below, *exported, *own), given.layer))
             below[:0] = _auto_layers([], *below, *exported, *own)
-            if given.recipe is None and first.target.name != DEFAULT_TARGET:
-                below += _fitting_layers(merge(*below, *exported, *own), given.layer)
             if reads.init and saved:
                 notes += _unused_trial(saved, merge(*below, *exported, *own))
         settings = merge(*below, *exported, *own)
@@ -94,7 +90,7 @@ def _first_look(composer: Composer, given: Given, reads: Reads) -> tuple[Setting
 def _saved_layer(run: RunDir) -> Layer | None:
     if not (sections := read_config(run)):
         return None
-    values = Layer.of_sections(str(run.config), sections).values
+    values = with_later_keys(Layer.of_sections(str(run.config), sections).values)
     dropped, drafters = set(NEVER_INHERITED), values.get("topology.drafters")
     if isinstance(drafters, int) and drafters >= int(os.environ.get("WORLD_SIZE", 1)):
         dropped.add("topology.drafters")  # That split belonged to a larger launch.
@@ -121,24 +117,14 @@ def _auto_layers(below: list[Layer], recipe: Layer, *above: Layer) -> list[Layer
     return [Layer("recipe auto", auto_values(settings, stated, load_config(settings.target), gpu, world))]
 
 
-def _fitting_layers(settings: Settings, given: Layer) -> list[Layer]:
-    """The nearest recipe was made for another target, and perhaps for a larger GPU."""
-    from dflash_ddp.core.devices import first_gpu
-
-    if settings.device == "cpu" or not (gpu := first_gpu()):
-        return []
-    from dflash_ddp.training.compile_warmup import planned_spec
-    from dflash_ddp.training.memory import fitted_sizes
-
-    return [Layer("the GPU's memory", fitted_sizes(settings, given.values, planned_spec(settings), gpu))]
-
-
-def _nearest_recipe(settings: Settings) -> str:
-    if settings.target.name == DEFAULT_TARGET:
-        return "demo" if settings.data.path is None else DEFAULTS["recipe"]
-    facts = load_facts(settings.target)
-    size = facts.layers * facts.hidden_size**2
-    return min(RECIPE_SIZES, key=lambda recipe: abs(math.log(RECIPE_SIZES[recipe] / size)))
+def _default_recipe(settings: Settings, given: Given, reads: Reads) -> str:
+    if "target.name" in given.layer.values or settings.target.name != DEFAULT_TARGET:
+        return DEFAULTS["recipe"]
+    if settings.data.path is None:
+        return "demo"
+    if settings.regenerate.url is not None and not reads.init:  # A server answers, so no target is ever looked up.
+        return NO_RECIPE
+    return DEFAULTS["recipe"]
 
 
 def _inherited(composer: Composer, given: Given, saved: Layer, above: list[Layer]) -> list[str]:

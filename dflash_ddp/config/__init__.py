@@ -35,7 +35,7 @@ from dflash_ddp.core.run_dir import RunDir
 
 @dataclass
 class Settings:
-    recipe: str = key("smollm2", "auto, or another file in conf/recipe. Unset: the nearest in size.")
+    recipe: str = key("auto", "auto, or another file in conf/recipe. With no target and no data, it is demo.")
     output_dir: str | None = key(None, "Where the run's files go. Unset: runs/ and the target's name.")
     seed: int = key(0, "Decides initial weights, row order, anchors and sampling.", least=0, most=2**32 - 1, fixed=True)
     device: str = key("auto", "auto is the GPU on a machine that has one.", among=("auto", "cuda", "cpu"))

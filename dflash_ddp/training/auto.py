@@ -32,8 +32,6 @@ METHOD = {
     "train.epochs": 1,
     "train.min_steps": 2000,
     "target.fp8_tolerance": 0.3,
-    "regenerate.share": 0.5,
-    "regenerate.in_train": None,  # Answers that are all there may be the target's already, so train leaves them.
 }
 TAPS, ROW_TOKENS, LONGEST_ROW, FEWEST_ROWS = 10, 8192, 16384, 6
 RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # near the best rate, and where that was found

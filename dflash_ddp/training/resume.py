@@ -6,6 +6,7 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
+from dflash_ddp.config.stored import with_later_keys
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
@@ -50,10 +51,12 @@ def check_same_settings(saved: RunState, settings: Settings) -> None:
     for name in ("drafter.mask_token_id", "drafter.target_layer_ids"):
         if fixed[name] is None:  # What was chosen for the user then stays chosen.
             fixed[name] = saved.settings[name]
-    # A run from before a key existed did what its default does.
-    for name, then in (fixed_settings(Settings()) | saved.settings).items():
-        if name not in TARGET_KEYS and fixed[name] != then:
-            now, then = (value if isinstance(value, str) else json.dumps(value) for value in (fixed[name], then))
+    stored = with_later_keys(saved.settings)
+    for name in fixed:
+        if name not in TARGET_KEYS and fixed[name] != stored[name]:
+            now, then = (
+                value if isinstance(value, str) else json.dumps(value) for value in (fixed[name], stored[name])
+            )
             raise UserError(
                 f"{name}={now} would change the run in {settings.run_dir}, which has {name}={then}. "
                 f"Set it back to resume, {START_ANEW}."

@@ -47,8 +47,8 @@ def printed(monkeypatch, capsys, *arguments):
 @pytest.mark.parametrize(
     ("head", "recipe", "row_tokens"),
     [
-        ("", "qwen3_8b", 12288),
-        ("defaults: [config, _self_]\n", "qwen3_8b", 12288),
+        ("", "auto", 8192),
+        ("defaults: [config, _self_]\n", "auto", 8192),
         ("defaults: [_self_, schema, recipe: smollm2]\n", "smollm2", 360),
         ("defaults: [config, override recipe: qwen3_4b, _self_]\n", "qwen3_4b", 8192),
         ("recipe: qwen3_4b\n", "qwen3_4b", 8192),
@@ -114,7 +114,7 @@ def test_cfg_job_prints_what_would_run_and_that_can_be_run(monkeypatch, capsys):
     text = printed(monkeypatch, capsys, "--cfg", "job", "target.name=model", "drafter.kind=dspark")
     shown = yaml.safe_load(text)
     assert shown == asdict(settings_from("target.name=model", "drafter.kind=dspark"))
-    assert (shown["recipe"], shown["train"]["loss"], shown["output_dir"]) == ("qwen3_8b", "dspark", "runs/model")
+    assert (shown["recipe"], shown["train"]["loss"], shown["output_dir"]) == ("auto", "dspark", "runs/model")
     write("again.yaml", text)
     assert asdict(settings_from("-cd", "my", "-cn", "again")) == shown
     assert yaml.safe_load(printed(monkeypatch, capsys, "-c", "job", "-p", "train"))["optimizer"] == "normuon"
@@ -139,7 +139,7 @@ def test_each_run_of_a_sweep_gets_a_folder_of_its_own():
     ]
     assert [each.output_dir for each in swept("-m", "seed=1,2", "output_dir=s${seed}")] == ["s1", "s2"]
     assert [each.output_dir for each in swept("-m", "output_dir=1.10,é")] == ["1.10", "é"]
-    runs = swept("-m", "data.path=a/b,a-b,[c,1.10]", "output_dir=sweep")
+    runs = swept("-m", "recipe=smollm2", "data.path=a/b,a-b,[c,1.10]", "output_dir=sweep")
     assert [each.data.path for each in runs] == ["a/b", "a-b", ["c", "1.10"]]
     assert len({each.output_dir for each in runs}) == 3 and {each.run_dir.path.parent.name for each in runs} == {
         "sweep"
@@ -158,7 +158,8 @@ def test_a_sweep_of_evaluations_keeps_the_drafter_and_not_the_folder(unbroken):
     "path", ["~/x", "données/", "set (1)", "2024.10", "1e3", "007", "true", "it's", "a=b", "[x]", "{a}", "x#1", "a\\b"]
 )
 def test_an_ordinary_path_needs_no_quotes(path):
-    got = settings_from(f"output_dir={path}", f"data.path=[{path}.csv, 'a,b',2024.10]", f"compile.cache_dir={path}")
+    keys = f"output_dir={path}", f"data.path=[{path}.csv, 'a,b',2024.10]", f"compile.cache_dir={path}"
+    got = settings_from("recipe=smollm2", *keys)
     assert got.run_dir.path == Path(path).expanduser() and got.compile.cache_dir == path
     assert got.data.path == [f"{path}.csv", "a,b", "2024.10"]
 
@@ -183,7 +184,7 @@ def test_a_comma_gets_a_message_whose_quoting_works():
     ],
 )
 def test_valid_hydra_syntax_keeps_its_meaning(argument, path):
-    assert settings_from(argument).data.path == path
+    assert settings_from("recipe=smollm2", argument).data.path == path
 
 
 @given(st.lists(st.text("ab1.,'\"\\${}[]() =~é/-", min_size=1), min_size=1, max_size=2), st.booleans())

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 from harness import settings_from
-from tiny import ROOT
 from transformers import Qwen3Config
 
-from dflash_ddp.cli.stacking import RECIPE_SIZES
+from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 
 
@@ -55,12 +55,27 @@ def test_recipes_have_their_documented_sizes(recipe, sizes):
     assert got.recipe == recipe and got.topology.drafters is None
 
 
-def test_another_target_gets_the_recipe_nearest_in_size_under_the_users_own_keys():
+@pytest.mark.parametrize("gpu", [None, Gpu((9, 0), 79 * 2**30)], ids=["cpu", "h100"])
+@pytest.mark.parametrize("keys", [["target.name=model", "data.path=chats.jsonl"], ["target.name=model"]])
+def test_a_named_target_gets_the_settings_of_auto(keys, gpu, monkeypatch):
+    monkeypatch.setattr("dflash_ddp.core.devices.first_gpu", lambda: gpu)
     Qwen3Config(hidden_size=4096, num_hidden_layers=32).save_pretrained("model")
-    got = settings_from("target.name=model", "data.max_length=5000")
-    assert (got.recipe, got.target.name, got.data.row_tokens, got.data.max_length) == ("qwen3_8b", "model", 12288, 5000)
-    assert settings_from("target.name=model", "recipe=qwen3_4b").data.row_tokens == 8192
-    assert all((ROOT / "conf" / "recipe" / f"{name}.yaml").exists() for name in RECIPE_SIZES)
+    assert settings_from(*keys) == settings_from("recipe=auto", *keys)
+    assert settings_from(*keys).train.loss == "topk_kl"
+    assert settings_from(*keys, "recipe=qwen3_4b").train.loss == "ce"
+
+
+def test_only_a_command_with_neither_target_nor_data_is_the_demo(monkeypatch):
+    monkeypatch.setattr("dflash_ddp.core.pretrained.from_pretrained", lambda *_: Qwen3Config())
+    assert settings_from().recipe == settings_from("train.steps=3").recipe == "demo"
+    assert settings_from("data.path=chats.jsonl").recipe == "auto"
+    assert settings_from(f"target.name={DEFAULT_TARGET}").recipe == "auto"
+
+
+def test_answers_from_a_server_need_no_target_to_look_up(monkeypatch):
+    monkeypatch.delattr("dflash_ddp.core.pretrained.from_pretrained")
+    keys = "data.path=prompts.jsonl", "regenerate.url=http://localhost:1", "regenerate.model=mine"
+    assert settings_from(*keys, unnamed_run=False).recipe == "none"
 
 
 def test_keys_not_given_come_from_the_run_in_output_dir(unbroken, tiny_target):

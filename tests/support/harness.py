@@ -22,6 +22,7 @@ from dflash_ddp.data.tokenizing import Tokenizing
 from dflash_ddp.training.step_logger import StepLogger
 
 SMALL = (
+    "recipe=smollm2",
     "device=cpu",
     "compile.enabled=false",
     "evaluate.prompts=0",

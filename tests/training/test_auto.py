@@ -128,16 +128,15 @@ def test_a_defaults_list_may_choose_it(chosen):
     assert {name: value for name, value, _ in walk(settings_from("-cd", ".", "-cn", "mine"))} == expected
 
 
-def test_only_the_run_with_no_target_data_or_recipe_takes_the_method_unasked(chosen):
+def test_the_demo_has_its_method_and_the_named_recipe_keeps_its_own(chosen):
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
     derived = chosen("train.rows_per_step=3", "train.anchors_per_row=96", config=LlamaConfig(**SMOLLM2))
     assert all(
         demo[name] == derived[name] for name in (*method, "train.lr", "drafter.kind", "drafter.target_layer_ids")
     )
-    for earlier in (settings_from("data.path=mine.jsonl"), settings_from("recipe=smollm2")):
-        assert (earlier.recipe, earlier.train.loss, earlier.train.optimizer) == ("smollm2", "kl", "muon")
-    assert settings_from("target.name=model").train.loss == "kl"
+    named = settings_from("recipe=smollm2")
+    assert (named.recipe, named.train.loss, named.train.optimizer) == ("smollm2", "kl", "muon")
 
 
 def test_a_run_keeps_its_choices_when_a_later_release_would_make_others(tiny_target, tiny_chats, monkeypatch, capsys):

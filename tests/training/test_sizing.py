@@ -107,18 +107,18 @@ def test_so_it_is_for_one_of_three_drafters_at_128k_tokens(last_window, peak_gib
     assert drafter_bytes(settings, spec, 2, 3).total / GIB == pytest.approx(peak_gib, rel=0.03)
 
 
-@pytest.mark.parametrize("recipe", [[], ["recipe=auto"]])
 @pytest.mark.parametrize(("config", "gpu"), [(QWEN3_32B, H100), (MISTRAL_24B, H100), (QWEN3_8B, Gpu((8, 0), 39 * GIB))])
-def test_without_a_named_recipe_rows_and_anchors_are_sized_to_fit(settings_for, config, gpu, recipe):
-    settings = settings_for(config, *recipe, gpu=gpu)
+def test_without_a_named_recipe_rows_and_anchors_are_sized_to_fit(settings_for, config, gpu):
+    settings = settings_for(config, gpu=gpu)
     spec = planned_spec(settings)
     assert 0.6 * gpu.memory < drafter_bytes(settings, spec, 2).total < 0.97 * gpu.memory
     check_drafter_fits(settings, spec, Split(8, 3), CUDA)
 
 
 def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
-    assert settings_for(QWEN3_32B).train.anchors_per_row < 2048
-    assert settings_for(QWEN3_32B, "recipe=qwen3_6_27b").train.anchors_per_row == 2048
+    smaller = Gpu((9, 0), 48 * GIB)
+    assert settings_for(QWEN3_32B, gpu=smaller).train.anchors_per_row < 2048
+    assert settings_for(QWEN3_32B, "recipe=qwen3_6_27b", gpu=smaller).train.anchors_per_row == 2048
     asked = settings_for(QWEN3_8B, "recipe=auto", "data.max_length=8000", "train.anchors_per_row=999", gpu=RTX_4090)
     assert (asked.data.max_length, asked.data.row_tokens, asked.train.anchors_per_row) == (8000, 2048, 999)
 
@@ -129,7 +129,7 @@ def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
         (LLAMA_70B, [], H100, 8, r"take 131 GiB on each of target\.gpus=1.*features\.url"),
         (
             LLAMA_70B,
-            ["target.gpus=2", "topology.shard_optimizer=false"],
+            ["recipe=qwen3_6_27b", "target.gpus=2", "topology.shard_optimizer=false"],
             H100,
             8,
             r"drafter needs about \d+ GiB, and.*drafter\.mlp_size=28672",

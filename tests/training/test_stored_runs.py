@@ -10,10 +10,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from harness import assert_same_run, change_the_reader, column, crash_after, settings_from, train_here
+from omegaconf import OmegaConf
 from tiny import ROOT
 
 from dflash_ddp import evaluate
+from dflash_ddp.cli.layers import DEFAULTS, Layer
+from dflash_ddp.config import Settings
+from dflash_ddp.config.stored import BEFORE_THE_KEY
 from dflash_ddp.core.errors import UserError
 
 
@@ -87,6 +92,22 @@ def test_a_checkpoint_of_format_2_resumes_whatever_the_reader_has_become(monkeyp
     train_here("second")
     assert "Resuming from step 2" in capsys.readouterr().out
     assert column("second", "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-4)
+
+
+def test_every_key_is_stored_by_the_first_release_or_has_a_value_for_runs_from_before_it():
+    first = Layer.of_sections("the fixture", yaml.safe_load(Path("run/config.yaml").read_text())).values
+    assert set(DEFAULTS) - set(first) == set(BEFORE_THE_KEY)
+
+
+def test_a_run_resumes_as_it_began_when_the_defaults_of_later_keys_change(monkeypatch):
+    changed = {"train.initialization": "target", "train.momentum": 0.5, "drafter.mlp_size": 48, "train.min_steps": 99}
+    for name, value in changed.items():
+        monkeypatch.setitem(DEFAULTS, name, value)
+    monkeypatch.setattr("dflash_ddp.cli.layers._SCHEMA", OmegaConf.structured(Settings().with_values(changed)))
+    assert settings_from().drafter.mlp_size == 48
+    train_here("run")
+    assert column("run", "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-4)
+    assert settings_from("output_dir=run").train.min_steps == 0
 
 
 def test_a_key_that_came_after_a_run_began_cannot_change_it():
