@@ -5,7 +5,9 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
+from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import join
 from dflash_ddp.distributed.topology import Launch, Split
@@ -13,9 +15,9 @@ from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate, read_spec
 from dflash_ddp.evaluation.announcing import announce
 from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server
-from dflash_ddp.evaluation.kept_answers import with_kept_answers
+from dflash_ddp.evaluation.kept_answers import target_fingerprint, with_kept_answers
 from dflash_ddp.evaluation.prompts import Suite, corpus_trained_on, evaluation_suites
-from dflash_ddp.evaluation.results import Evaluation, kept_evaluation, read_evaluation, write_evaluation
+from dflash_ddp.evaluation.results import Evaluation, kept_evaluation, write_evaluation
 from dflash_ddp.evaluation.speedup import drafts_served, with_server
 from dflash_ddp.evaluation.summary import inputs_of
 from dflash_ddp.evaluation.together import evaluate_together
@@ -24,10 +26,11 @@ from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.reporting.result_tables import comparison
+from dflash_ddp.reporting.run_facts import recorded_target
 
 
 def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | None:
-    """Under torchrun, each copy of the target takes a share of the conversations."""
+    """Under torchrun, each copy of the target takes a share of the conversations, and only rank 0 gets the result."""
     if settings.evaluate.prompts == 0:
         log.info("evaluate.prompts=0: nothing to evaluate.")
         return None
@@ -55,23 +58,38 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
                 found = write_evaluation(settings, found)
         if found:
             job.watchdog.enter("asking the servers, and writing the results", "patient")
-            _conclude(settings, found, suites)
-    return read_evaluation(settings.run_dir)
+            found = _conclude(settings, found, suites)
+    return found
 
 
 def _suites_for(settings: Settings, drafter: str | Path) -> list[Suite]:
     read_spec(drafter, load_facts(settings.target))
     read_results(settings.run_dir)  # One that cannot be read should not wait for the work.
     export = locate(drafter, weights=False)
-    made = read_provenance(export)
-    if made and canonical_name(made.target) != canonical_name(settings.target.name):
-        log.warning(f"The drafter was trained for {made.target}, not for target.name={settings.target.name}.")
+    _name_another_target(settings, export)
     if not (suites := evaluation_suites(settings, corpus_trained_on(export, settings))):
         raise UserError(
             "There are no held-out conversations to evaluate on; set evaluate.path to a file of prompts, or "
             "evaluate.suites to standard benchmarks."
         )
     return suites
+
+
+def _name_another_target(settings: Settings, export: ExportDir) -> None:
+    """By content, where the export or the run around it recorded that."""
+    made, name = read_json(export.provenance), settings.target.name
+    if not read_provenance(export):
+        return
+    recorded = recorded_target(RunDir(export.path.resolve().parent))
+    if fingerprint := made.get("target_fingerprint") or (recorded and recorded.fingerprint):
+        is_another = fingerprint != target_fingerprint(settings)
+    else:
+        is_another = Path(canonical_name(made["target"])).name != Path(canonical_name(name)).name
+    if is_another:
+        log.warning(
+            f"The drafter was trained for {made['target']}, and target.name={name} is another model, or has changed "
+            "since. This result will not go on the drafter's model card."
+        )
 
 
 def _for_servers(settings: Settings, drafter: str | Path, suites: list[Suite]) -> tuple[Settings, Evaluation | None]:
@@ -87,7 +105,7 @@ def _for_servers(settings: Settings, drafter: str | Path, suites: list[Suite]) -
     return settings.with_values({"evaluate.drafts": [*keys.drafts, *scored, *filter(None, [served])]}), None
 
 
-def _conclude(settings: Settings, found: Evaluation, suites: list[Suite]) -> None:
+def _conclude(settings: Settings, found: Evaluation, suites: list[Suite]) -> Evaluation:
     run = settings.run_dir
     for key in (each for each in ("baseline_url", "url") if getattr(settings.evaluate, each)):
         turns = [turn for suite in suites for case in with_kept_answers(settings, suite).cases for turn in case.turns]
@@ -99,3 +117,4 @@ def _conclude(settings: Settings, found: Evaluation, suites: list[Suite]) -> Non
     if not settings.drafter.path and read_provenance(run.export):
         write_card(settings)
         say_how_to_serve(settings)
+    return found

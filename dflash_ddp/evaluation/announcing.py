@@ -5,21 +5,30 @@ from dataclasses import asdict
 from dflash_ddp.core.console import log
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.reporting.result_tables import advice, result_tables
+from dflash_ddp.reporting.result_tables import advice, caveats, difference_of, result_tables
 
 DECODED_WITHIN = 0.1  # of the exact acceptance length, on the same text. bf16's ties explain less than this.
 
 
 def announce(run: RunDir, found: Evaluation) -> None:
     log.info(f"Wrote {run.named_evaluation(found.name)}")
+    for caveat in caveats(asdict(found)):
+        log.warning(caveat)
     if not found.rounds:
-        log.warning("The target ended every answer at its first token, so nothing was drafted. Check the prompts.")
+        log.warning("Every answer ends or loops at its first token, so nothing was drafted. Check the prompts.")
         return
     log.info(
         f"Acceptance length {found.acceptance_length:.2f} ({found.rounds:,} rounds on {found.prompts:,} prompts, "
         f"temperature {found.temperature:g}, scored in {found.scoring_seconds:.1f} s)"
     )
     log.info("Share of rounds that keep draft 1, 2, ...: " + " ".join(f"{kept:.2f}" for kept in found.by_position))
+    if found.cut_answers:
+        log.info(
+            f"{found.cut_answers:,} of the {found.prompts:,} answers hit the length limit "
+            f"(evaluate.max_new_tokens={found.max_new_tokens}), so only their beginnings are measured."
+        )
+    for other in found.versus:
+        log.info(f"Against {other['drafter_label']}, on the same answers (95% CI): {difference_of(other)}.")
     _announce_decoding(found)
     log.info("".join(f"\n{table.text()}\n" for table in result_tables(asdict(found))))
     for recommended in found.recommended:

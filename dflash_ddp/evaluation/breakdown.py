@@ -7,10 +7,9 @@ import numpy as np
 
 from dflash_ddp.evaluation.prompts import Case
 from dflash_ddp.evaluation.scoring import Rounds
+from dflash_ddp.reporting.intervals import interval_around, ratio_and_influence, standard_error
 
 SHORTEST_CONTEXT = 256  # The first range of context lengths ends here, and each later one is twice as long.
-# Student's t for 95%, by degrees of freedom. It is nearly linear in their inverse.
-_STUDENT = {np.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 
 
 class Scored(NamedTuple):
@@ -27,32 +26,26 @@ class Scored(NamedTuple):
         return np.concatenate([len(turn.prompt) + np.cumsum([1, *rounds[-1]])[:-1] for turn, rounds in pairs])
 
 
-def ratio_and_error(tops: Sequence[Any], bottoms: Sequence[int]) -> tuple[float, float | None]:
-    """The ratio of their sums, and its standard error by the delta method. Each pair is one conversation's."""
-    top, bottom = np.array(tops, float), np.array(bottoms, float)
-    ratio, count = top.sum() / bottom.sum(), len(top)
-    spread = np.square(top - ratio * bottom).sum()
-    return float(ratio), float(np.sqrt(spread * count / (count - 1)) / bottom.sum()) if count > 1 else None
-
-
 def acceptance(gains: Sequence[np.ndarray]) -> dict[str, Any]:
     """`gains` has each conversation's rounds, which are not independent of one another."""
     gains = [each for each in gains if len(each)]
     if not gains:
         return {"acceptance_length": None, "interval": None, "rounds": 0}
-    length, error = ratio_and_error([each.sum() for each in gains], list(map(len, gains)))
-    interval = None
-    if error is not None:
-        reach = error * float(np.interp(1 / (len(gains) - 1), 1 / np.array(list(_STUDENT)), list(_STUDENT.values())))
-        interval = [length - reach, length + reach]
-    return {"acceptance_length": length, "interval": interval, "rounds": sum(map(len, gains))}
+    length, influence = ratio_and_influence([each.sum() for each in gains], list(map(len, gains)))
+    return {"acceptance_length": length, "interval": interval_around(length, influence), "rounds": sum(map(len, gains))}
 
 
 def by_position(gains: Sequence[np.ndarray], drafts: int) -> list[tuple[float, float | None]]:
     """The share of the rounds that keep each draft, with its standard error."""
     gains = [each for each in gains if len(each)]
     slots = range(1, drafts + 1) if gains else ()
-    return [ratio_and_error([(each > slot).sum() for each in gains], list(map(len, gains))) for slot in slots]
+    shares = [ratio_and_influence([(each > slot).sum() for each in gains], list(map(len, gains))) for slot in slots]
+    return [(share, standard_error(influence)) for share, influence in shares]
+
+
+def by_conversation(scored: Sequence[Scored]) -> list[list[int]]:
+    """The tokens and the rounds of each, from which another drafter's result is paired with this one."""
+    return [[int(gains.sum()), len(gains)] for gains in (each.gains() for each in scored)]
 
 
 def summary(scored: Sequence[Scored]) -> dict[str, Any]:

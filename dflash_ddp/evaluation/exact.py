@@ -80,7 +80,8 @@ def evaluate_stored(
         for start, end in spans.tolist():
             start, end = max(1, start), min(end, start + settings.evaluate.max_new_tokens)
             turns.append(Turn(ids[:start].tolist(), ids[start:end].tolist()))
-            wholes[ids[:end].astype(np.int64).tobytes()] = ids
+            scored = turns[-1].without_loop()
+            wholes[np.array(scored.prompt + scored.answer, np.int64).tobytes()] = ids
         cases.append(Case(number, None, turns[0].prompt, turns=turns))
     suite = Suite("held_out", {"path": settings.data.path}, cases)
     return _evaluate(settings, drafter, [suite], states, vocabulary, lambda ids: wholes[ids.tobytes()])

@@ -12,6 +12,7 @@ from dflash_ddp.config.saving import read_config
 from dflash_ddp.config.target_keys import DEFAULT_TARGET
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.loops import looping_tokens
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.data.cache import prepare_corpus, stored_corpora
@@ -31,6 +32,15 @@ LONGEST_HELD_OUT = 32_768  # tokens in a prompt, since evaluation reads each who
 class Turn(NamedTuple):
     prompt: list[int]
     answer: list[int]  # the target's, with its stop token
+
+    def without_loop(self) -> "Turn":
+        """What is measured: of a loop that the answer ends in, only the first pass."""
+        return Turn(self.prompt, self.answer[: len(self.answer) - looping_tokens(self.answer)])
+
+    def limit(self, most: int) -> int:
+        """The length limit with which a decoder that is asked the same prompt stops before that loop repeats."""
+        measured = len(self.without_loop().answer)
+        return min(most, measured) if measured < len(self.answer) else most
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,8 @@ class Suite:
     name: str
     source: dict[str, Any]  # where it comes from, for the result
     cases: list[Case]
+    trained_on: int = 0  # prompts that were left out before the cases were drawn
+    training_known: str = "none"  # how much of what the drafter was trained on is known: all, some or none
 
     @property
     def is_answered(self) -> bool:
@@ -68,6 +80,11 @@ def corpus_trained_on(export: ExportDir, settings: Settings) -> Corpus | None:
     if not then or any(now.get(name) != value for name, value in then.items() if name not in ("cache_dir", "workers")):
         return None
     return next(stored_corpora(settings, run, made.corpus), None)
+
+
+def prepare_evaluation(settings: Settings, corpus: Corpus) -> list[Suite]:
+    """At the start of a run: what its export will be evaluated on."""
+    return evaluation_suites(settings, corpus)
 
 
 def on_held_out(settings: Settings) -> bool:

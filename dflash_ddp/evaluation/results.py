@@ -6,9 +6,16 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.files import read_json, unused_name, write_json, writing
+from dflash_ddp.core.files import unused_name, write_json, writing
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.reporting.evaluations import FORMAT_VERSION, read_result, read_results
+from dflash_ddp.reporting.evaluations import (
+    FORMAT_VERSION,
+    Result,
+    read_result,
+    read_results,
+    results_of_export,
+    versus,
+)
 
 
 @dataclass(frozen=True)
@@ -44,15 +51,22 @@ class Evaluation:
     servers: list[dict[str, Any]] = field(default_factory=list)
     speedups: list[dict[str, Any]] = field(default_factory=list)
     recommended: list[dict[str, Any]] = field(default_factory=list)
+    target_fingerprint: str | None = None
+    trained_on: int | None = None  # prompts that were left out for that reason; None where nothing is known
+    training_known: str = "none"  # how much of what the drafter was trained on is known: all, some or none
+    cut_answers: int | None = None
+    looping_answers: int | None = None
+    versus: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, found: dict[str, Any]) -> "Evaluation":
         return cls(**{each.name: found[each.name] for each in fields(cls) if each.name in found})
 
 
-def read_evaluation(run: RunDir) -> Evaluation | None:
-    """The latest."""
-    return Evaluation.from_json(found) if (found := read_result(run.evaluation)) else None
+def evaluation_of_export(run: RunDir) -> Evaluation | None:
+    """The latest of the run's own export on its own target, whatever else was evaluated in that folder."""
+    results = results_of_export(run, with_empty=True)
+    return Evaluation.from_json(results[-1]) if results else None
 
 
 def kept_evaluation(run: RunDir, inputs: str) -> Evaluation | None:
@@ -69,18 +83,30 @@ def write_evaluation(settings: Settings, found: Evaluation) -> Evaluation:
     name = settings.evaluate.name or (kept or found).name
     found = replace(found, name=name, written=datetime.now(UTC).isoformat())
     for result in read_results(run):
-        path = run.named_evaluation(result["name"])
         if result["name"] == name and result["inputs"] != found.inputs:
-            path = unused_name(path, path.suffix)
-            log.warning(f"Another evaluation was named {name}. It is kept in {path}.")
-        if not path.exists():  # An earlier release kept its results only as the latest two.
+            path = unused_name(run.named_evaluation(name), ".json")
             write_json(path, result | {"name": path.stem})
+            log.warning(f"Another evaluation was named {name}. It is kept in {path}.")
+    others = [each for each in read_results(run) if each["name"] != name]
+    found = replace(found, versus=versus(asdict(found), others))
+    write_json(run.named_evaluation(name), _as_written(found))
+    make_latest(run, found)
+    return found
+
+
+def make_latest(run: RunDir, found: Evaluation) -> None:
+    """Write evaluation.json. The result of another question that stood there becomes the previous one."""
+    for result in read_results(run):
+        if not (path := run.named_evaluation(result["name"])).exists():  # Format 1 kept only the latest two.
+            write_json(path, result)
+    if (latest := read_result(run.evaluation)) and latest["inputs"] != found.inputs:
+        with writing(run.path):
+            run.evaluation.replace(run.previous_evaluation)
+    write_json(run.evaluation, _as_written(found))
+
+
+def _as_written(found: Evaluation) -> Result:
     written = {"format_version": FORMAT_VERSION} | asdict(found)
     if found.served is None:
         del written["served"]
-    write_json(run.named_evaluation(name), written)
-    if run.evaluation.exists() and read_json(run.evaluation)["inputs"] != found.inputs:
-        with writing(run.path):
-            run.evaluation.replace(run.previous_evaluation)
-    write_json(run.evaluation, written)
-    return found
+    return written

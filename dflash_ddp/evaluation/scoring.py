@@ -121,8 +121,9 @@ def new_scorer(settings: Settings, drafter: Drafter, vocabulary: Vocabulary) -> 
 def score_cases(
     settings: Settings, scorer: Scorer, cases: Sequence[Case], fill: Callable[[Row, Tensor], None]
 ) -> list[list[Rounds]]:
-    """For each case and turn. `fill` writes a row's features."""
-    turns, scored = [(case, turn) for case in cases for turn in case.turns], list[Rounds]()
+    """For each case and turn, without the repetitions of a loop. `fill` writes a row's features."""
+    turns = [(case, turn.without_loop()) for case in cases for turn in case.turns]
+    scored = list[Rounds]()
     progress = Progress("Scored", len(turns))
     for group in _in_rows(turns):
         samples = [as_sample(turn) for _, turn in group]

@@ -42,13 +42,13 @@ def drafts_served(settings: Settings, prompts: list[list[int]]) -> int | None:
 def with_server(settings: Settings, found: Evaluation, turns: list[Turn], key: str) -> Evaluation:
     """Adds the server at that key to those that were measured before, since one GPU seldom holds two."""
     keys, longest = settings.evaluate, load_facts(settings.target).max_positions
-    prompts = [Prompt(turn.prompt, min(keys.max_new_tokens, longest - len(turn.prompt))) for turn in turns]
+    prompts = [Prompt(turn.prompt, turn.limit(min(keys.max_new_tokens, longest - len(turn.prompt)))) for turn in turns]
     with server_at(keys, key) as server:
         entry: dict[str, Any] = {"engine": ENGINES[server.kind], "drafts": 0, "mismatch": None}
         if key == "url":
             seeded = [each._replace(seed=(settings.seed + place) % 2**31) for place, each in enumerate(prompts)]
             traffic = server.run(seeded if keys.temperature else prompts, max(keys.concurrency, default=1), "Served")
-            entry |= _counted(found, traffic, turns)
+            entry |= _counted(found, traffic, [turn.without_loop() for turn in turns])
             counted = {name: entry[name] for name in ("acceptance_length", "rounds", "drafts", "mismatch")}
             found = replace(found, served={"engine": server.kind} | counted)
         if entry["mismatch"]:

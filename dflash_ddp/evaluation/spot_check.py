@@ -34,6 +34,7 @@ class Decoded:
 
 
 def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequence[Case]) -> list[Decoded]:
+    """The cases are answered, so decoding can end where the exact count does."""
     if not cases:
         return []
     facts, tokenizer = load_facts(settings.target), load_tokenizer(settings.target)
@@ -49,7 +50,7 @@ def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequen
     both_ways(cases[0], drafter.spec.block_size + 1 if model.device.type == "cuda" else 2)  # First calls are slow.
     results, progress = [], Progress("Decoded", len(cases))
     for case in cases:
-        drafted, plain = both_ways(case, DECODED_TOKENS)
+        drafted, plain = both_ways(case, case.turns[0].limit(DECODED_TOKENS))
         results.append(
             Decoded(
                 tokens=drafted.tokens,

@@ -15,7 +15,7 @@ from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate
 from dflash_ddp.evaluation import breakdown
 from dflash_ddp.evaluation.breakdown import Scored
-from dflash_ddp.evaluation.kept_answers import answers_key, questions_digest
+from dflash_ddp.evaluation.kept_answers import answers_key, cut_answers, questions_digest, target_fingerprint
 from dflash_ddp.evaluation.prompts import Suite
 from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.spot_check import Decoded
@@ -47,6 +47,8 @@ def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], 
     described = re.sub(r"[^\w.+]+", "-", f"{label[-40:]} {'+'.join(suite.name for suite in suites)[:40]}").strip("-.")
     how = {"top_p": keys.top_p, "top_k": keys.top_k, "seed": settings.seed, "device": measured.device}
     how |= {"thinking": settings.data.thinking, "template_kwargs": settings.data.template_kwargs}
+    by_suite = list(_by_suite(settings, suites, iter(scored)))
+    known = suites[0].training_known
     return Evaluation(
         **{name: whole[name] for name in ("acceptance_length", "interval", "prompts", "rounds")},
         by_position=by_drafts[-1]["by_position"],
@@ -63,12 +65,17 @@ def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], 
         name=f"{described}-{inputs[:6]}",
         drafter_label=label,
         settings=how | {"revision": settings.target.revision},
-        suites=list(_by_suite(settings, suites, iter(scored))),
+        suites=by_suite,
         by_context=breakdown.by_context(scored),
         by_drafts=by_drafts,
         longest=max(sum(map(len, turn)) for each in scored for turn in each.case.turns),
         decoded=_beside_exact(measured.decoded) if tokens else None,
         scoring_seconds=measured.scoring_seconds,
+        target_fingerprint=target_fingerprint(settings),
+        trained_on=None if known == "none" else sum(suite.trained_on for suite in suites),
+        training_known=known,
+        cut_answers=sum(each["cut_answers"] for each in by_suite),
+        looping_answers=sum(each["looping_answers"] for each in by_suite),
     )
 
 
@@ -76,7 +83,14 @@ def _by_suite(settings: Settings, suites: list[Suite], scored: Iterator[Scored])
     for suite in suites:
         own = [next(scored) for _ in suite.cases]
         about = {"name": suite.name, "source": suite.source, "questions": questions_digest(settings, suite)}
-        yield about | breakdown.summary(own) | {"by_category": breakdown.by_category(own)}
+        cases = [each.case for each in own]
+        counts = {
+            "trained_on": None if suite.training_known == "none" else suite.trained_on,
+            "cut_answers": cut_answers(settings, cases),
+            "looping_answers": sum(turn.without_loop() != turn for case in cases for turn in case.turns),
+        }
+        parts = {"by_category": breakdown.by_category(own), "by_conversation": breakdown.by_conversation(own)}
+        yield about | {"answers": answers_key(settings, suite)} | breakdown.summary(own) | counts | parts
 
 
 def _checksum(drafter: str | Path) -> str:

@@ -27,7 +27,7 @@ from dflash_ddp.target.checking import SAMPLES
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.prefill import checked_target
 
-_DEALT = "the prompts to evaluate on"
+_DEALT, _TO_DECODE = "the prompts to evaluate on", "the answers to decode"
 
 
 def evaluate_together(
@@ -42,7 +42,7 @@ def evaluate_together(
     job.watchdog.enter("evaluating", "patient")
     if job.rank == 0:
         suites = [with_kept_answers(settings, suite) for suite in suites]
-        to_decode = _deal(job, split, settings, [case for suite in suites for case in suite.cases])
+        _deal(job, split, _DEALT, [case for suite in suites for case in suite.cases], settings.evaluate.drafts)
     if job.role != "drafter" and job.rank != 0:
         speak(job.rank == split.senders[0])  # Where rank 0 is a drafter, it cannot see how far this has come.
     stages = iter(()) if job.role == "drafter" else _stages(job, replica, settings, drafter)
@@ -56,6 +56,9 @@ def evaluate_together(
     answered = [Case.from_json(case) for case in _interleaved(work_and_collect("the answers to evaluate on"))]
     if job.rank == 0:
         _keep_new_answers(settings, suites, iter(answered))
+        count = min(settings.evaluate.decoded, len(answered))
+        to_decode = [place * len(answered) // count for place in range(count)]
+        _deal(job, split, _TO_DECODE, [answered[place] for place in to_decode])
     found = work_and_collect("the evaluation")
     if job.rank != 0:
         return None
@@ -66,15 +69,12 @@ def evaluate_together(
     return evaluation_of(settings, drafter, suites, Measured(counts, scored, checks, job.device.type, max(seconds)))
 
 
-def _deal(job: Job, split: Split, settings: Settings, cases: list[Case]) -> list[int]:
-    """Returns the places of those that are also decoded. evaluate.drafts goes along: a server may have added to it."""
-    count, shares = min(settings.evaluate.decoded, len(cases)), len(split.senders)
-    to_decode, mailbox = [place * len(cases) // count for place in range(count)], Mailbox(job.store, _DEALT)
+def _deal(job: Job, split: Split, topic: str, cases: list[Case], drafts: Sequence[int] = ()) -> None:
+    """One by one, to each copy of the target in turn. evaluate.drafts goes along: a server may have added to it."""
     for share, sender in enumerate(split.senders):
-        dealt = [vars(case) for case in cases[share::shares]], [vars(cases[at]) for at in to_decode[share::shares]]
+        dealt = [vars(case) for case in cases[share :: len(split.senders)]]
         for rank in split.replica_of(sender):
-            mailbox.put(rank, [*dealt, settings.evaluate.drafts])
-    return to_decode
+            Mailbox(job.store, topic).put(rank, [dealt, list(drafts)])
 
 
 def _keep_new_answers(settings: Settings, suites: list[Suite], answered: Iterator[Case]) -> None:
@@ -86,8 +86,8 @@ def _keep_new_answers(settings: Settings, suites: list[Suite], answered: Iterato
 
 def _stages(job: Job, replica: dist.ProcessGroup | None, settings: Settings, drafter_name: str | Path) -> Iterator[Any]:
     """One copy of the target yields its answered cases; then their rounds, what it decoded, and the scoring's time."""
-    ((*dealt, drafts),) = _take(job, _DEALT, [job.rank])
-    cases, to_decode = ([Case.from_json(case) for case in part] for part in dealt)
+    ((dealt, drafts),) = _take(job, _DEALT, [job.rank])
+    cases = list(map(Case.from_json, dealt))
     if not cases:
         yield from ([], ([], [], 0.0))
         return
@@ -99,7 +99,8 @@ def _stages(job: Job, replica: dist.ProcessGroup | None, settings: Settings, dra
 
     free_memory()
     drafter = load_drafter(drafter_name, facts, job.device, compute_dtype(job.device))
-    decoded = decode_cases(settings, model, drafter, to_decode)
+    ((dealt, _),) = _take(job, _TO_DECODE, [job.rank])
+    decoded = decode_cases(settings, model, drafter, list(map(Case.from_json, dealt)))
     started, samples = time.perf_counter(), [as_sample(case.turns[0]) for case in cases[:SAMPLES]]
     scorer = new_scorer(settings.with_values({"evaluate.drafts": drafts}), drafter, vocabulary_of(model, facts))
     target, _ = checked_target(model, facts, scorer.layout.layers, samples)

@@ -5,33 +5,45 @@ from typing import Any
 
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum, digest, read_json
+from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.reporting.intervals import paired_difference
+from dflash_ddp.reporting.run_facts import newest_state, recorded_target
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Result = dict[str, Any]  # with the fields of `evaluation.results.Evaluation`
 
 
 def read_result(path: Path) -> Result:
-    """Empty where there is none."""
+    """In today's format. Empty where there is no file."""
+    if not path.exists():
+        return {}
     found = read_json(path)
-    if found and not (isinstance(found, dict) and {"acceptance_length", "drafter", "inputs"} <= found.keys()):
-        raise Damaged(f"{path} does not hold an evaluation; move it elsewhere.")
-    if found.get("format_version", 1) > FORMAT_VERSION:
+    if not (isinstance(found, dict) and {"acceptance_length", "drafter", "inputs"} <= found.keys()):
+        raise Damaged(f"{path} does not hold an evaluation; move it elsewhere, or choose another output_dir.")
+    version = found.get("format_version", 1)
+    if version > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer dflash_ddp; upgrade to open it.")
-    return _from_format_1(found) if found and "format_version" not in found else found
+    if version < 2:
+        found = _from_format_1(found)
+    return _from_format_2(found) if version < 3 else found
 
 
 def read_results(run: RunDir) -> list[Result]:
-    """Oldest first. Format 1 had no folder for them."""
-    unnamed = [path for path in (run.previous_evaluation, run.evaluation) if "format_version" not in read_json(path)]
+    """Oldest first. Format 1 had no folder for them, and its results have no date."""
+    latest = map(read_result, (run.previous_evaluation, run.evaluation))
+    unnamed = [each for each in latest if each and not each["written"]]
     named = [read_result(path) | {"name": path.stem} for path in sorted(run.evaluations.glob("*.json"))]
-    results = {each["name"]: each for each in (*map(read_result, unnamed), *named) if each}
+    results = {each["name"]: each for each in (*unnamed, *named)}
     return sorted(results.values(), key=lambda each: each["written"])
 
 
-def results_of_export(run: RunDir) -> list[Result]:
-    """By the weights, so wherever the folder has been moved. Of several with the same inputs, only the last."""
-    export, results = run.export, [each for each in read_results(run) if each["rounds"]]
+def results_of_export(run: RunDir, with_empty: bool = False) -> list[Result]:
+    """Those of its weights on the target that it was trained for, wherever the folder has been moved.
+
+    Oldest first. Of several with the same inputs, only the last. An empty result is one without a round.
+    """
+    export, results = run.export, [each for each in read_results(run) if each["rounds"] or with_empty]
     if not (results and export.weights.is_file()):
         return []
     weights = checksum(export.weights)
@@ -43,10 +55,66 @@ def results_of_export(run: RunDir) -> list[Result]:
         card = export.model_card.read_text(encoding="utf-8", errors="replace") if export.model_card.exists() else ""
         return (
             Path(result["drafter"]).resolve() == export.path.resolve()
-            or f"**{result['acceptance_length']:.2f}**" in card
+            or f"**{result['acceptance_length'] or 0:.2f}**" in card
         )
 
-    return list({each["inputs"]: each for each in results if describes(each)}.values())
+    own = {each["inputs"]: each for each in results if describes(each) and _is_on_own_target(run, each)}
+    return sorted(own.values(), key=lambda each: each["written"])
+
+
+def drafter_of(result: Result) -> str:
+    """Equal for two results of the same drafter."""
+    return result["drafter_checksum"] or result["drafter"]
+
+
+def versus(result: Result, others: list[Result]) -> list[dict[str, Any]]:
+    """Its paired difference from each other drafter that met the same target, prompts and sampling."""
+    ours, found = _by_conversation(result), dict[str, dict[str, Any]]()
+    for other in others:
+        theirs = _by_conversation(other)
+        if ours and ours.keys() == theirs.keys() and drafter_of(other) != drafter_of(result):
+            about = {name: other[name] for name in ("name", "drafter_label", "drafter_checksum")}
+            found[drafter_of(other)] = about | paired_difference(list(ours.values()), [theirs[key] for key in ours])
+    return list(found.values())
+
+
+def _by_conversation(result: Result) -> dict[tuple[str, int], list[int]]:
+    """The tokens and the rounds of each conversation that has a round."""
+    return {
+        (suite["answers"], place): [tokens, rounds]
+        for suite in result["suites"]
+        for place, (tokens, rounds) in enumerate(suite["by_conversation"])
+        if rounds
+    }
+
+
+def _is_on_own_target(run: RunDir, result: Result) -> bool:
+    """By content. By name only where the result, or else the export and its run, recorded nothing more."""
+    made, recorded = read_json(run.export.provenance), recorded_target(run)
+    fingerprint = made.get("target_fingerprint") or (recorded and recorded.fingerprint)
+    if fingerprint and result["target_fingerprint"]:
+        return result["target_fingerprint"] == fingerprint
+    revision = result["settings"].get("revision")
+    if revision and made.get("revision") not in (None, revision):
+        return False
+    own = canonical_name(newest_state(run).get("settings", {}).get("target.name") or made.get("target", ""))
+    named = canonical_name(result["target"])
+    # A folder that is gone has moved, or was named from another working directory. An export has no path to compare.
+    by_last_part = "/" not in own or not (Path(named).is_dir() or made.get("revision"))
+    return named == own or (by_last_part and Path(named).name == Path(own).name)
+
+
+def _from_format_2(found: Result) -> Result:
+    """It knew its target by name, looked for no prompt that was trained on, and counted loops like any text."""
+    how = found["settings"]
+    target = [found["target"], how.get("revision"), how.get("seed") if found["temperature"] else None]
+    uncounted = dict.fromkeys(("trained_on", "cut_answers", "looping_answers"))
+    suites = [
+        suite | uncounted | {"answers": digest([suite["questions"], target]), "by_conversation": []}
+        for suite in found["suites"]
+    ]
+    added: Result = {"target_fingerprint": None, "training_known": "none", "versus": [], "suites": suites}
+    return found | uncounted | added | {"format_version": FORMAT_VERSION}
 
 
 def _from_format_1(found: Result) -> Result:
@@ -62,11 +130,5 @@ def _from_format_1(found: Result) -> Result:
     label = Path(found["drafter"]).parent.name or found["drafter"]
     added: Result = {"name": f"earlier-{digest(found)[:6]}", "written": "", "drafter_label": label, "suites": [suite]}
     added |= {name: [] for name in ("by_context", "by_drafts", "servers", "speedups", "recommended")}
-    added |= {
-        "format_version": FORMAT_VERSION,
-        "drafter_checksum": None,
-        "interval": None,
-        "settings": {},
-        "longest": 0,
-    }
+    added |= {"drafter_checksum": None, "interval": None, "settings": {}, "longest": 0}
     return added | found

@@ -17,7 +17,15 @@ from dflash_ddp.reporting.charts import COLOURS, Chart, Series, chart
 from dflash_ddp.reporting.evaluations import Result, read_results, results_of_export
 from dflash_ddp.reporting.instructions import instructions_here
 from dflash_ddp.reporting.metrics import read_metrics
-from dflash_ddp.reporting.result_tables import advice, comparison, length_of, result_tables, sampling_of
+from dflash_ddp.reporting.result_tables import (
+    advice,
+    caveats,
+    comparison,
+    differences,
+    length_of,
+    result_tables,
+    sampling_of,
+)
 
 # A title, then each curve's name in metrics.jsonl and in the legend.
 CURVES = {
@@ -104,6 +112,7 @@ def write_report(settings: Settings, others: list[RunDir]) -> Path:
         format(value, form) if value and math.isfinite(value) else "\N{EN DASH}"
     )
     pages.filters |= {"length_of": length_of, "sampling_of": sampling_of, "tables": result_tables, "advice": advice}
+    pages.filters["caveats"] = caveats
     page = pages.get_template("page.html").render(
         runs=runs,
         run=runs[0],
@@ -111,6 +120,7 @@ def write_report(settings: Settings, others: list[RunDir]) -> Path:
         results=results,
         result_charts={title: drawn for title, drawn in _result_charts(results).items() if drawn},
         comparison=comparison(results),
+        differences=differences(results),
         commands=instructions_here(settings),
         written=datetime.now().strftime("%Y-%m-%d %H:%M"),
     )

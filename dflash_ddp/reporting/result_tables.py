@@ -1,12 +1,17 @@
 """Evaluations as tables of text, alike in the log, the model card and the report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dflash_ddp.core.console import printable
-from dflash_ddp.reporting.evaluations import Result
+from dflash_ddp.reporting.evaluations import Result, drafter_of, versus
 
 _LENGTH = "Acceptance length (95% CI)"
+_COUNTS = {"trained_on": "Left out as trained on", "cut_answers": "Cut answers", "looping_answers": "Looping answers"}
+_UNKNOWN_TRAINING = {
+    "none": "What the drafter was trained on is not known, so the result may include such prompts, which inflate it.",
+    "some": "Only a part of what the drafter was trained on is known, so the result may include other such prompts.",
+}
 
 
 class Table(NamedTuple):
@@ -40,11 +45,28 @@ def sampling_of(result: Result) -> str:
 def suite_table(result: Result, with_categories: bool = True) -> Table:
     rows = []
     for suite in result["suites"]:
-        parts = {suite["name"]: suite}
-        if with_categories:
-            parts |= {f"{suite['name']}: {each['category'] or 'no category'}": each for each in suite["by_category"]}
-        rows += [[name, f"{each['prompts']:,}", length_of(each)] for name, each in parts.items()]
-    return Table(["Suite", "Prompts", _LENGTH], rows)
+        counts = ["unknown" if suite[name] is None else f"{suite[name]:,}" for name in _COUNTS]
+        rows.append([suite["name"], f"{suite['prompts']:,}", length_of(suite), *counts])
+        for each in suite["by_category"] if with_categories else ():
+            name = f"{suite['name']}: {each['category'] or 'no category'}"
+            rows.append([name, f"{each['prompts']:,}", length_of(each), *[""] * len(counts)])
+    return Table(["Suite", "Prompts", _LENGTH, *_COUNTS.values()], rows)
+
+
+def caveats(result: Result) -> list[str]:
+    """Sentences that belong beside the result wherever it is shown. They hold no path and no prompt."""
+    if result["looping_answers"] is None:
+        return [
+            "An earlier release measured this result. It may include prompts that the drafter was trained on, and "
+            "answers that loop, and both inflate it. Evaluate again to leave them out."
+        ]
+    said = [_UNKNOWN_TRAINING[result["training_known"]]] if result["training_known"] != "all" else []
+    if looping := result["looping_answers"]:
+        said.append(
+            f"{looping:,} of the target's {result['prompts']:,} answers end in a repeating loop, and each of them "
+            "counts only until it begins to repeat."
+        )
+    return said
 
 
 def result_tables(result: Result) -> list[Table]:
@@ -88,13 +110,57 @@ def advice(recommended: dict[str, Any]) -> str:
 
 
 def comparison(results: Sequence[Result]) -> Table | None:
-    """A column for each drafter, and a row for each suite that was asked alike. None for a single drafter."""
-    labels, rows = dict[str, str](), dict[tuple[str, str], tuple[list[str], dict[str, str]]]()
+    """A column for each drafter, and a row for each target, suite and sampling. None for a single drafter."""
+    labels, targets = _drafter_labels(results), _target_labels(results)
+    rows = dict[str, tuple[list[str], dict[str, str]]]()
     for result in results:
-        drafter, label = result["drafter_checksum"] or result["drafter"], result["drafter_label"]
-        labels.setdefault(drafter, f"{label} ({drafter[:6]})" if label in labels.values() else label)
+        target = [targets[_target_of(result)]] if len(targets) > 1 else []
+        sampling = sampling_of(result) + (", by an earlier release" if result["looping_answers"] is None else "")
         for suite in result["suites"]:
-            about = [suite["name"], f"{suite['prompts']:,}", sampling_of(result)]
-            rows.setdefault((suite["name"], suite["questions"]), (about, {}))[1][drafter] = length_of(suite)
+            about = [*target, suite["name"], f"{suite['prompts']:,}", sampling]
+            rows.setdefault(suite["answers"], (about, {}))[1][drafter_of(result)] = length_of(suite)
+    header = [*(["Target"] if len(targets) > 1 else []), "Suite", "Prompts", "Answers", *labels.values()]
     body = [[*about, *(cells.get(drafter, "") for drafter in labels)] for about, cells in rows.values()]
-    return Table(["Suite", "Prompts", "Answers", *labels.values()], body) if len(labels) > 1 else None
+    return Table(header, body) if len(labels) > 1 else None
+
+
+def differences(results: Sequence[Result]) -> Table | None:
+    """Each pair of drafters that met the same target, prompts and sampling, with the later result first."""
+    labels, rows = _drafter_labels(results), dict[tuple[frozenset[str], frozenset[str]], list[str]]()
+    for place, result in enumerate(results):
+        suites = " + ".join(suite["name"] for suite in result["suites"])
+        answers = frozenset(suite["answers"] for suite in result["suites"])
+        for other in versus(result, list(results[:place])):
+            pair = drafter_of(result), other["drafter_checksum"]
+            row = [*(labels[each] for each in pair), suites, sampling_of(result), difference_of(other)]
+            rows[answers, frozenset(pair)] = row
+    header = ["Drafter", "Against", "Suites", "Answers", "Paired difference (95% CI)"]
+    return Table(header, list(rows.values())) if rows else None
+
+
+def difference_of(paired: dict[str, Any]) -> str:
+    if not paired["interval"]:
+        return f"{paired['difference']:+.2f}, from one conversation"
+    low, high = paired["interval"]
+    verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+    return f"{paired['difference']:+.2f} ({low:+.2f} to {high:+.2f}), {verdict}"
+
+
+def _target_of(result: Result) -> str:
+    return result["target_fingerprint"] or result["target"]
+
+
+def _target_labels(results: Sequence[Result]) -> dict[str, str]:
+    return _told_apart((_target_of(result), result["target"]) for result in results)
+
+
+def _drafter_labels(results: Sequence[Result]) -> dict[str, str]:
+    return _told_apart((drafter_of(result), result["drafter_label"]) for result in results)
+
+
+def _told_apart(named: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The first name of each digest. A name that another digest has already gets the start of its own."""
+    labels = dict[str, str]()
+    for digest, name in named:
+        labels.setdefault(digest, f"{name} ({digest[:6]})" if name in labels.values() else name)
+    return labels

@@ -6,8 +6,9 @@ from pathlib import Path
 from dflash_ddp.core.files import appears
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.evaluation.announcing import announce
-from dflash_ddp.evaluation.results import Evaluation, read_evaluation, write_evaluation
+from dflash_ddp.evaluation.results import Evaluation, evaluation_of_export, make_latest, write_evaluation
 from dflash_ddp.evaluation.together import evaluate_together
+from dflash_ddp.reporting.evaluations import read_result
 from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.training.publishing import conclude, ensure_export
 from dflash_ddp.training.roles import Run
@@ -25,12 +26,15 @@ class TrainResult:
 
 
 def export_and_evaluate(run: Run, trained: bool) -> None:
-    """A run evaluates its own export, whatever drafter.path and evaluate.url say."""
+    """A run evaluates its own export, whatever drafter.path and evaluate.url say, unless it has a result already."""
     job, settings, plan, folder = run.job, run.settings, run.plan, run.settings.run_dir
     if job.rank == 0:
         job.watchdog.enter("exporting", "slow")
         ensure_export(folder, plan.state, trained)
-        job.post("the export", bool(plan.suites) and not folder.evaluation.exists())
+        kept = evaluation_of_export(folder)
+        if kept and read_result(folder.evaluation).get("inputs") != kept.inputs:
+            make_latest(folder, kept)
+        job.post("the export", bool(plan.suites) and kept is None)
     (to_evaluate,) = job.read("the export", [0])
     found = None
     if to_evaluate:
@@ -51,4 +55,4 @@ def export_and_evaluate(run: Run, trained: bool) -> None:
 def result_of(folder: RunDir, steps: int) -> TrainResult:
     last = (read_metrics(folder.metrics) or [{}])[-1]
     loss, acceptance = last.get("loss"), last.get("validation_acceptance")
-    return TrainResult(folder.path, folder.export.path, steps, loss, acceptance, read_evaluation(folder))
+    return TrainResult(folder.path, folder.export.path, steps, loss, acceptance, evaluation_of_export(folder))
