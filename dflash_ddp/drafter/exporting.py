@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,14 +17,14 @@ from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 named a target in a folder by its path, and lacks the last three fields.
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What an export was trained for, and where it comes from."""
+    """What an export was trained for, and where it comes from. It will be published, so it holds no path."""
 
-    target: str
+    target: str  # a hub name, or a folder's own name
     revision: str | None = None
     thinking: bool | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -32,6 +33,21 @@ class Provenance:
     run_step: int | None = None  # how far the run had come when this step was chosen
     checksum: str | None = None  # of the weights
     hybrid: bool = False  # whether the target has recurrent layers
+    target_fingerprint: str | None = None  # None where the run began before targets were known by content
+    model_type: str | None = None  # the target's
+    adapter: bool = False  # whether the target is a LoRA adapter
+
+    @property
+    def on_hub(self) -> bool:
+        """A folder's own name has neither an owner nor a commit."""
+        return is_hub_name(self.target, self.revision) and bool(self.revision or "/" in self.target)
+
+
+def is_hub_name(name: str, revision: str | None = None) -> bool:
+    """A folder may have gone since, or belong to another machine. Only a hub name has a commit."""
+    if name.count("/") > 1 or not name[:1].isalnum():
+        return False
+    return bool(revision) or not (Path(name).exists() or ("/" in name and Path(name).parent.is_dir()))
 
 
 def write_export(

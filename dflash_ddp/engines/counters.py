@@ -21,6 +21,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # by what they call themselves
+_NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class Prompt(NamedTuple):
@@ -88,16 +89,16 @@ class Server:
             return self._client.post(path, json=body).raise_for_status().json()
 
         if self.kind == "vllm":
-            body = {"model": self.model, "prompt": ids, "max_tokens": prompt.most, "repetition_penalty": 1}
+            body = {"model": self.model, "prompt": ids, "max_tokens": prompt.most} | _NO_PENALTY
             body |= {"return_token_ids": True, "cache_salt": salt}
             said = post("/v1/completions", body | sampling | seed)["choices"][0]["token_ids"]
         elif self.kind == "sglang":
-            options = sampling | {"max_new_tokens": prompt.most, "repetition_penalty": 1}
+            options = sampling | {"max_new_tokens": prompt.most} | _NO_PENALTY
             reply = post("/generate", {"input_ids": ids, "sampling_params": options, "extra_key": salt})
             said, counts = reply["output_ids"], reply["meta_info"]
         else:
             body = {"prompt": ids, "n_predict": prompt.most, "return_tokens": True, "cache_prompt": False}
-            body |= {"samplers": ["temperature", "top_k", "top_p"]}
+            body |= {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}  # Mirostat would replace them.
             said = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
         return Reply(said, time.perf_counter() - started, counts)
 

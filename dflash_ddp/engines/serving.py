@@ -15,6 +15,14 @@ HYBRID_REQUESTS = 64
 LLAMA_REQUESTS = 4
 
 
+class Sampling(NamedTuple):
+    """How the drafter was measured, which is with no penalty and no min-p."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+
+
 @dataclass(frozen=True)
 class Deployment:
     target: str  # a hub name or a folder
@@ -25,6 +33,7 @@ class Deployment:
     remote_code: bool = False
     sampled: bool = False  # whether requests have a temperature
     drafts: dict[str, int] = field(default_factory=dict)  # by engine, where fewer than the whole block's were faster
+    sampling: Sampling = field(default_factory=Sampling)  # for requests that name none
 
 
 class Instructions(NamedTuple):
@@ -89,6 +98,8 @@ def _vllm(served: _Served) -> Instructions:
     words = ["vllm", "serve", given.target, "--speculative-config", json.dumps(speculation)]
     words += served.shared_arguments("--max-model-len", "--tensor-parallel-size")
     words += ["--max-num-seqs", str(HYBRID_REQUESTS)] * served.hybrid
+    # vLLM still takes the stop tokens from generation_config.json.
+    words += ["--generation-config", "vllm", "--override-generation-config", json.dumps(given.sampling._asdict())]
     needs_v2 = served.kind != "dflash" or len(set(served.config["layer_types"])) > 1
     notes = ["It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0."] * needs_v2
     return Instructions([shlex.join(words)], notes, served.split_warnings())
@@ -108,7 +119,11 @@ def _sglang(served: _Served) -> Instructions:
     else:
         words += ["--speculative-num-draft-tokens", str(served.drafts + 1)]
     words += served.shared_arguments("--context-length", "--tp-size")
-    return Instructions([shlex.join(words)], [], served.split_warnings())
+    words += ["--sampling-defaults", "openai"]  # Its chat endpoint ignores --preferred-sampling-params.
+    sampling = served.deployment.sampling
+    asked = ", ".join(f"{name}={value:g}" for name, value in sampling._asdict().items() if name != "top_k" or value)
+    note = f"It has no argument for the default temperature, so send {asked} with each request."
+    return Instructions([shlex.join(words)], [note] * (sampling != Sampling(temperature=1)), served.split_warnings())
 
 
 def _llama_cpp(served: _Served) -> Instructions:
@@ -120,6 +135,10 @@ def _llama_cpp(served: _Served) -> Instructions:
     server += ["-np", str(LLAMA_REQUESTS), "--no-kv-unified", "-c", str(LLAMA_REQUESTS * given.context)]
     server += ["--spec-draft-sampling", "probabilistic"] * (given.sampled and served.kind == "dflash2")
     server += ["--chat-template-kwargs", *served.template] * bool(served.template)
+    # Whatever is left out here comes from generation_config.json, through the converted file, or from llama.cpp itself.
+    server += ["--samplers", "penalties;temperature;top_k;top_p;min_p", "--temp", f"{given.sampling.temperature:g}"]
+    server += ["--top-p", f"{given.sampling.top_p:g}", "--top-k", str(given.sampling.top_k)]
+    server += ["--min-p", "0", "--repeat-penalty", "1", "--mirostat", "0"]
     commands = [["hf", "download", given.target, *served.revision, "--local-dir", folder]] * given.on_hub
     commands += [[*convert, folder, "--outfile", target]]
     commands += [[*convert, given.drafter, "--target-model-dir", folder, "--outfile", drafter], server]

@@ -15,18 +15,21 @@ _ENGINES = {
 }
 
 
+def family_warning(model_type: str, engine: str) -> str | None:
+    """`model_type` is the outermost one: an engine implements a multimodal wrapper apart from the text model inside."""
+    family = model_type.removesuffix("_text")
+    engines = _ENGINES.get(family)
+    if engines is None or (not engines and engine not in _BOTH):
+        return f"Check that your engine serves DFlash drafters for {family} targets: no engine is known to."
+    if engine in _BOTH and engine not in engines:
+        return f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
+    return None
+
+
 def serving_notes(target: TargetSettings, kind: str) -> list[str]:
     """What the user should know before days of training: it needs no weights."""
-    config = load_config(target)  # An engine implements a multimodal wrapper apart from the text model inside.
-    family = config.model_type if config.model_type in _ENGINES else config.get_text_config().model_type
-    family = family.removesuffix("_text")
-    if family not in _ENGINES:
-        return [f"Check that your engine serves DFlash drafters for {family} targets: neither is known to."]
-    notes = [
-        f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
-        for engine in _BOTH
-        if engine not in _ENGINES[family]
-    ]
-    if family == "gemma4" and kind != "dflash2":
+    model_type = load_config(target).model_type
+    notes = list(dict.fromkeys(filter(None, (family_warning(model_type, engine) for engine in _BOTH))))
+    if model_type.removesuffix("_text") == "gemma4" and kind != "dflash2":
         notes.append("vLLM leaves out Gemma's embedding scale unless drafter.kind=dflash2: that costs acceptance.")
     return notes

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,10 +65,11 @@ def vllm_server(
     key: str | None = None,
     environment: dict[str, str] | None = None,
     section: str = "regenerate",
+    while_starting: Callable[[], None] = lambda: None,
 ) -> Iterator[VllmServer]:
     """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without a word in the log.
 
-    `section` is that of the key by which the user adds arguments.
+    `section` is that of the key by which the user adds arguments. `while_starting` may raise, to give up the start.
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -92,7 +93,7 @@ def vllm_server(
     ):
         try:
             server = VllmServer(f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"})
-            _await_start(process, server, log_path, patience_s, section)
+            _await_start(process, server, log_path, patience_s, section, while_starting)
             yield server
         finally:
             _end_group(process.pid)
@@ -108,12 +109,18 @@ def last_words(log_path: Path, since: int = 0) -> str:
 
 
 def _await_start(
-    process: subprocess.Popen, server: VllmServer, log_path: Path, patience_s: float, section: str
+    process: subprocess.Popen,
+    server: VllmServer,
+    log_path: Path,
+    patience_s: float,
+    section: str,
+    while_starting: Callable[[], None],
 ) -> None:
     first = size = log_path.stat().st_size
     spoke = time.monotonic()
     with httpx.Client(headers=server.key, trust_env=False) as client:
         while process.poll() is None:
+            while_starting()
             with suppress(httpx.TransportError):
                 if client.get(f"{server.url}/v1/models").is_success:
                     return

@@ -6,59 +6,73 @@ from typing import Any
 import yaml
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.saving import read_config
 from dflash_ddp.core.files import read_json, write_text
-from dflash_ddp.core.pretrained import is_adapter
+from dflash_ddp.drafter.exporting import Provenance, is_hub_name
 from dflash_ddp.reporting.evaluations import Result, results_of_export
-from dflash_ddp.reporting.instructions import instructions, is_hub_name
+from dflash_ddp.reporting.instructions import instructions
 from dflash_ddp.reporting.result_tables import sampling_of, server_tables, suite_table
+from dflash_ddp.reporting.trained_for import own_provenance, upgrade_exports
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
 
 
 def write_card(settings: Settings) -> None:
     """README.md in the export, unless the user has written their own. It will be published, so it holds no path."""
-    export = settings.run_dir.export
-    path, made = export.model_card, read_json(export.provenance)
+    run = settings.run_dir
+    upgrade_exports(run)
+    path, made = run.export.model_card, own_provenance(run)
+    assert made
     if path.exists() and MARK not in path.read_text(encoding="utf-8", errors="replace"):
         return
-    on_hub, config, train = is_hub_name(made["target"], made.get("revision")), read_json(export.config), settings.train
-    target = made["target"] if on_hub else Path(made["target"]).name
-    sources = settings.data.path if isinstance(settings.data.path, list) else [settings.data.path]
-    facts = {
-        "target": target,
-        "data": [_public(source) if source else "embedded in dflash_ddp, model-written" for source in sources],
-        "thinking": "the template's default" if made["thinking"] is None else made["thinking"],
-        "template_kwargs": made["template_kwargs"],
-        "drafter": {"kind": settings.drafter.kind, "layers": config["num_hidden_layers"]} | config["dflash_config"],
-        "init": settings.drafter.init and _public(settings.drafter.init),
-        "step": made["step"],
-        "train": {name: value for name, value in vars(train).items() if value is not None},
-    }
-    results = results_of_export(settings.run_dir)
+    results = results_of_export(run)
     header: dict[str, Any] = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
-    header |= {"base_model": target} if on_hub else {}
+    header |= {"base_model": made.target} if made.on_hub else {}
     if index := [_indexed(result, suite) for result in results for suite in result["suites"] if suite["rounds"]]:
-        header["model-index"] = [{"name": f"DFlash drafter for {target}", "results": index}]
-    served = target
-    serving = "## Serving\n\nReplace `DRAFTER` with this repository's folder. vLLM and SGLang take its name too."
-    if is_adapter(made["target"]):
-        served, serving = "MERGED", f"{serving} The target is a LoRA adapter: `MERGED` is its base with it merged in."
+        header["model-index"] = [{"name": f"DFlash drafter for {made.target}", "results": index}]
     sections = [
         f"---\n{_yaml(header)}---\n{MARK}\n\n# DFlash draft model for speculative decoding",
         "It drafts blocks of tokens for the target below, which checks them, so the output stays the target's own. "
         "It cannot be used alone, and it drafts best in the thinking mode that it was trained for.",
-        serving,
-        *(
-            " ".join([f"{engine}.", *notes, *warnings]) + "\n\n" + _code("\n".join(commands))
-            for engine, (commands, notes, warnings) in instructions(
-                settings, results, served, "DRAFTER", on_hub
-            ).items()
-        ),
+        *_serving(settings, made, results),
         "## Results",
         *(map(_described, results) if results else ["Not evaluated."]),
-        f"## Training\n\n{_code(_yaml({name: value for name, value in facts.items() if value not in (None, {})}))}",
+        f"## Training\n\n{_code(_yaml(_training(settings, made)))}",
     ]
     write_text(path, "\n\n".join(sections) + "\n")
+
+
+def _serving(settings: Settings, made: Provenance, results: list[Result]) -> list[str]:
+    target = made.target
+    introduction = "Replace `DRAFTER` with this repository's folder. vLLM and SGLang take its name too."
+    if made.adapter:
+        target = "MERGED"
+        introduction += " The target is a LoRA adapter: `MERGED` is its base with it merged in."
+    paragraphs = ["## Serving", introduction]
+    for commands, notes, warnings in instructions(settings, made, results, target, "DRAFTER").values():
+        paragraphs += [f"**Warning:** {warning}" for warning in warnings]
+        paragraphs += [" ".join(notes), _code("\n".join(commands))]
+    return paragraphs
+
+
+def _training(settings: Settings, made: Provenance) -> dict[str, Any]:
+    """From the run's saved settings, since a later command may have been given other data or other keys."""
+    saved = read_config(settings.run_dir)
+    data, drafter, train = (saved.get(name) or vars(getattr(settings, name)) for name in ("data", "drafter", "train"))
+    config = read_json(settings.run_dir.export.config)
+    sources = data["path"] if isinstance(data.get("path"), list) else [data.get("path")]
+    facts = {
+        "target": made.target,
+        "target_fingerprint": made.target_fingerprint,
+        "data": [_public(source) if source else "embedded in dflash_ddp, model-written" for source in sources],
+        "thinking": "the template's default" if made.thinking is None else made.thinking,
+        "template_kwargs": made.template_kwargs,
+        "drafter": {"kind": drafter.get("kind"), "layers": config["num_hidden_layers"]} | config["dflash_config"],
+        "init": drafter.get("init") and _public(drafter["init"]),
+        "step": made.step,
+        "train": {name: value for name, value in train.items() if value is not None},
+    }
+    return {name: value for name, value in facts.items() if value not in (None, {})}
 
 
 def _indexed(result: Result, suite: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +93,12 @@ def _described(result: Result) -> str:
         f"speculative decoding of {result['prompts']:,} prompts ({sampling_of(result)}). "
         f"The evaluation is named `{result['name']}`."
     )
+    if trained_on := result.get("trained_on"):
+        text += f" Prompts left out because the drafter was trained on them: {trained_on:,}."
+    if cut := result.get("cut_answers"):
+        text += f" Answers that hit the length limit: {cut:,}."
+    if looping := result.get("looping_answers"):
+        text += f" Answers that end in a repeating loop: {looping:,}."
     served, whole = result.get("served"), len(result["by_position"])
     if served and not served.get("mismatch") and served.get("drafts", whole) == whole:
         text += f" Served by {served['engine']}: {served['acceptance_length']:.2f}."
@@ -87,8 +107,10 @@ def _described(result: Result) -> str:
 
 
 def _public(name: str) -> str:
-    """A hub name stays whole; of a file or folder, only its own name."""
-    return str(name) if is_hub_name(str(name)) else Path(str(name)).name
+    """A hub name stays whole; of a file or folder, only its own name. A relative path may not exist from here."""
+    path = Path(str(name))
+    is_file = path.suffix[1:].isalpha() or "*" in str(name)
+    return str(name) if is_hub_name(str(name)) and not is_file else path.name
 
 
 def _yaml(value: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance,
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
+from dflash_ddp.reporting.trained_for import upgrade_exports, with_target
 from dflash_ddp.training.checkpoints import newest_intact, read_state
 from dflash_ddp.training.run_state import RunState
 
@@ -41,6 +42,7 @@ def export(settings: Settings) -> None:
 
 def ensure_export(run: RunDir, state: RunState, trained: bool) -> None:
     """At the end of training. A step that the user chose since then stays, and is written again if it is damaged."""
+    upgrade_exports(run)
     made = None
     with suppress(Damaged):
         made = read_provenance(run.export)
@@ -50,9 +52,9 @@ def ensure_export(run: RunDir, state: RunState, trained: bool) -> None:
         step = made.step if run.checkpoint(made.step).path.is_dir() else state.step
         _publish(run, run.checkpoint(step), replace(state, step=read_state(run.checkpoint(step)).step))
     else:
-        now = _provenance(run, state)
-        if (made.target, made.revision) != (now.target, now.revision):  # The same target has moved.
-            write_provenance(run.export, replace(made, target=now.target, revision=now.revision))
+        now = with_target(made, state.settings["target.name"], state.target)
+        if now != made:  # The same target has moved.
+            write_provenance(run.export, now)
         if made.step != state.step:
             last = command_line("export", {"output_dir": str(run)})
             log.info(f"{run.export} holds step {made.step}, and is kept. To export step {state.step}:\n  {last}")
@@ -72,19 +74,20 @@ def conclude(settings: Settings, state: RunState) -> None:
 
 
 def _provenance(run: RunDir, state: RunState) -> Provenance:
-    return Provenance(
+    made = Provenance(
         target=state.settings["target.name"],
-        revision=state.target.commit if state.target else state.settings["target.revision"],
+        revision=state.settings["target.revision"],
         thinking=state.settings["data.thinking"],
         template_kwargs=state.settings["data.template_kwargs"],
         step=state.step,
         corpus=state.corpus,
         run_step=max((each.step for each in run.saved_checkpoints()), default=state.step),
-        hybrid=bool(state.target and state.target.is_hybrid),
     )
+    return with_target(made, made.target, state.target)
 
 
 def _publish(run: RunDir, checkpoint: CheckpointDir, state: RunState) -> None:
+    upgrade_exports(run)
     weights = load_file(checkpoint.weights)
     write_export(run.export, state.spec, weights, _provenance(run, state), lambda new: _set_aside(run, new))
     log.info(f"Exported step {state.step} to {run.export}.")

@@ -102,7 +102,11 @@ def test_the_servers_own_count_stands_beside_ours_and_the_target_is_not_loaded_a
         found = evaluate(run, f"evaluate.url={url}/v1")
     assert found.served == {"engine": name, "acceptance_length": 1, "rounds": 92, "drafts": 3, "mismatch": None}
     assert found.servers[0]["same_answers"] == 1 and len(list(run.glob("evaluations/*.json"))) == 1
-    assert asked[-1][1].get("sampling_params", asked[-1][1])["temperature"] == 0
+    neutral = {"mirostat": 0, "samplers": ["temperature", "top_k", "top_p"]}
+    if name != "llamacpp":
+        neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    sent = asked[-1][1].get("sampling_params", asked[-1][1])
+    assert sent.items() >= (neutral | {"temperature": 0, "top_p": 1, "min_p": 0}).items()
     assert f"Served by {name}: 1.00" in (run / "drafter/README.md").read_text()
 
 
@@ -166,6 +170,7 @@ def test_servers_timed_one_after_another_give_the_speedup_and_the_setting(
     for each in found.speedups:  # It accepts nothing, so a round costs what a token does.
         assert (each["speedup"], 1 / each["break_even"]) == pytest.approx([seconds[0] / seconds[each["drafts"]]] * 2)
     assert [each["num_speculative_tokens"] for each in found.recommended] == [recommended] and len(found.speedups) == 2
-    last_words = capsys.readouterr().out.rpartition("Serve it with vLLM")[2]
+    last_words = capsys.readouterr().out.rpartition("Wrote ")[2]
+    assert ("Serve it with vLLM" in last_words) == bool(recommended)
     assert '"num_speculative_tokens": 1' in last_words
     assert ("serve without this drafter" in last_words) == (not recommended)

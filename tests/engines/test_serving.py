@@ -34,6 +34,7 @@ def test_each_engine_is_told_the_block_in_its_own_terms(kind, vllm, sglang, tmp_
     assert (told["method"], told["num_speculative_tokens"]) == vllm and len(told) == 3
     assert found["SGLang"].commands == [
         f"python -m sglang.launch_server --model-path '/a $(b)' --speculative-algorithm {sglang} --context-length 99"
+        " --sampling-defaults openai"
     ]
     assert (
         f"-m './a $(b).gguf' -md './a $(b)-drafter.gguf' --spec-type draft-{kind} --spec-draft-n-max {vllm[1]} "
@@ -54,11 +55,13 @@ def test_the_27b_recipes_command_has_all_that_the_run_knows(tmp_path):
     found = instructions_here(settings)
     words = shlex.split(found["vLLM"].commands[0])
     assert (
-        json.loads(words[4])["draft_sample_method"] == "probabilistic" and "V2 model runner" in found["vLLM"].notes[0]
+        json.loads(words[4])["draft_sample_method"] == "probabilistic" and "V2 model runner" in found["vLLM"].notes[-1]
     )
     assert words[5:] == [
         *("--revision", "abc", "--max-model-len", "16384", "--tensor-parallel-size", "2", "--trust-remote-code"),
         *("--default-chat-template-kwargs", '{"enable_thinking": false}', "--max-num-seqs", "64"),
+        *("--generation-config", "vllm"),
+        *("--override-generation-config", '{"temperature": 0.7, "top_p": 1.0, "top_k": 0}'),
     ]
     assert "--context-length 16384 --tp-size 2 --trust-remote-code" in found["SGLang"].commands[0]
     assert found["llama.cpp"].commands[:2] == [

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 from families import edit_config
-from harness import assert_same_run, change_the_reader, column, contents, crash_after, train_here
+from harness import assert_same_run, change_the_reader, column, contents, crash_after, settings_from, train_here
 from safetensors.torch import load_file, save_file
 from tiny import TEMPLATE, chat, make_chats, make_target, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
@@ -73,7 +73,8 @@ def test_the_target_is_the_same_when_saved_again_in_other_shards():
     Path("again/config.json").write_text(json.dumps(config | older))
     shutil.rmtree("target")
     assert_resumes("target.name=again")
-    assert json.loads(Path("run/drafter/provenance.json").read_text())["target"] == str(Path("again").resolve())
+    assert json.loads(Path("run/drafter/provenance.json").read_text())["target"] == "again"
+    assert settings_from("output_dir=run", export=True).target.name == str(Path("again").resolve())
 
 
 def test_one_changed_weight_is_refused():
