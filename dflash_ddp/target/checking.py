@@ -22,6 +22,12 @@ CHUNKS, CHUNK_TOKENS = 3, 16  # so short that nearly every token depends on what
 FOREIGN_SURPRISE = 0.1  # Nats a token, above what the target's own text would give.
 GREEDY_SAMPLES, NEAR_TIE, MOST_NOT_GREEDY = 32, 0.25, 0.02  # conversations; a gap in logits; a share of the tokens
 
+PASSED = "The self-check passed: the target's hidden states here equal those that transformers computes."
+OTHER_VOCABULARY = (
+    "The embedding and head of the loaded target are not those in the files of target.name. If those did not change "
+    "just now, this family stores them in an unknown way: docs/targets.md lists the families that work."
+)
+
 
 @dataclass(frozen=True)
 class Reading:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from dflash_ddp.config.target_keys import TargetSettings
-from dflash_ddp.core.console import Progress
+from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.files import checksum, digest, read_json
 from dflash_ddp.core.pretrained import base_of, load_config, load_tokenizer
 from dflash_ddp.target.checkpoint_files import fetch, map_tensors, stamp_of, weight_files
@@ -19,6 +19,7 @@ from dflash_ddp.target.merging import merged, refuse_adapter_on_the_hub
 # Keys of config.json that no hidden state depends on.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"}
 _INCIDENTAL |= {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"}
+_RECURRENT = ("linear_conv", "mamba_", "conv_L_cache")  # how the keys that size recurrent layers begin
 _checksums: dict[str, str] = {}  # of weights, by the stamp of their files, so that a process reads them once
 
 
@@ -37,7 +38,7 @@ class TargetIdentity:
 
     @property
     def is_hybrid(self) -> bool:
-        return any(name.rpartition(".")[2].startswith(("linear_conv", "mamba_")) for name in _flat(self.config))
+        return any(name.rpartition(".")[2].startswith(_RECURRENT) for name in _flat(self.config))
 
 
 def pinned(target: TargetSettings) -> TargetSettings:
@@ -60,6 +61,7 @@ def identify(target: TargetSettings, known: TargetIdentity | None = None) -> Tar
     if known:
         _checksums.setdefault(known.stamp, known.weights)
     if stamp not in _checksums:
+        log.info(f"Fingerprinting the weights of {target.name}.")
         _checksums[stamp] = _weights_checksum(target, files)
     weights = _checksums[stamp]
     config = json.loads(config_file.read_bytes())

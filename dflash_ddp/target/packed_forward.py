@@ -16,6 +16,7 @@ from dflash_ddp.core.vocabulary import soft_cap
 ATTENTION = "each_conversation"  # transformers takes any name with "flash" in it, as ours has, for FlashAttention.
 QUERIES_AT_ONCE = 512  # Where no fused kernel applies, masks and scores hold this many rows.
 LARGEST_FLASH_HEAD = 256
+_RECURRENT = ("linear_attn", "conv")  # What a layer of Qwen3.5 or LFM2 may have in place of attention.
 
 
 class Unpackable(Exception):
@@ -31,7 +32,7 @@ class Packing:
         AttentionInterface.register(ATTENTION, packed_attention)
         self.decoder, self.stock_attention = decoder, decoder.config._attn_implementation
         decoder.set_attn_implementation(ATTENTION)
-        places = [(layer, "linear_attn") for layer in decoder.layers if hasattr(layer, "linear_attn")]
+        places = [(layer, name) for layer in decoder.layers for name in _RECURRENT if hasattr(layer, name)]
         if rope_follows_length(decoder.config):
             places.append((decoder, "rotary_emb"))
         self.wrapped = {(owner, name): EachConversation(getattr(owner, name)) for owner, name in places}

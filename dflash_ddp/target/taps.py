@@ -36,8 +36,8 @@ def decoder_of(model: Any) -> Any:
 
 
 def hidden_of(output: Any) -> Tensor:
-    """[tokens, hidden], of what a layer returns for one sequence."""
-    return (output[0] if isinstance(output, tuple) else output)[0]
+    """[tokens, hidden], of what a layer or the whole decoder returns for one sequence."""
+    return (output if isinstance(output, Tensor) else output[0])[0]
 
 
 @contextmanager
@@ -59,6 +59,7 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """A forward inside this block fills `out`, [tokens, taps * hidden], from the end of its one sequence.
 
     Tap i is transformers' `hidden_states[i + 1]`. Hooks, since `output_hidden_states` keeps every layer's output.
+    The last layer's is the decoder's own output, since families name their final norm variously.
     """
 
     def write(columns: Tensor, _layer: nn.Module, _inputs: Any, output: Any) -> None:
@@ -68,6 +69,6 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):
             columns = out.unflatten(1, (len(taps), -1))[:, index]
-            source = decoder.norm if tap == decoder.config.num_hidden_layers - 1 else decoder.layers[tap]
+            source = decoder if tap == decoder.config.num_hidden_layers - 1 else decoder.layers[tap]
             hooks.enter_context(source.register_forward_hook(partial(write, columns)))
         yield

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
@@ -15,7 +16,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
-from dflash_ddp.evaluation.prompts import evaluation_suites, on_held_out
+from dflash_ddp.evaluation.prompts import evaluation_suites, on_held_out, prepare_evaluation
 from dflash_ddp.reporting.trackers import check_installed
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
@@ -24,6 +25,7 @@ from dflash_ddp.training.checkpoints import half_written
 from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
 from dflash_ddp.training.memory import check_drafter_fits
+from dflash_ddp.training.rehearsal import rehearse, rehearse_nothing
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.run_state import RunState
 from dflash_ddp.training.schedule import total_steps
@@ -35,7 +37,7 @@ def preflight(job: Job, settings: Settings) -> RunPlan:
     """On rank 0."""
     check_installed(settings)
     if found := resume.resume_point(settings.run_dir):
-        answering.generate_nothing(job)
+        _skip_generation(job)
     plan = _resumed_run(job, settings, *found) if found else _new_run(job, settings)
     if settings.features.external and plan.state.steps > plan.state.step:
         check_coverage(plan.pin(settings), plan)
@@ -49,12 +51,10 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     _check_can_train(job, settings, spec)
     tokenizer = load_tokenizer(settings.target)
     if answering.needs_answers(settings):
-        answering.check_can_answer(settings)
-        if not on_held_out(settings):
-            evaluation_suites(settings)  # A mistake in them should not wait for hours of generation.
+        _check_before_generating(job, settings, spec, tokenizer)
         generated, on_data = answering.generate(job, settings, tokenizer), answering.on_answers(settings)
     else:
-        answering.generate_nothing(job)
+        _skip_generation(job)
         generated, on_data = None, settings
     inputs = survey(on_data, tokenizer)
     corpus = prepare_corpus(on_data, tokenizer, inputs)
@@ -66,8 +66,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
         log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
     _check_positions(settings, spec, len(corpus.longest()[0]))
     chosen = {"drafter.mask_token_id": spec.mask_token_id, "drafter.target_layer_ids": spec.target_layer_ids}
-    steps, suites = total_steps(settings.train, len(corpus)), evaluation_suites(settings, corpus)
-    log.info(f"Fingerprinting the weights of {settings.target.name}.")
+    steps, suites = total_steps(settings.train, len(corpus)), prepare_evaluation(settings, corpus)
     state = RunState(
         spec=spec,
         settings=resume.fixed_settings(asked) | chosen,
@@ -80,6 +79,23 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
         steps=steps,
     )
     return RunPlan(state, None, corpus, suites, why_not_fast(load_config(settings.target), settings, device))
+
+
+def _check_before_generating(job: Job, settings: Settings, spec: DrafterSpec, tokenizer: Any) -> None:
+    """All that could refuse the run once it has its answers, as far as that can be known without them."""
+    answering.check_can_answer(settings)
+    if not on_held_out(settings):
+        evaluation_suites(settings)
+    if settings.drafter.mask_token_id is None:
+        choose_mask_token(tokenizer, spec.vocab_size, set())
+    if spec.max_positions < min(settings.data.max_length, load_facts(settings.target).max_positions):
+        raise _past_yarn(f"Conversations may have up to data.max_length={settings.data.max_length} tokens", spec)
+    rehearse(job, settings, spec, tokenizer)
+
+
+def _skip_generation(job: Job) -> None:
+    rehearse_nothing(job)
+    answering.generate_nothing(job)
 
 
 def _resumed_run(job: Job, asked: Settings, checkpoint: CheckpointDir, saved: RunState) -> RunPlan:
@@ -97,7 +113,7 @@ def _resumed_run(job: Job, asked: Settings, checkpoint: CheckpointDir, saved: Ru
         _check_can_train(job, settings, saved.spec)
     fixed = saved.settings | {"target.name": canonical_name(target.name)}
     state = replace(saved, settings=fixed, target=identity, data=inputs, sampled=None, steps=steps)
-    suites = evaluation_suites(settings, corpus)
+    suites = prepare_evaluation(settings, corpus)
     return RunPlan(state, checkpoint, corpus, suites, why_not_fast(load_config(target), settings, job.device))
 
 
@@ -123,10 +139,14 @@ def _check_positions(settings: Settings, spec: DrafterSpec, longest: int) -> Non
             "RoPE scaling that you serve it with."
         )
     elif longest > spec.max_positions:
-        raise UserError(
-            f"The data has a sequence of {longest:,} tokens, but the drafter's YaRN covers {spec.max_positions:,}. "
-            "Raise drafter.yarn_factor or drafter.yarn_length, or lower data.max_length."
-        )
+        raise _past_yarn(f"The data has a sequence of {longest:,} tokens", spec)
+
+
+def _past_yarn(length: str, spec: DrafterSpec) -> UserError:
+    return UserError(
+        f"{length}, but the drafter's YaRN covers {spec.max_positions:,}. "
+        "Raise drafter.yarn_factor or drafter.yarn_length, or lower data.max_length."
+    )
 
 
 def _check_disk(settings: Settings, spec: DrafterSpec) -> None:

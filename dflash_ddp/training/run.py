@@ -19,8 +19,9 @@ from dflash_ddp.training.compile_warmup import with_own_cache
 from dflash_ddp.training.finishing import TrainResult, export_and_evaluate, result_of
 from dflash_ddp.training.locking import own_output_dir
 from dflash_ddp.training.preflight import preflight
+from dflash_ddp.training.rehearsal import help_rehearse
 from dflash_ddp.training.roles import Run, be_both, be_drafter, be_target
-from dflash_ddp.training.run_plan import RunPlan, receive_plan, send_plan
+from dflash_ddp.training.run_plan import RunPlan, receive_plan, require_one_command, send_plan
 from dflash_ddp.training.schedule import Schedule
 
 ROLES = {"drafter": be_drafter, "target": be_target, "both": be_both}
@@ -41,16 +42,18 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
         routing = Routing(Split.choose(settings, launch.world, job.nodes))
         job.assign([routing.split.role(rank) for rank in range(launch.world)])
         job.to_save_memory = f"{_TO_SAVE_MEMORY[job.role]}. Raise train.rows_per_step to keep the size of a step"
+        require_one_command(job, settings)
+        groups = make_groups(job, routing.split, routing.pairs())
         if job.rank == 0:
             plan = _plan_and_record(job, settings)
         else:
+            help_rehearse(job, settings, groups.replica)
             help_generate(job, settings)
             plan = receive_plan(job, settings)
         corpus, steps = plan.corpus, range(plan.state.step + 1, plan.state.steps + 1)
         validation = len(corpus.held_out_rows), settings.validation.every
         chunks = corpus.chunks, corpus.held_out_chunks
         schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation, *chunks)
-        groups = make_groups(job, routing.split, routing.pairs())
         run = Run(job, groups, routing, with_own_cache(job, plan.pin(settings)), plan, schedule)
         if job.rank == 0:
             _introduce(run)
@@ -75,7 +78,7 @@ def _plan_and_record(job: Job, settings: Settings) -> RunPlan:
     keep_log(folder.log)
     clear_after(folder, plan.state.step)
     write_text(folder.config, to_yaml(plan.pin(settings)))
-    send_plan(job, settings, plan)
+    send_plan(job, plan)
     return plan
 
 

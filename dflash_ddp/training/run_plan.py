@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears
 from dflash_ddp.core.row import Row
@@ -13,7 +14,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.evaluation.prompts import Suite
 from dflash_ddp.features.micro_batch import MicroBatch
-from dflash_ddp.target.identity import difference, identify
+from dflash_ddp.target.identity import TargetIdentity, difference, identify
 from dflash_ddp.training.resume import fixed_settings
 from dflash_ddp.training.run_state import RunState
 
@@ -40,28 +41,42 @@ class RunPlan:
         return row.chunk(batch.chunk, self.corpus.row_tokens)
 
 
-def send_plan(job: Job, settings: Settings, plan: RunPlan) -> None:
+def send_plan(job: Job, plan: RunPlan) -> None:
     told = {"state": asdict(plan.state), "corpus": str(plan.corpus.folder), "resumes": bool(plan.checkpoint)}
-    job.post(_TOPIC, told | {"why_not_fast": plan.why_not_fast, "keys": _must_agree(settings)})
+    job.post(_TOPIC, told | {"why_not_fast": plan.why_not_fast})
 
 
 def receive_plan(job: Job, settings: Settings) -> RunPlan:
-    """Refuses a node whose command, corpus or target is not the first node's."""
+    """Refuses a node whose corpus or target is not the first node's."""
     (told,) = job.read(_TOPIC, [0])
     job.watchdog.enter("opening the corpus and checking the target", "slow")
-    state, folder, node = RunState.from_json(told["state"]), Path(told["corpus"]), job.launch.node
-    for name, mine in _must_agree(settings).items():
-        if mine != told["keys"][name]:
-            raise UserError(f"Node {node} has {name}={mine} and the first {told['keys'][name]}: give all one command.")
+    state, folder = RunState.from_json(told["state"]), Path(told["corpus"])
     if not appears(folder, settings.distributed.timeout_s) or (corpus := Corpus(folder)).fingerprint != state.corpus:
-        raise UserError(f"Node {node} does not see the corpus in {folder}: share data.cache_dir.")
+        raise UserError(f"Node {job.launch.node} does not see the corpus in {folder}: share data.cache_dir.")
     checkpoint = settings.run_dir.checkpoint(state.step) if told["resumes"] else None
     plan = RunPlan(state, checkpoint, corpus, [], told["why_not_fast"])
-    if job.launch.local_rank == 0 and state.target:
-        target = plan.pin(settings).target
-        if change := difference(state.target, identify(target, state.target), target):
-            raise UserError(f"target.name={target.name} on node {node} is not the first node's target: {change}.")
+    assert state.target
+    require_first_nodes_target(job, state.target, plan.pin(settings).target)
     return plan
+
+
+def require_first_nodes_target(job: Job, first: TargetIdentity, target: TargetSettings) -> None:
+    """One rank on each node reads that node's copy."""
+    if job.launch.local_rank == 0 and (change := difference(first, identify(target, first), target)):
+        raise UserError(
+            f"target.name={target.name} on node {job.launch.node} is not the first node's target: {change}."
+        )
+
+
+def require_one_command(job: Job, settings: Settings) -> None:
+    """All ranks call this before they make their groups, which would hang on two different splits."""
+    own = _must_agree(settings)
+    first, *_ = job.gather("the settings of all ranks", own)
+    for name, value in own.items():
+        if value != first[name]:
+            raise UserError(
+                f"Node {job.launch.node} has {name}={value} and the first {first[name]}: give all one command."
+            )
 
 
 def _must_agree(settings: Settings) -> dict[str, Any]:

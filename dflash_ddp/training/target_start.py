@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
@@ -15,7 +15,7 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, accept_fp8, are_greedy
+from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, Sample, accept_fp8, are_greedy
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.prefill import Target, checked_target
@@ -55,14 +55,22 @@ def start_target(
     job.watchdog.enter("loading the target", "slow")
     model = load_model(settings.target, job.device, replica, on_fast_path)
     greedy = are_greedy(model, corpus.held_out_conversations(GREEDY_SAMPLES) if judges_answers else [])
-    fast = FastPath(settings.data.row_tokens, settings.target.precision) if on_fast_path else None
-    with in_turn(job, settings, "target") if fast else nullcontext():
-        job.watchdog.enter("checking the target", "slow")
+    with in_turn(job, settings, "target") if on_fast_path else nullcontext():
         started, samples = time.time(), [*corpus.conversations(SAMPLES), corpus.longest()]
-        facts = load_facts(settings.target)
-        target, vocabulary = checked_target(model, facts, layers, samples, fast, settings.data.in_chunks)
-        synchronize(job.device)
+        target, vocabulary = self_check(job, settings, model, samples, layers, on_fast_path)
         record = CompileRecord.since(started)
+    return StartedTarget(target, vocabulary, record, greedy)
+
+
+def self_check(
+    job: Job, settings: Settings, model: Any, samples: Sequence[Sample], layers: Sequence[int], on_fast_path: bool
+) -> tuple[Target, Vocabulary]:
+    """It takes `model` apart. On the fast path it compiles, so call it inside the target's compile cache."""
+    job.watchdog.enter("checking the target", "slow")
+    fast = FastPath(settings.data.row_tokens, settings.target.precision) if on_fast_path else None
+    facts = load_facts(settings.target)
+    target, vocabulary = checked_target(model, facts, layers, samples, fast, settings.data.in_chunks)
+    synchronize(job.device)
     if fast and fast.precision == "fp8":
         target.notes.append(accept_fp8(max(target.errors), settings.target.fp8_tolerance))
-    return StartedTarget(target, vocabulary, record, greedy)
+    return target, vocabulary

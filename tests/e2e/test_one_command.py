@@ -3,9 +3,11 @@
 import json
 
 import pytest
+from families import edit_config
 from greedy import data, greedy_rows
-from harness import SMALL, Launched, column, lines_in
+from harness import SMALL, Launched, column, lines_in, the_error
 from regenerating import words_in
+from tiny import make_target
 
 TURNS = [[f"Question {number}?"] for number in range(30)]
 STEPS = 12
@@ -36,3 +38,10 @@ def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_p
         assert rows == greedy_rows(opinionated, TURNS, 12)
     assert "Answering" not in output and column(run, "step") == list(range(1, STEPS + 1))
     assert json.loads(evaluation.read_text())["rounds"] > 0
+
+
+def test_a_target_rank_that_fails_the_self_check_ends_the_job_before_any_answer(tmp_path):
+    edit_config(target := make_target(tmp_path / "target"), logit_scale=3.0)
+    job = Launched(tmp_path / "run", *SMALL, f"target.name={target}", f"data.path={data(tmp_path, TURNS)}")
+    assert "The self-check failed" in the_error(job.finish(fails=True))
+    assert lines_in(tmp_path / "run/answers.jsonl") == 0

@@ -21,7 +21,7 @@ from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import Request
 from dflash_ddp.target.sampling import Sampler
 
-PADDED = ("phi3", "gpt_oss", "gemma2")
+PADDED = ("phi3", "gpt_oss", "gemma2", "lfm2")
 STOPS = range(30, 40)
 SIZES = [(20, 19), (1, 5), (7, 1), (33, 4), (2, 18), (14, 3), (9, 20)]  # of each prompt, and its longest answer
 GIB = 2**30
@@ -136,8 +136,8 @@ def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, n
 def test_a_padded_batch_samples_all_but_its_greedy_rows():
     sampled, greedy = requests = requests_of([(8, 12)] * 2)
     greedy.greedy = True
-    answer_all(new_batch(build("gemma2"), RegenerateSettings(temperature=5.0), STOPS, 0), requests)
-    assert shortfalls(build("gemma2"), [sampled]).any() and not shortfalls(build("gemma2"), [greedy]).any()
+    answer_all(new_batch(build("gemma2", "lfm2"), RegenerateSettings(temperature=5.0), STOPS, 0), requests)
+    assert shortfalls(build("gemma2", "lfm2"), [sampled]).any() and not shortfalls(build("gemma2", "lfm2"), [greedy]).any()
 
 
 @pytest.mark.parametrize(

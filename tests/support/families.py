@@ -63,6 +63,7 @@ FAMILIES = {
         vocab_size_per_layer_input=272,
     ),
     "granite": dict(embedding_multiplier=3.0, logits_scaling=2.0),
+    "lfm2": dict(layer_types=["conv", "conv", "full_attention", "conv", "full_attention"], block_multiple_of=16),
     "qwen3_5": dict(LINEAR, vision=VISION),
     "qwen3_5_moe": dict(LINEAR | EXPERTS, shared_expert_intermediate_size=16, vision=VISION),
 }

@@ -15,7 +15,7 @@ def keys(family, chats):
 
 
 def assert_trained_and_decoded(folder, output):
-    assert not re.search("self-check", output)
+    assert re.findall(r"self-check \w+", output) == ["self-check passed"] and "failed the self-check" not in output
     assert column(folder, "loss")[-1] < column(folder, "loss")[0]
     evaluation = json.loads((folder / "evaluation.json").read_text())
     assert evaluation["identical"] == 1 and evaluation["rounds"] > 0

@@ -42,7 +42,9 @@ class StatesServer(ThreadingHTTPServer):
     @torch.no_grad()
     def complete(self, body):
         prompt, before_norm = torch.tensor([body["prompt"]]), []
-        with self.turn, self.model.get_decoder().norm.register_forward_pre_hook(lambda _, x: before_norm.append(x[0])):
+        decoder = self.model.get_decoder()
+        norm = decoder.embedding_norm if self.model.config.model_type == "lfm2" else decoder.norm
+        with self.turn, norm.register_forward_pre_hook(lambda _, x: before_norm.append(x[0])):
             output = self.model(prompt, output_hidden_states=True)
             states = [*output.hidden_states[:-1], before_norm[0]]
             choice = {"token_ids": self.greedy(body) if body.get("return_token_ids") else None}

@@ -41,11 +41,11 @@ def test_honest_bf16_passes(family):
     assert target.packing, target.notes
 
 
-def test_a_convolutional_hybrid_that_packing_does_not_know_runs_unpacked():
-    shape = dict(layer_types=["conv", "full_attention"] * 2 + ["conv"])
-    target = check(build("lfm2", **shape))
+def test_a_hybrid_that_packing_does_not_know_runs_unpacked():
+    shape = dict(mamba_d_ssm=64, mamba_n_heads=4, mamba_d_head=16, mamba_d_state=8, mamba_chunk_size=16)
+    target = check(build("falcon_h1", **shape))
     assert target.packing is None
-    torch.testing.assert_close(features_packed(target, CHATS), features_alone(build("lfm2", **shape), CHATS))
+    torch.testing.assert_close(features_packed(target, CHATS), features_alone(build("falcon_h1", **shape), CHATS))
 
 
 def test_a_window_longer_than_the_samples_is_not_lost():
