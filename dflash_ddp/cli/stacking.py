@@ -83,7 +83,7 @@ def _first_look(composer: Composer, given: Given, reads: Reads) -> tuple[Setting
     """Enough to know the target and the folder; and the export's layer, where the command has one."""
     recipe = composer.recipe(DEFAULTS["recipe"] if given.recipe is None else given.recipe)
     with given.resolving():
-        exported = export_layers(merge(recipe, given.layer)) if reads.export else []
+        exported = export_layers(merge(recipe, given.layer), given.layer.values) if reads.export else []
         return merge(recipe, *exported, given.layer), exported
 
 
