@@ -8,6 +8,8 @@ from dflash_ddp.core.errors import UserError
 
 # Columns that regenerate writes: whether to hold a conversation out, its entry of data.path, and its answers' ids.
 HELD_OUT_MARK, SOURCE_MARK, GENERATED = "dflash_held_out", "dflash_source", "dflash_generated"
+# The `finish_reason` of an answer that a client's stop string ended, or may have.
+STOP_STRING = "stop_sequence"
 
 
 class Entry(NamedTuple):
@@ -22,7 +24,7 @@ class Conversation:
     """One record of data. It holds `messages`, or else `text`, or else `token_ids` with their `loss_mask`."""
 
     # OpenAI form. `content` is always a string and a call's `arguments` an object. An assistant turn may carry
-    # `reasoning_content`, `weight: 0` (context only) and `finish_reason: "length"` (cut off).
+    # `reasoning_content`, `weight: 0` (context only) and a `finish_reason` of "length" (cut off) or STOP_STRING.
     messages: list[dict]
     tools: list[dict] | None = None
     origin: str = ""  # the file and record, for messages to the user

@@ -11,6 +11,7 @@ import numpy as np
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum
+from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.row import Row
 from dflash_ddp.data.packing import pack
 
@@ -84,8 +85,11 @@ class Corpus:
 
     @cached_property
     def held_out_rows(self) -> list[Row]:
-        """The held-out sequences, packed for validation. No row mixes sources."""
-        return [self.row_of(row) for _, row in self._held_out_packing]
+        """The held-out sequences, packed for validation. No row mixes sources.
+
+        The repetitions of a looping answer have no loss.
+        """
+        return [without_loops(self.row_of(row)) for _, row in self._held_out_packing]
 
     @property
     def held_out_sources(self) -> list[str]:
@@ -116,6 +120,10 @@ class Corpus:
     def kept(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The same of every conversation, held out or not, in file order."""
         return map(self._conversation, range(len(self._arrays["starts"]) - 1))
+
+    def trained(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The same of every training sequence, once each."""
+        return map(self._conversation, np.unique(self._arrays["packed"]))
 
     def held_out_prompts(self) -> list[list[int]]:
         """One serving prompt for each held-out question."""

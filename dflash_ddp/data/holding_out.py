@@ -13,7 +13,7 @@ class Candidates(NamedTuple):
     questions: np.ndarray  # the hashes of what the user says, in all conversations one after another
     counts: np.ndarray  # [conversations] how many of those each has; at least one
     source: np.ndarray  # [conversations]
-    marked: np.ndarray  # [conversations] bool. If any is, only groups with such a one are chosen.
+    marked: np.ndarray  # [conversations] bool. In a source that has marks, only groups with one are chosen.
 
 
 class Group(NamedTuple):
@@ -57,7 +57,10 @@ def _groups_by_source(candidates: Candidates, largest: int, count: int) -> dict[
     numbers = np.flatnonzero(sizes)
     bounds = np.concatenate([[0], np.cumsum(sizes)])
     first = order[bounds[numbers]]
-    eligible = (sizes[numbers] <= largest) & (candidates.marked[first] | ~candidates.marked.any())
+    in_marked_source = np.isin(candidates.source, candidates.source[candidates.marked])
+    # A group with an unmarked conversation of such a source and no marked one would hold out a sampled answer.
+    needs_mark = np.bincount(group, in_marked_source)[numbers] > 0
+    eligible = (sizes[numbers] <= largest) & (candidates.marked[first] | ~needs_mark)
     found = {}
     for source in np.unique(candidates.source[first[eligible]]).tolist():
         own = np.flatnonzero(eligible & (candidates.source[first] == source))

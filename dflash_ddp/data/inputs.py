@@ -17,7 +17,7 @@ from dflash_ddp.data.readers.paths import is_on_hub, source_files, source_names
 from dflash_ddp.data.readers.sources import data_path
 
 # Raise it with any change to the tokens or masks that the same input gives. New runs then build their corpus again.
-READER_VERSION = 2
+READER_VERSION = 3
 _SELECTING = ("subset", "split", "columns")  # The other data keys that decide a corpus are fixed with the run.
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.readers.logs import REQUESTS, RESPONSES
+from dflash_ddp.data.readers.names import REQUESTS, RESPONSES
 from dflash_ddp.data.readers.records import Record
 
 REQUEST, RESULT = "request", "result"

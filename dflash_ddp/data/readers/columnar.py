@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from dflash_ddp.core.console import log
 from dflash_ddp.data.readers import records
+from dflash_ddp.data.readers.columns import is_consulted
 from dflash_ddp.data.readers.messages import column_name
 from dflash_ddp.data.readers.records import Record, too_large
 
@@ -69,7 +70,10 @@ def _parts(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _wanted(schema: pa.Schema, used: Collection[str], whole: bool) -> list[str]:
-    return [each.name for each in schema if column_name(each.name) in used or (whole and not _holds_bytes(each.type))]
+    def matters(name: str) -> bool:
+        return name in used or is_consulted(name)
+
+    return [each.name for each in schema if matters(column_name(each.name)) or (whole and not _holds_bytes(each.type))]
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:

@@ -1,11 +1,13 @@
 """Turns, calls and tools, however a data set spells them, in one OpenAI form."""
 
+import html
 import json
 import re
 from functools import lru_cache
 from typing import Any
 
-from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.conversation import STOP_STRING, Unusable
+from dflash_ddp.data.readers.names import MEDIA
 
 MAX_NESTING = 100
 _ROLES = {
@@ -18,8 +20,16 @@ _ROLES = {
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 # How trainers mark a turn as having no loss: by one of these being 0 or false, or by `masked`.
 _LOSS_MARKS = {"weight", "loss", "train", "training", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"}
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+CONTENTS = ("content", "value", "text", "parts")
+HAS_MEDIA = "it holds an image, audio or video"
+_RESULTS = ("tool_result", "tool_call_response")
+# Open WebUI stores an answer as it shows it: the reasoning quoted, and it and each call folded away in HTML.
+_FOLDED = re.compile(r'<details type="(\w+)" done="')
+_FOLDED_REASONING = re.compile(
+    r'\s*<details type="reasoning" done="[^>]*>\s*<summary>[^<]*</summary>\n?(.*?)\n?^</details>\n*',
+    re.DOTALL | re.MULTILINE,
+)
 
 
 def column_name(name: str) -> str:
@@ -86,7 +96,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, int | float):
         return json.dumps(value)
     if value is not None and not isinstance(value, str):
-        raise Unusable("a field that should be text is not", repr(value))
+        raise Unusable("a field that should be text is not; name the text inside it with data.columns", repr(value))
     try:
         (value or "").encode()
     except UnicodeEncodeError as error:
@@ -97,6 +107,11 @@ def as_text(value: Any) -> str:
 def listed_turns(turns: Any) -> list:
     turns = decoded(turns, "the conversation") if isinstance(turns, str) else turns
     return turns if isinstance(turns, list) else [turns]
+
+
+def role_of(turn: dict) -> str | None:
+    """None if the turn has no role that we know."""
+    return _ROLES.get(column_name(str(first_of(turn, "role", "from"))))
 
 
 def read_messages(turns: Any, loss_mask: list[int] | None = None) -> list[dict]:
@@ -112,7 +127,7 @@ def read_messages(turns: Any, loss_mask: list[int] | None = None) -> list[dict]:
         name = first_of(turn, "role", "from")
         if name is None:
             raise Unusable("a message has no role or from field", f"its fields are {', '.join(turn)}")
-        if (role := _ROLES.get(column_name(str(name)))) is None:
+        if (role := role_of(turn)) is None:
             raise Unusable("a role is unknown", repr(name))
         if role == "call":
             calls = _calls(first_of(turn, "content", "value"))
@@ -121,23 +136,27 @@ def read_messages(turns: Any, loss_mask: list[int] | None = None) -> list[dict]:
                 messages[-1] |= {"weight": 0} if _has_no_loss(turn) else {}
             else:
                 messages.append(read_turn("assistant", turn | {"content": ""}) | {"tool_calls": calls})
-        elif role == "user" and isinstance(turn.get("content"), list):
-            messages += _results_and_text(turn)
+        elif role in ("user", "tool") and isinstance(first_of(turn, *CONTENTS), list):
+            messages += _results_and_text(role, turn)
         else:
             messages.append(read_turn(role, turn))
     return messages
 
 
-def _results_and_text(turn: dict) -> list[dict]:
-    """Anthropic's user turn holds the tools' results too."""
+def _results_and_text(role: str, turn: dict) -> list[dict]:
+    """A turn's parts may be the results of tools, as in Anthropic's user turn and in OpenTelemetry's messages."""
     messages, others = [], []
-    for part in turn["content"]:
-        if isinstance(part, dict) and part.get("type") == "tool_result":
-            result = {"content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
-            messages.append(read_turn("tool", fields(result)))
+    for part in first_of(turn, *CONTENTS):
+        if isinstance(part, dict) and part.get("type") in _RESULTS:
+            part = fields(part)
+            content = first_of(part, "content", "response", "result", default="")
+            identity = first_of(part, "tool_use_id", "tool_call_id", "id")
+            messages.append(
+                read_turn("tool", fields({"content": "" if content == [] else content, "tool_call_id": identity}))
+            )
         else:
             others.append(part)
-    return messages + ([read_turn("user", turn | {"content": others})] if others or not messages else [])
+    return messages + ([read_turn(role, turn | {"content": others})] if others or not messages else [])
 
 
 def _has_no_loss(turn: dict) -> bool:
@@ -146,11 +165,13 @@ def _has_no_loss(turn: dict) -> bool:
 
 
 def read_turn(role: str, turn: dict) -> dict:
-    content = first_of(turn, "content", "value", "text")
+    content = first_of(turn, *CONTENTS)
     reasoning = as_text(first_of(turn, *_REASONING)) if role == "assistant" else ""
     calls = _calls(turn.get("tool_calls") or turn.get("function_call"))
-    if any(turn.get(name) for name in MEDIA):
-        raise Unusable("it holds an image, audio or video")
+    if any(turn.get(name) for name in (*MEDIA, "image_url", "image_path")):
+        raise Unusable(HAS_MEDIA)
+    if role == "user" and turn.get("files"):
+        raise Unusable("a message has attached files; put their text into the message, and remove `files`")
     if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
@@ -158,25 +179,46 @@ def read_turn(role: str, turn: dict) -> dict:
         for part in parts:
             part = fields(part) if isinstance(part, dict) else {"text": part}
             kind = str(part.get("type", "text")).lower()
+            kind = "reasoning" if part.get("thought") is True else kind
             if kind in ("text", "input_text", "output_text"):
                 content += as_text(first_of(part, "text", "value", "content", default=part))
             elif kind in _REASONING:
                 reasoning += as_text(first_of(part, *_REASONING, "text", "value", "content"))
             elif kind in ("tool_call", "tool_use", "function_call"):
                 calls += _calls(first_of(part, "tool_call", "value", default=part))
-            elif re.search("image|audio|video", kind):
-                raise Unusable("it holds an image, audio or video")
+            elif re.search("image|audio|video", f"{kind} {part.get('modality')}"):
+                raise Unusable(HAS_MEDIA)
             elif kind != "redacted_thinking":
                 raise Unusable("a part of a message has an unknown type", repr(kind))
     if content is None and role != "assistant":
         raise Unusable("a message has no content or value field", f"its fields are {', '.join(turn)}")
-    message = {"role": role, "content": as_text(content)}
+    content = as_text(content)
+    if role == "assistant" and _FOLDED.search(content):
+        reasoning, content = _unfolded(content)
+    message = {"role": role, "content": content}
     extras: dict[str, Any] = {name: as_text(turn.get(name)) for name in ("name", "tool_call_id") if name in turn}
     if role == "assistant":
         extras |= {"reasoning_content": reasoning, "tool_calls": calls}
-        extras |= {"finish_reason": "length"} if turn.get("finish_reason") in _CUT_OFF else {}
+        if turn.get("finish_reason") in CUT_OFF:
+            extras["finish_reason"] = "length"
+        elif turn.get("finish_reason") == STOP_STRING and not calls:
+            extras["finish_reason"] = STOP_STRING
     context_only = role == "assistant" and _has_no_loss(turn)
     return message | {name: value for name, value in extras.items() if value} | ({"weight": 0} if context_only else {})
+
+
+def _unfolded(content: str) -> tuple[str, str]:
+    """The reasoning and the text of an answer that a chat interface has wrapped in HTML."""
+    reasoning = ""
+    if folded := _FOLDED_REASONING.match(content):
+        quoted = html.unescape(folded[1]) if folded[1].startswith("&gt;") else folded[1]
+        reasoning = re.sub(r"^> ?", "", quoted, flags=re.MULTILINE)
+        content = content[folded.end() :]
+    if other := _FOLDED.search(content):
+        raise Unusable(
+            "an answer holds a chat interface's HTML for its steps; log the requests at the server", other[1]
+        )
+    return reasoning, content
 
 
 def _are_parts(content: dict | list) -> bool:
@@ -202,7 +244,7 @@ def _functions(value: Any, what: str) -> list[tuple[dict, dict]]:
 def _calls(value: Any) -> list[dict]:
     calls = []
     for outer, inner in _functions(value, "a tool call"):
-        arguments = first_of(inner, "arguments", "parameters", "input")
+        arguments = first_of(inner, "arguments", "parameters", "input", "args")
         arguments = decoded(arguments, "a call's `arguments`") if isinstance(arguments, str) else arguments
         if not isinstance(arguments or {}, dict):
             raise Unusable("a call's `arguments` is not an object", repr(arguments))

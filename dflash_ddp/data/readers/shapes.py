@@ -1,15 +1,13 @@
 """Telling a record's shape by its columns, and reading it as a conversation."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from dflash_ddp.config.data_keys import NOT_VARIABLES, DataSettings
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Entry, Unusable
-from dflash_ddp.data.readers.columns import ANSWERS, CHATS, MASKS, PROMPTS, SYSTEMS, VARIABLES, renamed, with_structures
-from dflash_ddp.data.readers.logs import unwrapped
+from dflash_ddp.data.readers.columns import under_our_names
 from dflash_ddp.data.readers.messages import (
-    MEDIA,
+    HAS_MEDIA,
     as_text,
     column_name,
     decoded,
@@ -19,16 +17,19 @@ from dflash_ddp.data.readers.messages import (
     read_tools,
     read_turn,
 )
+from dflash_ddp.data.readers.names import ANSWERS, CHATS, MASKS, MEDIA, PROMPTS, SYSTEMS, VARIABLES
+from dflash_ddp.data.readers.omissions import refuse_if_incomplete
+from dflash_ddp.data.readers.recognizing import check_not_printed
 
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "response"), ("question", "answer"))
-_PYTHON_MESSAGES = re.compile(r"\[\s*\{\s*'(role|from|content|value)':.*\}\s*\]\s*", re.DOTALL)
 
 
 def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation:
     if not isinstance(raw, dict):
         raise Unusable("the record is not an object with named fields", repr(raw))
     notes: list[str] = []
-    conversation = _by_shape(unwrapped(with_structures(renamed(raw, data, notes)), notes), raw, origin, notes)
+    conversation = _by_shape(under_our_names(raw, data, notes), raw, origin, notes)
+    refuse_if_incomplete(conversation, raw)
     if raw.keys().isdisjoint((HELD_OUT_MARK, SOURCE_MARK, GENERATED)):
         return conversation
     source, generated = _source(raw.get(SOURCE_MARK)), _generated(raw.get(GENERATED))
@@ -37,7 +38,7 @@ def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation
 
 def _by_shape(record: dict, raw: dict, origin: str, notes: list[str]) -> Conversation:
     if any(record[name] and record[name] != "[]" for name in record.keys() & MEDIA):
-        raise Unusable("it holds an image, audio or video")
+        raise Unusable(HAS_MEDIA)
     if "input_ids" in record and record.keys() & MASKS:
         return _tokens(record, origin, notes)
     label = str(record.get("label")).strip().lower()
@@ -120,9 +121,9 @@ def _messages(record: dict, notes: list[str]) -> list[dict] | None:
     ask, answer = usual[0] if usual else (next(iter(asks), ""), next(iter(answers), ""))
     if not (chat or ask or chosen):
         return _user_turns(record["turns"]) if "turns" in record and "text" not in record else None
-    for name in (ask, "completion", "chosen"):
-        if isinstance(record.get(name), str) and _PYTHON_MESSAGES.fullmatch(record[name]):
-            raise Unusable("it holds messages as Python prints them; save the data with to_json or to_parquet", name)
+    for name in ("completion", "chosen"):
+        if isinstance(record.get(name), str):
+            check_not_printed(record[name], name)
 
     history = [] if chat else _history(record.get("history"))
     prompt = chat or (_prompt(record, ask, answer) if ask else [])

@@ -16,6 +16,7 @@ from dflash_ddp.data.readers.columns import extra_columns, used_columns
 from dflash_ddp.data.readers.containers import read_records
 from dflash_ddp.data.readers.paths import data_files, source_labels
 from dflash_ddp.data.readers.records import Record
+from dflash_ddp.data.readers.several import one_by_one
 from dflash_ddp.data.readers.shapes import read_conversation
 
 EMBEDDED = Path(__file__).parents[2] / "embedded" / "conversations.jsonl"
@@ -39,7 +40,8 @@ def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = Fals
                 empty = True
                 for record in read_records(file, used_columns(data), whole):
                     empty = False
-                    yield file, record._replace(source=source) if source else record
+                    for each in one_by_one(record._replace(source=source) if source else record, data):
+                        yield file, each
                 if empty:
                     log.warning(f"{file} holds no records.")
 
@@ -47,21 +49,24 @@ def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = Fals
 
 
 def read_conversations(
-    path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False
+    path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False, plain: bool = False
 ) -> Iterator[Conversation]:
-    """Conversations for the target to answer, in file order: each has `messages`, with or without answers."""
+    """Conversations for the target to answer, in file order: each has `messages`, with or without answers.
+
+    With `plain`, text and token records come as they are, with no messages.
+    """
     skipped, usable, labels = Tally(), False, source_labels(path)
     for record, origin, _, source in records_of(data_files(path, data), data, whole=extras):
         try:
             conversation = read_conversation(record, origin, data)
-            if conversation.token_ids is not None:
+            if conversation.token_ids is not None and not plain:
                 raise Unusable("it holds tokens, and a prompt has to be text")
         except Unusable as error:
             skipped.add(error.reason, origin, error.detail)
             if skipped.counts[error.reason] == 1 and not quiet:  # At once, since the caller may never read to the end.
                 log.warning(f"Skipping {origin}, and any record like it: {error}")
             continue
-        if conversation.text is not None:
+        if conversation.text is not None and not plain:
             conversation = replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
         if len(labels) > 1:
             conversation = replace(conversation, source=Entry(source, labels[source]))

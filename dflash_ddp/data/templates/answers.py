@@ -7,7 +7,7 @@ from the prompt, or leaves the reasoning out, the answer is put together from it
 import re
 from dataclasses import dataclass, field
 
-from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.conversation import STOP_STRING, Unusable
 from dflash_ddp.data.templates.calls import NO_CALLS
 from dflash_ddp.data.templates.chat_template import Template
 from dflash_ddp.data.templates.habits import shared_start
@@ -107,9 +107,10 @@ def _ended(template: Template, turn: dict, answer: Answer, reasoning: str, conte
         notes.append("text beside a tool call that the chat template leaves out")
     if any(text.count(name) - f"{reasoning} {content}".count(name) < calls.count(name) for name in calls):
         raise Unusable(NO_CALLS)  # gpt-oss, for one, shows only the first of several.
-    if turn.get("finish_reason") == "length" and not calls:
+    if turn.get("finish_reason") in ("length", STOP_STRING) and not calls:
         last_words, stop = content or reasoning, "" if missing_stop else "".join(template.habits.ends[:1])
         text = text[: text.removesuffix(stop).rfind(last_words) + len(last_words)] if last_words else ""
         missing_stop = ""
-        notes.append("an answer that was cut off: no loss on its end-of-turn token")
+        cause = "was cut off" if turn["finish_reason"] == "length" else "a stop string may have ended"
+        notes.append(f"an answer that {cause}: no loss on its end-of-turn token")
     return Answer(text + missing_stop, answer.filler, answer.text[len(text) :], notes=notes)
