@@ -13,6 +13,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `make test-gpu`. The slowest tests start first: real jobs, and the hybrids, which share fla's tuning."""
+    if config.getoption("markexpr") != "gpu":
+        return
+    hybrids = {item for item in items if item.path.name == "test_target_gpu.py" and "qwen3_5" in item.name}
+    for item in hybrids:
+        item.add_marker(pytest.mark.xdist_group("fla"))
+    items.sort(key=lambda item: (item not in hybrids, item.path.parent.name != "e2e"))
+
+
 @pytest.fixture(scope="session")
 def tiny_target(tmp_path_factory):
     return make_target(tmp_path_factory.mktemp("target"))
