@@ -1,8 +1,8 @@
-"""Rotary positions, and YaRN (arXiv 2309.00071), which stretches them over a longer context."""
+"""Rotary positions, and two ways to stretch them over a longer context: YaRN (arXiv 2309.00071) and Llama 3.1's."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import torch
@@ -54,6 +54,32 @@ class Yarn:
         return frequencies.lerp(frequencies / self.factor, slowed)
 
 
+@dataclass(frozen=True)
+class Llama3:
+    """The fields are config.json's keys. Only a drafter from another trainer has this scaling."""
+
+    factor: float
+    original_max_position_embeddings: int
+    high_freq_factor: float  # Channels that turn more often than this in the original length stay as they are,
+    low_freq_factor: float  # and those that turn less often than this are slowed by the whole factor.
+
+    @classmethod
+    def of(cls, rope: Mapping[str, Any]) -> "Llama3":
+        names = [each.name for each in fields(cls)]
+        if missing := [name for name in names if name not in rope]:
+            raise ValueError(f"its llama3 rotary scaling lacks {', '.join(missing)}")
+        return cls(**{name: rope[name] for name in names})
+
+    def keys(self) -> dict[str, Any]:
+        return {"rope_type": "llama3"} | asdict(self)
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * (self.original_max_position_embeddings / (2 * math.pi))
+        ramp = self.high_freq_factor - self.low_freq_factor or 1e-3
+        slowed = ((self.high_freq_factor - turns) / ramp).clamp(0, 1)
+        return frequencies.lerp(frequencies / self.factor, slowed)
+
+
 def _gain(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(factor)
 
@@ -62,10 +88,14 @@ def rope_type(rope: Mapping[str, Any]) -> str:
     return rope.get("rope_type") or rope.get("type") or "default"
 
 
-def rotary_table(positions: Tensor, head_size: int, theta: float, yarn: Yarn | None) -> Tensor:
+def rotary_table(
+    positions: Tensor, head_size: int, theta: float, yarn: Yarn | None, llama3: Llama3 | None = None
+) -> Tensor:
     """[2, tokens, 1, head_size / 2] float32: cosines, then sines."""
     channel = torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32)
     frequencies = 1 / theta ** (channel / head_size)
+    if llama3:
+        frequencies = llama3.stretch(frequencies)
     angle = positions[:, None, None] * (yarn.stretch(frequencies, theta) if yarn else frequencies)
     table = torch.stack([angle.cos(), angle.sin()])
     return table * (yarn.attention_factor or _gain(yarn.factor)) if yarn else table

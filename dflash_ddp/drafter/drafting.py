@@ -38,13 +38,23 @@ class KVCache:
         return drafter.drafts(slots)
 
 
+def _in_place_of(table: Tensor, own: Tensor) -> Tensor:
+    """The target's table, with the drafter's own rows first. Most are copies of the target's, and are not kept."""
+    own = own.to(table)
+    return table if own.equal(table[: len(own)]) else torch.cat([own, table[len(own) :]])
+
+
 class Drafting:
     def __init__(self, drafter: Drafter, vocabulary: Vocabulary) -> None:
         self.drafter, self.vocabulary = drafter, drafter.spec.as_drafted(vocabulary)
         self.left_out: Tensor | float = 0.0
-        if drafter.own_head:
-            head, self.left_out = (each.to(vocabulary.head) for each in drafter.own_head)
-            self.vocabulary = replace(self.vocabulary, head=head)
+        if drafter.left_out is not None:
+            self.left_out = torch.where(drafter.left_out, -torch.inf, 0.0).to(vocabulary.head.device)
+        if drafter.own_head is not None:
+            self.vocabulary = replace(self.vocabulary, head=_in_place_of(vocabulary.head, drafter.own_head))
+        if drafter.own_embedding is not None:
+            embedding = _in_place_of(vocabulary.embedding, drafter.own_embedding)
+            self.vocabulary = replace(self.vocabulary, embedding=embedding)
         self.cache = KVCache()
 
     @torch.no_grad()

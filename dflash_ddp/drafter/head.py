@@ -41,7 +41,7 @@ Record = TypeVar("Record", Slots, Scores)
 @dataclass(frozen=True)
 class Head:
     teacher: Vocabulary
-    student: Vocabulary  # the same matrix, with the scale and cap that engines apply to this kind of drafter
+    student: Vocabulary  # the same matrices, with the drafter's own scales and cap
     loss: str
     decay: Tensor  # [drafts], each slot's weight
     candidates: int  # how many of the top tokens to report

@@ -176,10 +176,9 @@ class Learner:
         position, anchor_token = to_device(row.position, self.device), blocks.previous[:, 0]
         given = DrafterInput(features, position, anchor_token, blocks.anchor, blocks.start, self.spec.block_size)
         if row.whole:
-            return self.drafter(
-                replace(given, cached=row.start, keys=self._history.keys), self.vocabulary, self._history
-            )
-        return self.drafter(given, self.vocabulary, self._stages)
+            given = replace(given, cached=row.start, keys=self._history.keys)
+            return self.drafter(given, self.head.student, self._history)
+        return self.drafter(given, self.head.student, self._stages)
 
     def _score(
         self, hidden: Tensor, on_host: Blocks, blocks: Blocks, final_state: Tensor | None

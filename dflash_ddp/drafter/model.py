@@ -19,12 +19,12 @@ from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.dflash2 import Convolution, Selector
 from dflash_ddp.drafter.dspark import ConfidenceHead, MarkovHead
 from dflash_ddp.drafter.mask import Mask, layer_masks
-from dflash_ddp.drafter.projection import STD, Projection, linear, project
+from dflash_ddp.drafter.projection import STD, Projection, linear, project, with_bias
 from dflash_ddp.drafter.spec import DrafterSpec
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
-    return rope.rotary_table(positions, spec.head_size, spec.rope_theta, spec.yarn)
+    return rope.rotary_table(positions, spec.head_size, spec.rope_theta, spec.yarn, spec.llama3)
 
 
 class Norm(nn.Module):
@@ -44,10 +44,10 @@ class Attention(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.head_size = spec.head_size
-        self.q_proj = Projection(spec.hidden_size, spec.heads * spec.head_size)
-        self.k_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
-        self.v_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size)
-        self.o_proj = Projection(spec.heads * spec.head_size, spec.hidden_size)
+        self.q_proj = Projection(spec.hidden_size, spec.heads * spec.head_size, spec.attention_bias)
+        self.k_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size, spec.attention_bias)
+        self.v_proj = Projection(spec.hidden_size, spec.kv_heads * spec.head_size, spec.attention_bias)
+        self.o_proj = Projection(spec.heads * spec.head_size, spec.hidden_size, spec.attention_bias)
         self.q_norm = Norm(spec.head_size, spec.norm_eps)
         self.k_norm = Norm(spec.head_size, spec.norm_eps)
 
@@ -81,7 +81,8 @@ class Attention(nn.Module):
         output = flex_attention(*_by_head(folded, key, value), None, visible, kernel_options=tiles)
         # The heads keep their new order, and the weight takes it too: that is the smaller copy.
         weight = regrouped(self.o_proj.weight).flatten(1)
-        return linear(output[0].transpose(0, 1).reshape(len(query), -1), weight, self.o_proj.in_fp8)
+        product = linear(output[0].transpose(0, 1).reshape(len(query), -1), weight, self.o_proj.in_fp8)
+        return with_bias(product, [self.o_proj])
 
     def _split(self, joined: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         key, value = joined.unflatten(-1, (-1, self.head_size)).chunk(2, 1)
@@ -170,8 +171,10 @@ class Drafter(nn.Module):
         self.candidate_selector = Selector(spec) if spec.kind == "dflash2" else None
         self.markov_head = MarkovHead(spec) if spec.kind == "dspark" and spec.rank else None
         self.confidence_head = ConfidenceHead(spec) if spec.confidence_inputs else None
-        # Only another trainer's drafter has these: a head of its own, and -inf on the tokens that it leaves out.
-        self.own_head: tuple[Tensor, Tensor] | None = None
+        # Only another trainer's drafter has these. They stay on the host, and are never trained or exported.
+        self.own_embedding: Tensor | None = None  # [its vocabulary, hidden], which may lack the target's padding
+        self.own_head: Tensor | None = None  # [vocabulary, hidden], with zeros for the tokens that it leaves out
+        self.left_out: Tensor | None = None  # [vocabulary] bool: the tokens that it never drafts
         for module in self.modules():
             if isinstance(module, Projection):
                 nn.init.normal_(module.weight, std=STD)

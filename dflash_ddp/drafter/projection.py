@@ -18,8 +18,8 @@ STD = 0.02  # of a new matrix
 class Projection(nn.Linear):
     in_fp8 = False  # The learner sets it.
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=bias)
 
 
 def small_linear(outputs: int, inputs: int, std: float = STD, bias: bool = False) -> nn.Linear:
@@ -33,6 +33,16 @@ def small_linear(outputs: int, inputs: int, std: float = STD, bias: bool = False
 
 def project(x: Tensor, *groups: list[Projection]) -> Sequence[Tensor]:
     """One matmul for each group."""
+    return [with_bias(product, group) for product, group in zip(_products(x, groups), groups, strict=True)]
+
+
+def with_bias(product: Tensor, group: list[Projection]) -> Tensor:
+    if group[0].bias is None:
+        return product
+    return product + _joined([each.bias for each in group]).to(product.dtype)
+
+
+def _products(x: Tensor, groups: Sequence[list[Projection]]) -> Sequence[Tensor]:
     weights = [[each.weight for each in group] for group in groups]
     if groups[0][0].in_fp8:
         return fp8.TrainedLinear.apply(x, *map(_joined, weights))

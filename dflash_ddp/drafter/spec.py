@@ -10,7 +10,7 @@ from dflash_ddp.config.training_keys import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.rope import Yarn
+from dflash_ddp.core.rope import Llama3, Yarn
 from dflash_ddp.core.vocabulary import Vocabulary
 
 MOST_HEADS, MOST_KV_HEADS, WIDEST_MLP = 64, 8, 4  # of a derived drafter; the last is in hidden sizes
@@ -36,6 +36,7 @@ class DrafterSpec:
     max_positions: int
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
+    # These three are the drafter's own, and need not be the target's.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
@@ -49,10 +50,15 @@ class DrafterSpec:
     conv_group: int = 16  # DFlash2: channels that share a coefficient
     confidence_inputs: int = 0  # DSpark: the hidden size, with or without `rank`; 0 is no confidence head
     yarn: Yarn | None = None
+    llama3: Llama3 | None = None
+    attention_bias: bool = False
+    scaled_target: bool = False  # whether the target scales its embedding, which llama.cpp would do for the drafter too
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "DrafterSpec":
-        return replace(cls(**fields), yarn=Yarn(**fields["yarn"]) if fields.get("yarn") else None)
+        yarn = Yarn(**fields["yarn"]) if fields.get("yarn") else None
+        llama3 = Llama3(**fields["llama3"]) if fields.get("llama3") else None
+        return replace(cls(**fields), yarn=yarn, llama3=llama3)
 
     @property
     def drafts(self) -> int:
@@ -71,7 +77,8 @@ class DrafterSpec:
         yarn, factor = self.yarn, drafter.yarn_factor
         if factor is not None:
             yarn = Yarn(factor, drafter.yarn_length or math.ceil(facts.max_positions / factor)) if factor > 1 else None
-        return replace(self, yarn=yarn, max_positions=min(facts.max_positions, yarn.positions if yarn else 2**62))
+        positions = min(facts.max_positions, yarn.positions if yarn else 2**62)
+        return replace(self, yarn=yarn, llama3=None if yarn else self.llama3, max_positions=positions)
 
     def feature_layout(self, loss: str, dtype: torch.dtype) -> FeatureLayout:
         """Distillation and the confidence head need the target's final state too."""
@@ -80,12 +87,17 @@ class DrafterSpec:
         return FeatureLayout(tuple(self.target_layer_ids), final_layer, self.hidden_size, dtype)
 
     def as_drafted(self, vocabulary: Vocabulary) -> Vocabulary:
-        """Engines give DSpark's logits neither the target's scale nor its cap, so it must not learn with them."""
-        return replace(vocabulary, logit_scale=1.0, logit_cap=None) if self.kind == "dspark" else vocabulary
+        """The target's matrices with the drafter's own scales. Nothing scales or caps DSpark's logits."""
+        if self.kind == "dspark":
+            return Vocabulary(vocabulary.embedding, vocabulary.head, self.embedding_scale)
+        return Vocabulary(vocabulary.embedding, vocabulary.head, self.embedding_scale, self.logit_scale, self.logit_cap)
 
     def sized_as(self, other: "DrafterSpec") -> "DrafterSpec":
-        """With the sizes that no key sets taken from `other`, so that its weights fit."""
+        """With all that no key sets taken from `other`, so that its weights fit and compute the same."""
         names = ["mlp_size", "heads", "kv_heads", "head_size", "rope_theta", "yarn", "norm_eps", "windows"]
+        names += ["llama3", "attention_bias", "embedding_scale", "logit_scale"]
+        if self.kind == "dflash2":  # No engine caps the logits of another kind.
+            names += ["logit_cap"]
         if other.kind == self.kind:
             names += ["from_anchor", "candidates", "conv_lags", "conv_group"]
             names += ["rank", "confidence_inputs"] if other.rank else []
@@ -118,9 +130,10 @@ class DrafterSpec:
             max_positions=facts.max_positions,
             bos_token_id=facts.bos_token_id,
             eos_token_id=facts.eos_token_id,
-            embedding_scale=facts.embedding_scale,
-            logit_scale=facts.logit_scale,
-            logit_cap=facts.logit_cap,
+            # Only what all engines compute alike: the raw embedding, and for DFlash2 alone a logit scale and cap.
+            logit_scale=facts.logit_scale if drafter.kind == "dflash2" else 1.0,
+            logit_cap=facts.logit_cap if drafter.kind == "dflash2" else None,
+            scaled_target=facts.embedding_scale != 1,
             kind=drafter.kind,
             causal=drafter.causal,
             from_anchor=drafter.kind == "dspark",
@@ -138,7 +151,7 @@ def rope_note(spec: DrafterSpec, facts: TargetFacts) -> str | None:
         stretched = yarn and f"YaRN of {yarn.factor:g} x {yarn.original_max_position_embeddings:,} tokens"
         return f"{stretched or ('plain RoPE' if kind == 'default' else f'{kind} scaling')}, base {theta:g}"
 
-    ours = in_words("default", spec.rope_theta, spec.yarn)
+    ours = in_words("llama3" if spec.llama3 else "default", spec.rope_theta, spec.yarn)
     theirs = in_words(facts.rope_type, facts.rope_theta, facts.yarn)
     if ours == theirs:
         return None

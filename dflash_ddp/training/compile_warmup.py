@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,14 @@ from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.history import reach
-from dflash_ddp.drafter.importing import read_spec
+from dflash_ddp.drafter.importing import check_can_start_from, read_spec
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.loading import hide_gpu_kernels
 from dflash_ddp.target.prefill import Target
+from dflash_ddp.target.weights import read_vocabulary
 from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs
 
 
@@ -39,6 +41,13 @@ def planned_spec(settings: Settings, facts: TargetFacts | None = None) -> Drafte
     facts, drafter = facts or load_facts(settings.target), settings.drafter
     spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
     return (spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec).with_yarn(drafter, facts)
+
+
+def check_init(settings: Settings) -> None:
+    """Whether training can start from the weights of drafter.init, so that no answers are generated in vain."""
+    if settings.drafter.init:
+        facts = load_facts(settings.target)
+        check_can_start_from(settings.drafter.init, facts, partial(read_vocabulary, settings.target, facts))
 
 
 def why_not_fp8(sizes: DrafterSpec | TargetFacts, capability: tuple[int, int]) -> str | None:
@@ -60,11 +69,11 @@ def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device,
             raise UserError(f"{name}.precision=fp8 is not possible: {reason}. Set {name}.precision=bf16.")
 
 
-def blank_vocabulary(spec: DrafterSpec, device: torch.device) -> Vocabulary:
+def blank_vocabulary(sizes: DrafterSpec | TargetFacts, device: torch.device) -> Vocabulary:
     """Zeros of the right shape: enough to compile with, and to copy the target's into."""
-    shape, dtype = (spec.vocab_size, spec.hidden_size), compute_dtype(device)
+    shape, dtype = (sizes.vocab_size, sizes.hidden_size), compute_dtype(device)
     embedding, head = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
-    return Vocabulary(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
+    return Vocabulary(embedding, head, sizes.embedding_scale, sizes.logit_scale, sizes.logit_cap)
 
 
 def new_learner(settings: Settings, spec: DrafterSpec, vocabulary: Vocabulary) -> Learner:
@@ -162,5 +171,5 @@ def fill_cache(settings: Settings) -> None:
             with compiling(settings.compile, "target"):
                 _warm_up_fast_target(settings, device)
         with cache.use(fill=True):
-            learner = new_learner(settings, spec, blank_vocabulary(spec, device))
+            learner = new_learner(settings, spec, blank_vocabulary(load_facts(settings.target), device))
             log.info(str(warm_up(learner, learner.layout.buffer(settings.data.row_tokens, device))))

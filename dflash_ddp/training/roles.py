@@ -43,6 +43,7 @@ from dflash_ddp.training.target_start import StartedTarget, start_target
 from dflash_ddp.training.without_target import survey
 
 _SELF_CHECK = "the target's self-check"
+_SCALES = "the scales of the target's embedding and logits"
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,11 @@ def be_drafter(run: Run) -> None:
         stored = read_vocabulary(target, load_facts(target))
         vocabulary.embedding.copy_(stored.embedding)
         vocabulary.head.copy_(stored.head)
+        job.post(_SCALES, [stored.embedding_scale, stored.logit_scale, stored.logit_cap])
         del stored
     _share_from_rank_0(run, "the embedding and head", [vocabulary.embedding, vocabulary.head])
+    (scales,) = job.read(_SCALES, [0])
+    vocabulary = Vocabulary(vocabulary.embedding, vocabulary.head, *scales)
     if run.routing.split.has_target:
         _train(run, TargetRanks(job, run.groups.links, run.routing), vocabulary, [])
     else:

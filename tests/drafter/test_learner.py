@@ -18,7 +18,7 @@ from dflash_ddp.training.compile_cache import graphs_traced
 SCALED = dict(embedding_scale=2.0, logit_scale=1.5, logit_cap=2.0)
 
 
-@pytest.mark.parametrize("changes", [{}, {"windows": [2, 2, None]}, SCALED])
+@pytest.mark.parametrize("changes", [{}, {"windows": [2, 2, None]}, SCALED, {"attention_bias": True}])
 def test_loss_and_gradients_of_a_packed_row_equal_the_authors_model_run_block_by_block(changes, tmp_path):
     spec = make_spec(**changes)
     learner, row = make_learner(spec, anchors=14, gamma=3.0), make_row([(5, 9), (1, 2), (7, 6)], 36)
