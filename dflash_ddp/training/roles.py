@@ -29,6 +29,7 @@ from dflash_ddp.features.read_ahead import ReadAhead
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.streaming import Sender, TargetRanks
+from dflash_ddp.target.checking import OTHER_VOCABULARY, PASSED
 from dflash_ddp.target.weights import read_layer, read_vocabulary
 from dflash_ddp.training.checkpoints import Tensors, load_into
 from dflash_ddp.training.compile_cache import CompileRecord
@@ -197,12 +198,11 @@ def _barrier(run: Run, record: CompileRecord, vocabulary: str, notes: list[str])
     )
     job.watchdog.enter("starting to train", "busy")
     if vocabulary != vocabularies[0]:
-        raise UserError(
-            f"The embedding and head of rank {job.rank} are not those in the files of target.name. If those did not "
-            "change just now, this family stores them in an unknown way: docs/targets.md lists the families that work."
-        )
+        raise UserError(OTHER_VOCABULARY)
     if job.rank == 0:
         write_json(run.settings.run_dir.startup, ranks)
+        if run.routing.split.has_target:
+            log.info(PASSED)
         for note in dict.fromkeys(note for each in all_notes for note in each):
             log.warning(note)
         if run.settings.compile.enabled:
