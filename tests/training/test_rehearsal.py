@@ -68,3 +68,23 @@ def test_lfm2_passes_the_self_check_before_it_generates_and_then_trains(tmp_path
     assert len(re.findall("self-check passed", before)) == 1
     assert "topk_kl" in after and "failed" not in after
     assert column(run, "step") == [1, 2]
+
+
+@pytest.mark.gpu
+def test_the_check_of_the_fast_path_in_fp8_leaves_the_gpu_to_the_generator(tmp_path, monkeypatch, capsys):
+    def generate(*_):
+        raise MemoryHeld(torch.cuda.memory_allocated() - before)
+
+    class MemoryHeld(Exception):
+        pass
+
+    target = make_target(tmp_path / "target", hidden_size=1024, intermediate_size=16384, initializer_range=0.02)
+    keys = f"target.name={target}", f"data.path={numbered_prompts(tmp_path, 10)}", "data.row_tokens=128"
+    keys += f"compile.cache_dir={tmp_path}/cache", "target.precision=fp8"
+    monkeypatch.setattr("dflash_ddp.training.answering.generate", generate)
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(MemoryHeld) as held:
+        train_here(tmp_path / "run", *keys)
+    assert "self-check passed" in capsys.readouterr().out and any(tmp_path.glob("cache/*-target/checksums.json"))
+    # The target takes 600 MB, and cuBLAS keeps its workspaces.
+    assert held.value.args[0] < 100e6
