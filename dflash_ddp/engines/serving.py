@@ -42,15 +42,20 @@ class Instructions(NamedTuple):
     warnings: list[str]
 
 
+def kind_of(config: dict[str, Any]) -> str:
+    """Of the drafter with this config.json."""
+    if "markov_rank" in config:
+        return "dspark"
+    return "dflash2" if "selector_rank" in config["dflash_config"] else "dflash"
+
+
 def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Instructions]:
     """By engine."""
     config, made = read_json(export.config), read_json(export.provenance)
     whole = config["block_size"] - (not config.get("sample_from_anchor"))
     thinking = {} if made.get("thinking") is None else {"enable_thinking": made["thinking"]}
     variables = thinking | made.get("template_kwargs", {})
-    kind = (
-        "dspark" if "markov_rank" in config else "dflash2" if "selector_rank" in config["dflash_config"] else "dflash"
-    )
+    kind = kind_of(config)
     revision = ["--revision", made["revision"]] if made.get("revision") and deployment.on_hub else []
     template, hybrid = [json.dumps(variables)] if variables else [], made.get("hybrid", False)
     return {
@@ -151,6 +156,10 @@ def _llama_cpp(served: _Served) -> Instructions:
     candidates = config["dflash_config"].get("selector_top_k", 0)
     if config["hidden_size"] < (least := candidates * (candidates + 1)):
         warnings.append(f"llama.cpp cannot load a DFlash2 drafter that is narrower than {least}, as this one is.")
+    if config.get("attention_bias"):
+        warnings.append("llama.cpp cannot load a drafter with attention biases, as this one has.")
+    if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
+        warnings.append("llama.cpp ignores this drafter's llama3 RoPE scaling, so it will accept fewer drafts there.")
     if given.sampled and served.kind != "dflash2":
         warnings.append("llama.cpp drafts greedily with this kind, so under sampling its acceptance differs from ours.")
     return Instructions(list(map(shlex.join, commands)), ["Run these in llama.cpp's source folder."], warnings)

@@ -15,7 +15,7 @@ _ENGINES = {
 }
 
 
-def family_warning(model_type: str, engine: str) -> str | None:
+def family_warning(model_type: str, kind: str, engine: str) -> str | None:
     """`model_type` is the outermost one: an engine implements a multimodal wrapper apart from the text model inside."""
     family = model_type.removesuffix("_text")
     engines = _ENGINES.get(family)
@@ -23,13 +23,16 @@ def family_warning(model_type: str, engine: str) -> str | None:
         return f"Check that your engine serves DFlash drafters for {family} targets: no engine is known to."
     if engine in _BOTH and engine not in engines:
         return f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
+    if (family, kind, engine) == ("gemma4", "dspark", "SGLang"):  # As read from SGLang 1.0.1.
+        return (
+            "SGLang feeds DSpark drafters Gemma's scaled embedding, which they are not trained on. Use vLLM, or choose "
+            "another drafter.kind."
+        )
     return None
 
 
 def serving_notes(target: TargetSettings, kind: str) -> list[str]:
     """What the user should know before days of training: it needs no weights."""
     model_type = load_config(target).model_type
-    notes = list(dict.fromkeys(filter(None, (family_warning(model_type, engine) for engine in _BOTH))))
-    if model_type.removesuffix("_text") == "gemma4" and kind != "dflash2":
-        notes.append("vLLM leaves out Gemma's embedding scale unless drafter.kind=dflash2: that costs acceptance.")
-    return notes
+    warnings = (family_warning(model_type, kind, engine) for engine in _BOTH)
+    return list(dict.fromkeys(filter(None, warnings)))

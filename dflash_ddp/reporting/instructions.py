@@ -1,10 +1,12 @@
 """Whether and how to serve a run's export, from all that the run knows."""
 
+from typing import Any
+
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import read_json
 from dflash_ddp.drafter.exporting import Provenance
-from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, serving_commands
+from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, kind_of, serving_commands
 from dflash_ddp.engines.support import family_warning
 from dflash_ddp.reporting.evaluations import Result, results_of_export
 from dflash_ddp.reporting.result_tables import advice
@@ -19,11 +21,18 @@ def instructions(
     settings: Settings, made: Provenance, results: list[Result], target: str, drafter: str, doubt: str | None = None
 ) -> dict[str, Instructions]:
     """By engine. The first note recommends it, unless `results`, the target's family or `doubt` speak against it."""
-    deployment = _deployment(settings, made, results, target, drafter)
+    config = read_json(settings.run_dir.export.config)
+    deployment = _deployment(settings, made, config, results, target, drafter)
+    doubts = [doubt] if doubt else []
+    if config["dflash_config"].get("input_embedding_scale", 1) != 1:
+        doubts.append(
+            "Most engines ignore this export's input_embedding_scale, and then accept far fewer drafts. Run "
+            "python -m dflash_ddp.export again, which folds the scale into the weights."
+        )
     found = {}
     for engine, (commands, notes, warnings) in serving_commands(settings.run_dir.export, deployment).items():
-        evidence, against = _evidence(engine, made, results)
-        against = [doubt, *against] if doubt else against
+        evidence, against = _evidence(engine, made, kind_of(config), results)
+        against = [*doubts, *against]
         verdict = f"For a trial only, run it with {engine}." if against else f"Serve it with {engine}."
         found[engine] = Instructions(commands, [verdict, *evidence, *notes], [*against, *warnings])
     return found
@@ -49,9 +58,10 @@ def say_how_to_serve(settings: Settings) -> None:
         log.info("\n  ".join([" ".join(notes), *commands]))
 
 
-def _deployment(settings: Settings, made: Provenance, results: list[Result], target: str, drafter: str) -> Deployment:
+def _deployment(
+    settings: Settings, made: Provenance, config: dict[str, Any], results: list[Result], target: str, drafter: str
+) -> Deployment:
     """An engine's own default context, the target's whole one, seldom fits."""
-    config = read_json(settings.run_dir.export.config)
     evaluated = [each["longest"] + config["block_size"] + 1 for each in results]
     context = min(max(LEAST_CONTEXT, settings.data.max_length, *evaluated), config["max_position_embeddings"])
     temperatures = [settings.regenerate.temperature, settings.evaluate.temperature]
@@ -77,11 +87,11 @@ def _sampling(settings: Settings, results: list[Result]) -> Sampling:
     """That of the latest result, or else the one that an evaluation would use."""
     if not results:
         return Sampling(settings.evaluate.temperature, settings.evaluate.top_p, settings.evaluate.top_k)
-    latest = max(reversed(results), key=lambda each: each["written"])
+    latest = results[-1]
     return Sampling(latest["temperature"], latest["settings"].get("top_p", 1.0), latest["settings"].get("top_k", 0))
 
 
-def _evidence(engine: str, made: Provenance, results: list[Result]) -> tuple[list[str], list[str]]:
+def _evidence(engine: str, made: Provenance, kind: str, results: list[Result]) -> tuple[list[str], list[str]]:
     """What speaks for serving with this engine, and what against. A timing in the engine itself decides alone."""
     timed = {}
     for result in results:  # The latest result that timed an engine decides, by its lowest concurrency.
@@ -94,7 +104,7 @@ def _evidence(engine: str, made: Provenance, results: list[Result]) -> tuple[lis
     against = [words for words, is_faster in timed.values() if not is_faster] + _doubts(results)
     servers = [each for result in results for each in result["servers"] if each["drafts"] and not each["mismatch"]]
     has_served = any(each["engine"] == engine for each in servers)
-    if made.model_type and not has_served and (warning := family_warning(made.model_type, engine)):
+    if made.model_type and not has_served and (warning := family_warning(made.model_type, kind, engine)):
         against.append(warning)
     return ["Its speedup there has not been measured."], against
 
@@ -104,14 +114,15 @@ def _doubts(results: list[Result]) -> list[str]:
     if not results:
         return ["This drafter has not been evaluated on its target, so nothing shows that it makes a server faster."]
     doubts = []
-    newest_first = sorted(reversed(results), key=lambda each: each["written"], reverse=True)
-    if (length := newest_first[0]["acceptance_length"]) < LEAST_ACCEPTANCE:
+    if results[-1]["looping_answers"] is None:
+        doubts.append("Its latest result is from an earlier release, and may be inflated. Evaluate it again.")
+    if (length := results[-1]["acceptance_length"]) < LEAST_ACCEPTANCE:
         doubts.append(
             f"An acceptance length of {length:.2f} is likely to make a server slower. Train on more of the target's "
             "own answers, or for longer, before you serve this drafter."
         )
-    decoded = [each for each in newest_first if each.get("tokens_per_second") and each.get("plain_tokens_per_second")]
-    if decoded and (speedup := decoded[0]["tokens_per_second"] / decoded[0]["plain_tokens_per_second"]) < 1:
+    decoded = [each for each in results if each.get("tokens_per_second") and each.get("plain_tokens_per_second")]
+    if decoded and (speedup := decoded[-1]["tokens_per_second"] / decoded[-1]["plain_tokens_per_second"]) < 1:
         doubts.append(
             f"Decoding in transformers was slower with this drafter than without it ({speedup:.2f}x). Time it in "
             "your engine, with evaluate.url and evaluate.baseline_url, before you serve it."

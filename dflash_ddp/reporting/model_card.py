@@ -11,7 +11,7 @@ from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.drafter.exporting import Provenance, is_hub_name
 from dflash_ddp.reporting.evaluations import Result, results_of_export
 from dflash_ddp.reporting.instructions import instructions
-from dflash_ddp.reporting.result_tables import sampling_of, server_tables, suite_table
+from dflash_ddp.reporting.result_tables import caveats, sampling_of, server_tables, suite_table
 from dflash_ddp.reporting.trained_for import own_provenance, upgrade_exports
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
@@ -28,7 +28,8 @@ def write_card(settings: Settings) -> None:
     results = results_of_export(run)
     header: dict[str, Any] = {"tags": ["speculative-decoding", "dflash", "draft-model"], "inference": False}
     header |= {"base_model": made.target} if made.on_hub else {}
-    if index := [_indexed(result, suite) for result in results for suite in result["suites"] if suite["rounds"]]:
+    checked = [each for each in results if each["looping_answers"] is not None]  # The index has no room for a caveat.
+    if index := [_indexed(result, suite) for result in checked for suite in result["suites"] if suite["rounds"]]:
         header["model-index"] = [{"name": f"DFlash drafter for {made.target}", "results": index}]
     sections = [
         f"---\n{_yaml(header)}---\n{MARK}\n\n# DFlash draft model for speculative decoding",
@@ -93,17 +94,11 @@ def _described(result: Result) -> str:
         f"speculative decoding of {result['prompts']:,} prompts ({sampling_of(result)}). "
         f"The evaluation is named `{result['name']}`."
     )
-    if trained_on := result.get("trained_on"):
-        text += f" Prompts left out because the drafter was trained on them: {trained_on:,}."
-    if cut := result.get("cut_answers"):
-        text += f" Answers that hit the length limit: {cut:,}."
-    if looping := result.get("looping_answers"):
-        text += f" Answers that end in a repeating loop: {looping:,}."
     served, whole = result.get("served"), len(result["by_position"])
     if served and not served.get("mismatch") and served.get("drafts", whole) == whole:
         text += f" Served by {served['engine']}: {served['acceptance_length']:.2f}."
     tables = suite_table(result, with_categories=False), *server_tables(result)
-    return "\n\n".join([text, _code("\n\n".join(table.text() for table in tables))])
+    return "\n\n".join([text, *caveats(result), _code("\n\n".join(table.text() for table in tables))])
 
 
 def _public(name: str) -> str:

@@ -65,7 +65,7 @@ def upgrade_exports(run: RunDir) -> None:
 
 def recorded_identity(run: RunDir) -> TargetIdentity | None:
     """None where the checkpoints are gone, or are of format 1."""
-    fields = _newest_state(run).get("target")
+    fields = newest_state(run).get("target")
     return TargetIdentity(**fields) if fields else None
 
 
@@ -76,7 +76,7 @@ def target_places(run: RunDir) -> list[str]:
     """
     typed = read_config(run).get("target", {}).get("name")
     absolute = typed if typed and os.path.isabs(os.path.expanduser(typed)) else None
-    in_checkpoint = _newest_state(run).get("settings", {}).get("target.name")
+    in_checkpoint = newest_state(run).get("settings", {}).get("target.name")
     return list(dict.fromkeys(canonical_name(name) for name in (absolute, in_checkpoint, typed) if name))
 
 
@@ -108,7 +108,7 @@ def target_to_serve(settings: Settings, made: Provenance) -> TargetToServe:
     return TargetToServe(PLACEHOLDER, f"{reason} {remedy}")
 
 
-def _newest_state(run: RunDir) -> dict[str, Any]:
+def newest_state(run: RunDir) -> dict[str, Any]:
     """All checkpoints of a run have one target, so any that can be read will do."""
     for checkpoint in reversed(run.saved_checkpoints()):
         try:

@@ -15,6 +15,7 @@ from dflash_ddp.core.files import unused_name
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir
 from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
+from dflash_ddp.drafter.serving_config import as_served
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
@@ -88,8 +89,8 @@ def _provenance(run: RunDir, state: RunState) -> Provenance:
 
 def _publish(run: RunDir, checkpoint: CheckpointDir, state: RunState) -> None:
     upgrade_exports(run)
-    weights = load_file(checkpoint.weights)
-    write_export(run.export, state.spec, weights, _provenance(run, state), lambda new: _set_aside(run, new))
+    spec, weights = as_served(state.spec, load_file(checkpoint.weights))
+    write_export(run.export, spec, weights, _provenance(run, state), lambda new: _set_aside(run, new))
     log.info(f"Exported step {state.step} to {run.export}.")
 
 

@@ -94,3 +94,13 @@ def test_a_hybrid_is_known_by_its_config(family, hybrid):
 def test_settings_that_an_engine_would_serve_wrongly_get_a_warning(spec, deployment, engine, warning, tmp_path):
     warnings = commands_for(tmp_path, make_spec(**spec), **deployment)[engine].warnings
     assert [warning in each for each in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [({"attention_bias": True}, "biases"), ({"rope_parameters": {"rope_type": "llama3"}}, "RoPE")],
+)
+def test_what_llama_cpp_lacks_of_another_trainers_drafter_gets_a_warning(changes, warning, tmp_path):
+    write_json(tmp_path / "config.json", serving_config(make_spec(windows=[None])) | changes)
+    (found,) = serving_commands(ExportDir(tmp_path), Deployment("T", "D", 99))["llama.cpp"].warnings
+    assert warning in found

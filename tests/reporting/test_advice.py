@@ -74,6 +74,7 @@ GOOD = dict(acceptance_length=3.4, tokens_per_second=20, plain_tokens_per_second
         (GOOD, "qwen3", ["vLLM", "SGLang", "llama.cpp"], None),
         (GOOD | dict(tokens_per_second=3.1), "qwen3", [], "slower with this drafter than without it (0.31x)"),
         (GOOD | dict(acceptance_length=1.2), "qwen3", [], "1.20 is likely to make a server slower"),
+        (GOOD | dict(looping_answers=None), "qwen3", [], "from an earlier release"),
         (None, "qwen3", [], "has not been evaluated"),
         (GOOD, "smolvlm", [], "for smolvlm targets: no engine is known to"),
         (GOOD, "gemma3_text", [], "vLLM cannot use a DFlash drafter with gemma3"),
@@ -90,6 +91,20 @@ def test_the_log_and_the_card_recommend_only_what_the_evidence_does(result, mode
     for text in log_and_card(run, said):
         assert re.findall(r"Serve it with (\S+)\.", text) == recommended
         assert caveat in text if caveat else "arning" not in text.lower()
+
+
+def test_an_export_with_a_scale_that_engines_ignore_is_not_recommended(run, said):
+    edit_results(run, **GOOD)
+    own = json.loads((run / "drafter/config.json").read_text())["dflash_config"]
+    edit(run / "drafter/config.json", dflash_config=own | {"input_embedding_scale": 12.0})
+    for text in log_and_card(run, said):
+        assert "Serve it" not in text and "dflash_ddp.export again" in text
+
+
+def test_sglang_is_warned_of_for_a_dspark_drafter_of_gemma(tmp_path):
+    AutoConfig.for_model("gemma4").save_pretrained(tmp_path)
+    (note,) = serving_notes(TargetSettings(name=str(tmp_path)), "dspark")
+    assert note.startswith("SGLang feeds")
 
 
 def test_a_wrapper_is_not_taken_for_the_text_model_inside_it(tmp_path):
@@ -115,9 +130,11 @@ def test_each_engines_default_sampling_is_the_one_that_was_measured(run, said):
 
 
 def test_the_card_counts_what_an_evaluation_left_out_and_describes_the_run_whatever_a_later_command_says(run, said):
-    edit_results(run, trained_on=12, cut_answers=3, looping_answers=2)
+    counts = dict(trained_on=12, cut_answers=3, looping_answers=2)
+    (suite,) = json.loads((run / "evaluation.json").read_text())["suites"]
+    edit_results(run, **counts, suites=[suite | counts])
     _, card = log_and_card(run, said, "data.path=other.jsonl", "train.lr=0.5")
-    assert all(part in card for part in ("trained on them: 12", "length limit: 3", "repeating loop: 2"))
+    assert re.search(r"trained on +Cut answers +Looping answers\n.* 12 +3 +2\n", card) and "repeating loop" in card
     assert "chats.jsonl" in card and "lr: 0.001" in card and "other.jsonl" not in card
 
 

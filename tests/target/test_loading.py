@@ -60,7 +60,7 @@ def test_facts_come_from_the_config_alone(tmp_path, model_type, sizes, expected)
         ("nemotron_h", ["Check that"]),
         ("qwen2", ["SGLang cannot"]),
         ("gemma3", ["vLLM cannot", "SGLang cannot"]),
-        ("gemma4", ["vLLM leaves out"]),
+        ("gemma4", []),
         ("olmo2", ["Check that"]),
     ],
 )
