@@ -1,15 +1,10 @@
 """Logs and agent traces are read whole, with all that changes the prompt or the loss, and each answer counts once."""
 
-import csv
-import gzip
-import json
 from collections import Counter
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from chat_templates import tokenizer_of
-from formats import FORMATS, completion, request
+from formats import FORMATS, completion, request, saved
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from preparing import assistant, call, listed, prepare, prepare_rows, reported, sequences_of, texts, trained, user
@@ -44,7 +39,7 @@ PIECES = [
 TEXT = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join).filter(str.strip)
 STEP = st.tuples(TEXT | st.just(""), TEXT | st.just(""), st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=2))
 ROUND = st.tuples(TEXT, st.lists(STEP, max_size=2), TEXT | st.just(""), TEXT)
-FEW = settings(max_examples=10, phases=[Phase.generate])  # An example builds 52 corpora: too slow to shrink.
+FEW = settings(max_examples=7, phases=[Phase.generate])  # An example builds 80 corpora: too slow to shrink.
 PAIRS = {
     "pair": lambda q, a: {"prompt": q, "completion": a},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
@@ -68,25 +63,6 @@ def conversation(system, rounds):
                 messages.append({"role": "tool", "content": result, "tool_call_id": each["id"]})
         messages.append(says(answer, thought))
     return messages
-
-
-def saved(folder, container, rows):
-    """A table's cell holds a structure as JSON text."""
-    path, names = folder / f"rows.{container}", list(dict.fromkeys(name for row in rows for name in row))
-    cells = [
-        {name: each if isinstance(each := row.get(name), str | None) else json.dumps(each) for name in names}
-        for row in rows
-    ]
-    if container == "csv":
-        with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([names, *(row.values() for row in cells)])
-    elif container == "parquet":
-        pq.write_table(pa.Table.from_pylist(cells), path)
-    elif container == "json":
-        path.write_text(json.dumps(rows, ensure_ascii=False, indent=1), encoding="utf-8")
-    else:
-        path.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
-    return path
 
 
 @FEW

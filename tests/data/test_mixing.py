@@ -53,6 +53,15 @@ def test_each_source_has_held_out_rows_of_its_own(tmp_path):
     assert asked == [["X"] * 9, ["Y"]] and corpus.held_out_sources == list(map(str, paths))
 
 
+def test_marks_apply_within_their_own_source(tmp_path):
+    marked = [chat(f"X{n}?", "x") | {"dflash_held_out": n in (3, 8)} for n in range(30)]
+    asked_in_both = [chat(f"X{n}?", "y") for n in range(10, 30)]
+    others = [chat(f"Y{n}?", "y") for n in range(30)]
+    paths = [write_jsonl(tmp_path / "a.jsonl", marked), write_jsonl(tmp_path / "b.jsonl", asked_in_both + others)]
+    held_out = re.findall(r"[XY]\d+", sides(prepare(tmp_path, paths, holdout=10))[1])
+    assert sorted(held_out)[:2] == ["X3", "X8"] and Counter(each[0] for each in held_out) == {"X": 2, "Y": 8}
+
+
 @pytest.mark.parametrize("weights", [[1], [1, 2, 3], [1, 0], [1, -1], [1, float("nan")]])
 def test_weights_are_one_positive_number_for_each_source(weights):
     with pytest.raises(UserError, match=r"one number above 0 for each entry of data\.path, which has 2"):

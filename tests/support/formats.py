@@ -1,6 +1,30 @@
 """One conversation as each kind of log and data set writes it. It is given in OpenAI's form, with ids on its calls."""
 
+import csv
+import gzip
 import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def saved(folder, container, rows):
+    """A table's cell holds a structure as JSON text."""
+    path, names = folder / f"rows.{container}", list(dict.fromkeys(name for row in rows for name in row))
+    cells = [
+        {name: each if isinstance(each := row.get(name), str | None) else json.dumps(each) for name in names}
+        for row in rows
+    ]
+    if container == "csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([names, *(row.values() for row in cells)])
+    elif container == "parquet":
+        pq.write_table(pa.Table.from_pylist(cells), path)
+    elif container == "json":
+        path.write_text(json.dumps(rows, ensure_ascii=False, indent=1), encoding="utf-8")
+    else:
+        path.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    return path
 
 
 def on_the_wire(turn):
@@ -96,6 +120,75 @@ def _text(turn, kind):
     return [{"type": kind, "text": turn["content"]}] if turn["content"] else []
 
 
+def langfuse(messages, tools):
+    asked, answer = request(messages, tools), on_the_wire(messages[-1])
+    return {"traceId": "t", "type": "GENERATION", "input": json.dumps(asked), "output": json.dumps(answer)}
+
+
+def litellm(messages, tools):
+    sent, answered = request(messages, tools)["messages"], completion(messages[-1])
+    return {"status": "success", "messages": sent, "response": answered, "model_parameters": {"tools": tools}}
+
+
+def litellm_spend(messages, tools):
+    return {"messages": {}, "proxy_server_request": request(messages, tools), "response": completion(messages[-1])}
+
+
+def otel_span(messages, tools):
+    """By the GenAI conventions, where a message has parts."""
+
+    def with_parts(turn):
+        if turn["role"] == "tool":
+            result = {"type": "tool_call_response", "id": turn["tool_call_id"], "response": turn["content"]}
+            return {"role": "tool", "parts": [result]}
+        said = {"reasoning": turn.get("reasoning_content"), "text": turn["content"]}
+        parts = [{"type": kind, "content": text} for kind, text in said.items() if text]
+        parts += [{"type": "tool_call", "id": call["id"], **call["function"]} for call in turn.get("tool_calls", [])]
+        return {"role": turn["role"], "parts": parts}
+
+    turns = list(map(with_parts, messages))
+    attributes = {
+        "gen_ai.system_instructions": turns.pop(0)["parts"] if turns[0]["role"] == "system" else [],
+        "gen_ai.input.messages": turns[:-1],
+        "gen_ai.output.messages": [turns[-1] | {"finish_reason": "stop"}],
+        "gen_ai.tool.definitions": [{"type": "function", **tool["function"]} for tool in tools],
+    }
+    return {"trace_id": "t", "attributes": {name: json.dumps(value) for name, value in attributes.items()}}
+
+
+def otlp(span):
+    """A line of the OpenTelemetry Collector's file."""
+    attributes = [{"key": name, "value": {"stringValue": value}} for name, value in span["attributes"].items()]
+    spans = [{"traceId": "t", "attributes": attributes, "status": {}}]
+    return {"resourceSpans": [{"resource": {}, "scopeSpans": [{"scope": {}, "spans": spans}]}]}
+
+
+def indexed_span(messages, tools):
+    """By OpenLLMetry's conventions, with one attribute for each field of each message."""
+    turns = list(map(on_the_wire, messages))
+    functions = json.dumps([tool["function"] for tool in tools])
+    nested = {"gen_ai": {"prompt": turns[:-1], "completion": turns[-1:]}, "llm": {"request": {"functions": functions}}}
+    return {"attributes": dict(_dotted(nested))}
+
+
+def openinference_span(messages, tools):
+    def wrapped(turn):
+        return {"message": turn | {"tool_calls": [{"tool_call": call} for call in turn.get("tool_calls", [])]}}
+
+    turns = [wrapped(on_the_wire(turn)) for turn in messages]
+    schemas = [{"tool": {"json_schema": json.dumps(tool)}} for tool in tools]
+    nested = {"llm": {"input_messages": turns[:-1], "output_messages": turns[-1:], "tools": schemas}}
+    return {"attributes": dict(_dotted(nested)) | {"openinference.span.kind": "LLM", "input.value": "unused"}}
+
+
+def _dotted(value, path=()):
+    if isinstance(value, dict | list):
+        for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _dotted(inner, (*path, str(step)))
+    elif value is not None:
+        yield ".".join(path), value
+
+
 def _logged(asked, answered):
     return [{"request": asked, "response": answered}]
 
@@ -127,4 +220,11 @@ FORMATS = {
     "anthropic": lambda n, m, t: [anthropic(m, t)],
     "anthropic log": lambda n, m, t: _logged(*anthropic_exchange(m, t)),
     "anthropic batch": lambda n, m, t: _anthropic_batch(n, *anthropic_exchange(m, t)),
+    "langfuse": lambda n, m, t: [langfuse(m, t)],
+    "litellm": lambda n, m, t: [litellm(m, t)],
+    "litellm spend": lambda n, m, t: [litellm_spend(m, t)],
+    "span": lambda n, m, t: [otel_span(m, t)],
+    "otlp": lambda n, m, t: [otlp(otel_span(m, t))],
+    "openllmetry": lambda n, m, t: [indexed_span(m, t)],
+    "openinference": lambda n, m, t: [openinference_span(m, t)],
 }

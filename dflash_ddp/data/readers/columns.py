@@ -28,7 +28,7 @@ from dflash_ddp.data.readers.names import (
 from dflash_ddp.data.readers.nesting import MISSING, parsed, reach, steps_of
 from dflash_ddp.data.readers.omissions import MEDIA_COLUMN
 from dflash_ddp.data.readers.recognizing import are_items, are_text_parts, first_in, is_chat_or_turn, is_request
-from dflash_ddp.data.readers.several import SAMPLES
+from dflash_ddp.data.readers.several import OTLP, SAMPLES
 
 _SETTING = (*SYSTEMS, *TOOLS, "chat_template_kwargs", *MEDIA)
 _OTHERS = ("input_ids", "attention_mask", "chosen", "turns", "history", "context", "text", "reasoning_content")
@@ -58,7 +58,9 @@ def is_consulted(name: str) -> bool:
     first, dot, _ = name.partition(".")
     if dot and first in (*REQUESTS, *RESPONSES, "input", "output"):
         return True
-    return first in _HOLDERS or first in _ABOUT_THE_CALL or name == SAMPLES or bool(MEDIA_COLUMN.fullmatch(name))
+    return (
+        first in _HOLDERS or first in _ABOUT_THE_CALL or name in (SAMPLES, *OTLP) or bool(MEDIA_COLUMN.fullmatch(name))
+    )
 
 
 def under_our_names(raw: dict, data: DataSettings, notes: list[str]) -> dict[str, Any]:

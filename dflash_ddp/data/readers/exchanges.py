@@ -81,7 +81,8 @@ def _found_inside(record: dict) -> dict:
     if exchange := exchange_of_span(nested):
         return exchange
     if request := request_in({"request": nested.get("proxy_server_request")}):
-        return nested | {"request": request}
+        response = nested.get("response")
+        return fields(nested | {"request": request, "response": None if response in NOTHING else response})
     objects = {name: fields(as_object(value)) for name, value in nested.items()}
     holders = [name for name, inner in objects.items() if is_request(inner) or request_in(inner)]
     if len(holders) != 1:
@@ -99,7 +100,9 @@ def _found_inside(record: dict) -> dict:
 def _request_under(column: str, record: dict) -> dict | None:
     """The request that the column stands for. None where it holds a data set's prompt or chat."""
     given, is_logged = record[column], column == "input" and _step(record) == _GENERATION
-    value = parsed(given) if is_logged or column not in CHATS or str(given)[:1] == "{" else None
+    if column in CHATS and not (isinstance(given, dict) or (isinstance(given, str) and given.startswith("{"))):
+        return None
+    value = parsed(given)
     if isinstance(value, dict) and is_request(value):
         if not is_logged and (prose := _prose_in(value)):
             raise Unusable(f"its prompt holds messages beside other text; {NAME_THE_FIELDS}, or {OR_AS_TEXT}", prose)
@@ -117,7 +120,7 @@ def _request_under(column: str, record: dict) -> dict | None:
     if are_text_parts(value):
         return {"messages": [{"role": "user", "content": value}]}
     if speaker(value):
-        return _request_of(value if isinstance(value, list) else [value])
+        return _request_of(value if isinstance(value, list) else [value], not record.keys().isdisjoint(ANSWERS))
     raise Unusable(f"its input is a request of no known form; {NAME_THE_FIELDS}, or {OR_AS_TEXT}", repr(value))
 
 
@@ -127,13 +130,13 @@ def _prose_in(request: dict) -> str | None:
     return next((name for name, value in others.items() if isinstance(value, str) and " " in value), None)
 
 
-def _request_of(turns: list) -> dict:
-    """From a bare list of messages. As in any prompt that is such a list, its answers are context."""
+def _request_of(turns: list, is_answered: bool) -> dict:
+    """From a bare list of messages. As in any pair of a prompt and an answer, only the last answer has loss."""
     messages, tools = [], []
     for turn in turns:
         if _is_a_tool(turn):
             tools.append(turn["content"])
-        elif isinstance(turn, dict) and speaker(turn) == "assistant":
+        elif is_answered and isinstance(turn, dict) and speaker(turn) == "assistant":
             messages.append(turn | {"weight": 0})
         else:
             messages.append(turn)
@@ -152,7 +155,7 @@ def _paired(record: dict, request: dict, answer: Any) -> dict:
     refuse_failure(record)
     own = {name: value for name, value in record.items() if name in _SETTINGS or name in (*MEDIA, "label")}
     request = _parameters(record) | own | request
-    if answer is None or answer in ("", "null"):
+    if answer in (None, "null", {}):
         return {"request": request}
     return {"request": request, "response": as_response(_unquoted(answer) if _step(record) else answer, request)}
 
@@ -198,6 +201,7 @@ def _parameters(record: dict) -> dict:
 
 def _settings_in(value: Any) -> dict:
     given = request_in({"request": value}) or fields(as_object(value))
+    given |= fields(as_object(given.get("extra_body")))
     return {name: each for name, each in given.items() if name in _SETTINGS}
 
 

@@ -24,7 +24,7 @@ def with_chat_split(record: dict, notes: list[str]) -> dict:
         raise Unusable(_CANNOT_SPLIT, repr(text[:60]))
     _, *pieces = _ROLE.split("\n" + text[: ending.start() - 1])
     messages = [{"role": role, "content": content} for role, content in zip(pieces[::2], pieces[1::2], strict=True)]
-    roles = [turn["role"] for turn in messages[messages[0]["role"] == "system" :]]
+    roles = pieces[2::2] if text.startswith("system") else pieces[::2]
     if roles != ["user", ending[1]] * (len(roles) // 2) + ["user"]:
         raise Unusable(_CANNOT_SPLIT, f"its roles are {', '.join(roles)}")
 

@@ -39,8 +39,8 @@ def unwrapped(record: dict, notes: list[str]) -> dict:
     response = _response(record, request)
     if request or response or "custom_id" in record:
         refuse_failure(record, response)
-    if request and not response and (given := first_of(record, *RESPONSES)) not in NOTHING:
-        response = as_response(given, request) if "response" in record else None
+    if request and not response and record.get("response") not in (None, {}):
+        response = as_response(record["response"], request)
     if not (request or response or _has_items(record)):
         return record
     asked = request or {name: value for name, value in record.items() if name not in RESPONSES}
@@ -156,9 +156,9 @@ def _has_items(record: dict) -> bool:
 def _answer(response: dict, has_stops: bool, notes: list[str]) -> list:
     stopped = has_stops  # Most servers do not say whether a stop string or the model ended the answer.
     if "choices" in response:
-        choices = response["choices"]
+        choices = parsed(response["choices"])
         if not isinstance(choices, list) or not choices or not isinstance(choices[0], dict) or "delta" in choices[0]:
-            raise Unusable("its response has no whole choice", repr(choices))
+            raise Unusable("its response has no whole choice", repr(response["choices"]))
         if len(choices) > 1:
             notes.append("a response with several choices: only the first is used")
         choice = fields(choices[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.data.readers.messages import HAS_MEDIA, fields
+from dflash_ddp.data.readers.names import ANSWERS, PROMPTS
 from dflash_ddp.data.readers.nesting import NOTHING
 
 REDACTED = "the logger redacted its text; turn on the logging of messages"
@@ -17,17 +18,24 @@ _TRUNCATION = re.compile(
     r"|<truncated due to size exceeding limit>|\[truncated by litellm\]\.\.\."
 )
 
-MEDIA_COLUMN = re.compile(r"(\w+_)?(image|img|picture|pic|photo|screenshot|audio|video)s?(_?[a-z\d]+){0,2}|file_?name")
+MEDIA_COLUMN = re.compile(
+    r"(\w+_)?(image|img|picture|pic|photo|screenshot|audio|video)s?"
+    r"(_?(path|file|file_?name|name|url|id|base64|b64|bytes|data|list|\d+)s?)?|file_?name"
+)
 _MEDIA_FILE = re.compile(
     r"data:(image|audio|video)/|/9j/|iVBORw0|.{0,2000}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|mp4|webm)(\?\S*)?\Z",
     re.IGNORECASE,
 )
-_TAG = r"<(image|img|audio|video)([ _]?\d+)?>|<\|(image|audio|video)(_\w+)?\|>|<start_of_image>"
-_PLACEHOLDER = re.compile(_TAG)
+_PLACEHOLDER = re.compile(r"<((image|img|audio|video)([ _]?\d+)?|\|(image|audio|video)(_\w+)?\||start_of_image)>")
 # A question about HTML or SVG may name such a tag too, but it has the tag inside a sentence or a document.
-_SURE_PLACEHOLDER = re.compile(
-    r"\A<image>(?! |\s*<(?!image>))|\n<image>\s*\Z|<\|vision_start\|><\|(image|video)_pad\|>|@@@langfuseMedia:type="
-)
+_OPENS_WITH_AN_IMAGE = re.compile(r"<image>(?! |\s*<(?!image>))")
+_SURE_PLACEHOLDERS = ("<|vision_start|><|image_pad|>", "<|vision_start|><|video_pad|>", "@@@langfuseMedia:type=")
+
+
+def refuse_if_redacted(record: dict) -> None:
+    """A logger may replace a whole response, which then has no shape to read."""
+    if record.get("response") in [{"text": text} for text in _REDACTIONS]:
+        raise Unusable(REDACTED)
 
 
 def refuse_if_incomplete(conversation: Conversation, raw: dict) -> None:
@@ -37,17 +45,27 @@ def refuse_if_incomplete(conversation: Conversation, raw: dict) -> None:
         if "truncated" in text and _TRUNCATION.search(text):
             raise Unusable(TRUNCATED)
     prompts = [turn["content"] for turn in conversation.messages if turn["role"] != "assistant"]
-    prompts += [conversation.text] if conversation.text else []
-    if any(map(_SURE_PLACEHOLDER.search, prompts)):
+    _refuse_media([conversation.text] if conversation.text else prompts, raw, is_chat=bool(prompts))
+
+
+def _refuse_media(prompts: list[str], raw: dict, is_chat: bool) -> None:
+    """A plain text does not depend on the picture beside it, unless it has a placeholder for one."""
+    if any(map(_surely_has_media, prompts)):
         raise Unusable(HAS_MEDIA, "its text has a placeholder for one")
     has_placeholder = any(map(_PLACEHOLDER.search, prompts))
     for name, value in fields(raw).items():
+        is_named_so = bool(MEDIA_COLUMN.fullmatch(name)) and value not in NOTHING
         if has_placeholder:
-            holds_media = _is_media(value) or (MEDIA_COLUMN.fullmatch(name) and value not in NOTHING)
+            holds_media = _is_media(value) or (is_named_so and not name.endswith("name"))
         else:
-            holds_media = bool(conversation.messages) and MEDIA_COLUMN.fullmatch(name) and _is_media(value)
-        if holds_media and not (isinstance(value, str) and value in prompts):
+            holds_media = is_chat and is_named_so and _is_media(value)
+        if holds_media and name not in (*PROMPTS, *ANSWERS, "text"):
             raise Unusable(HAS_MEDIA, f"in the column {name}; remove that column if the text does not depend on it")
+
+
+def _surely_has_media(text: str) -> bool:
+    at_an_end = bool(_OPENS_WITH_AN_IMAGE.match(text)) or text.rstrip().endswith("\n<image>")
+    return at_an_end or any(placeholder in text for placeholder in _SURE_PLACEHOLDERS)
 
 
 def _texts(conversation: Conversation) -> Iterator[str]:

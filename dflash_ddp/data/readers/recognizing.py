@@ -14,6 +14,7 @@ OR_AS_TEXT = "if it is meant as text, write it as a message's content in a `mess
 STREAMED = "its response is a stream of chunks; log the whole response"
 UNKNOWN_RESPONSE = f"its response has no known form; {NAME_THE_FIELDS}, or {OR_AS_TEXT}"
 PRINTED = "it holds messages as Python prints them; save the data with to_json or to_parquet"
+BREAKS_OFF = "it holds messages as JSON text that breaks off; raise the logger's limit on length"
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _ASKS_FOR_JSON = ("response_format", "guided_json", "structured_outputs")
@@ -22,9 +23,10 @@ _WRITTEN_BY_SERVERS = re.compile(
     r"|tokens_predicted|generated_text|generations|system_fingerprint|tool_calls|completion"
 )
 _STARTS_A_CHAT = re.compile(r'\s*(\[\s*\{\s*"(role|from)"|\{.{0,20000}?"messages"\s*:\s*\[\s*\{)', re.DOTALL)
+_STARTS_A_RESPONSE = re.compile(r'\s*[\[{].{0,500}?"role"\s*:\s*"assistant"', re.DOTALL)
 _PRINTED_CHAT = re.compile(
     r"(\[\s*\{\s*'(role|from|content|value)':.*\}\s*\]"
-    r"|\{'.*'role': '(user|assistant)'.*\}|\[\w+Message\(content=.*\)\])\s*",
+    r"|\{(?=').*'role': '(user|assistant)'.*\}|\[\w+Message\(content=.*\)\])\s*",
     re.DOTALL,
 )
 _PRINTED_RESPONSE = re.compile(r"(ChatCompletion|ChatCompletionMessage|ModelResponse|Message|AIMessage)\((id|content)=")
@@ -73,7 +75,10 @@ def is_request(value: Any) -> bool:
 
 def is_body(value: Any) -> bool:
     """Whether this is the body of a response, with the answer somewhere inside."""
-    return isinstance(value, dict) and (are_choices(value.get("choices")) or are_items(value.get("output")))
+    if not isinstance(value, dict):
+        return False
+    is_anthropics = {"content", "stop_reason"} <= value.keys()
+    return is_anthropics or are_choices(value.get("choices")) or are_items(value.get("output"))
 
 
 def is_reply(value: Any) -> bool:
@@ -106,12 +111,12 @@ def check_prompt_is_text(text: str, column: str) -> None:
     value = parsed(text)
     if value is None:
         if _STARTS_A_CHAT.match(text) and _breaks_off(text):
-            raise Unusable("its messages are JSON text that breaks off; raise the logger's limit on length", column)
+            raise Unusable(BREAKS_OFF, column)
         return
     if is_chat_or_turn(value) or are_items(value):
         return
     is_a_call = isinstance(value, dict) and value.keys() == {"args", "kwargs"}
-    if is_a_call or any(speaker(each) == "user" or "lc" in each for each in _objects_in(value)):
+    if is_a_call or any(speaker(each) == "user" or {"lc", "kwargs"} <= each.keys() for each in _objects_in(value)):
         raise Unusable(f"its prompt is a request of no known form; {NAME_THE_FIELDS}, or {OR_AS_TEXT}", column)
 
 
@@ -123,6 +128,8 @@ def check_answer_is_text(text: str, request: dict, prompt: Any) -> None:
     if _EVENT_STREAM.match(text):
         raise Unusable(STREAMED)
     value = parsed(text)
+    if value is None and _STARTS_A_RESPONSE.match(text) and _breaks_off(text) and not asks_for_json(request, prompt):
+        raise Unusable(BREAKS_OFF, text[:60])
     if value and is_from_a_server(value) and not asks_for_json(request, prompt):
         raise Unusable(UNKNOWN_RESPONSE, text[:60])
 

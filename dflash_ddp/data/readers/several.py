@@ -12,7 +12,7 @@ from dflash_ddp.data.readers.records import Record
 
 SAMPLES = "responses"
 # The lists inside one another that the OpenTelemetry Collector writes on each line.
-_OTLP = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs", "logRecords")}
+OTLP = {"resourcespans": ("scopeSpans", "spans"), "resourcelogs": ("scopeLogs", "logRecords")}
 
 
 def one_by_one(record: Record, data: DataSettings) -> Iterator[Record]:
@@ -28,10 +28,10 @@ def one_by_one(record: Record, data: DataSettings) -> Iterator[Record]:
 
 
 def _spans(raw: dict) -> list:
-    for outermost, inner in _OTLP.items():
-        if outermost in raw:
-            level = [raw]
-            for name in (outermost, *inner):
+    for column, value in raw.items():
+        if inner := OTLP.get(column_name(column)):
+            level = list(parsed(value) or [])
+            for name in inner:
                 level = [each for holder in level for each in _listed(holder, name)]
             return level
     return []

@@ -18,7 +18,7 @@ from dflash_ddp.data.readers.messages import (
     read_turn,
 )
 from dflash_ddp.data.readers.names import ANSWERS, CHATS, MASKS, MEDIA, PROMPTS, SYSTEMS, VARIABLES
-from dflash_ddp.data.readers.omissions import refuse_if_incomplete
+from dflash_ddp.data.readers.omissions import refuse_if_incomplete, refuse_if_redacted
 from dflash_ddp.data.readers.recognizing import check_not_printed
 
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "response"), ("question", "answer"))
@@ -27,6 +27,7 @@ _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question"
 def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation:
     if not isinstance(raw, dict):
         raise Unusable("the record is not an object with named fields", repr(raw))
+    refuse_if_redacted(raw)
     notes: list[str] = []
     conversation = _by_shape(under_our_names(raw, data, notes), raw, origin, notes)
     refuse_if_incomplete(conversation, raw)

@@ -96,6 +96,11 @@ def _first_at(attributes: dict, paths: tuple[str, ...]) -> Any:
     return next((value for value in values if value is not MISSING and value not in NOTHING), None)
 
 
+def _are_parts(value: Any) -> bool:
+    is_other_part = isinstance(value, list) and first_in(value).get("type") in ("image_url", "tool_use", "tool_result")
+    return is_other_part or are_text_parts(value)
+
+
 def _bare(value: Any) -> Any:
     """A list of messages, parts, calls or tools, without the wrapper around each."""
     listed = parsed(value)
@@ -110,8 +115,8 @@ def _without_wrapper(value: Any) -> Any:
         return _without_wrapper(parsed(value[name]) or value[name])
     if "contents" in value:
         value["content"] = _bare(value.pop("contents"))
-    elif first_in(parts := parsed(value.get("content"))).get("type") in ("text", "image_url", "tool_result"):
-        value["content"] = parts if isinstance(parts, list) else value["content"]  # An attribute can hold only text.
+    elif _are_parts(parts := parsed(value.get("content"))):  # An attribute can hold only text.
+        value["content"] = parts
     if "tool_calls" in value:
         value["tool_calls"] = _bare(value["tool_calls"])
     return value

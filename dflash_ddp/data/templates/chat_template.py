@@ -1,6 +1,7 @@
 """The target's chat template, called in one way by every command."""
 
 import json
+import re
 from collections.abc import Callable, Sized
 from copy import copy
 from functools import lru_cache
@@ -14,6 +15,11 @@ from dflash_ddp.data.templates.habits import SWITCHES, Habits
 from dflash_ddp.data.templates.reasoning import THINK
 
 Tokens = TypeVar("Tokens", bound=Sized)
+_RENDERED = re.compile(
+    r"\s*(<\|begin_of_text\|>|<bos>|<s>)?(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(system|user)\b"
+    r".*\2(assistant|model)(<\|end_header_id\|>)?\s*(<think>\s*(</think>\s*)?)?",
+    re.DOTALL,
+)
 
 
 def template_variables(data: DataSettings) -> dict[str, Any]:
@@ -82,6 +88,8 @@ class Template:
 
     def adapt(self, messages: list[dict]) -> list[dict]:
         """The same turns, with reasoning and calls in the form that this template takes."""
+        if any(turn["role"] == "user" and _RENDERED.fullmatch(turn["content"]) for turn in messages[:2]):
+            raise Unusable("its prompt is already rendered, for another model or inside a chat; give its messages")
         calls = any("tool_calls" in turn for turn in messages)
         if calls and self.habits.call_style is None:
             raise Unusable(NO_CALLS)
