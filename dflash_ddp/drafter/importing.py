@@ -62,7 +62,7 @@ def _reading(name: str | Path) -> Iterator[None]:
     except Unsupported as error:
         raise UserError(
             f"The drafter in {name} cannot be run here as its engine would run it: {error}. "
-            "Choose another drafter; docs/importing.md lists what is read."
+            "docs/importing.md lists what a drafter may hold."
         ) from error
     except (OSError, LookupError, AttributeError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         reason = f"config.json lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]

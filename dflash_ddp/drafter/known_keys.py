@@ -94,7 +94,10 @@ def check_keys(config: Mapping[str, Any], kind: str) -> None:
             rope |= {"rope_dim": None, "partial_rotary_factor": None}
         refused += [f"{spelling}.{each}" for each in _refused(rope, _ANY_ROPE | _BY_ROPE_TYPE[rope_type(rope)])]
     if refused:
-        raise Unsupported(f"its config.json has {listed(refused)}, which dflash_ddp does not implement")
+        raise Unsupported(
+            f"its config.json has {listed(refused)}, which dflash_ddp does not implement. If its trainer ignored such "
+            "a key, remove the key from a copy of the drafter, and serve that copy too"
+        )
 
 
 def _refused(keys: Mapping[str, Any], obeyed: Collection[str]) -> list[str]:

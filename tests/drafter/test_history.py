@@ -58,12 +58,19 @@ def test_eight_chunks_give_the_loss_gradients_and_drafts_of_the_whole(kind, loss
     assert accepted == accepted_drafts(whole, row, features)
 
 
+def test_chunks_give_the_gradients_of_the_whole_with_attention_biases():
+    spec, row = make_spec(attention_bias=True), long_row([(5, 30), (10, 19)])
+    whole, chunked = make_learner(spec, 64), make_learner(spec, 20, longest=100)
+    features = features_of(whole, 64)
+    assert_alike(learn_in(chunked, row, features, 16), learn_in(whole, row, features, 64), 2e-5)
+
+
 @given(
     st.lists(st.tuples(st.integers(1, 20), st.integers(2, 20)), min_size=3, max_size=4),
     st.integers(4, 8),
     st.lists(st.sampled_from([2, 3, 8, 9, 50, None]), min_size=1, max_size=2),
 )
-def test_so_does_any_length_for_any_window(turns, row_tokens, windows):
+def test_chunks_of_any_length_give_the_gradients_of_the_whole_for_any_window(turns, row_tokens, windows):
     spec, row = make_spec(windows=windows), long_row(turns)
     whole, chunked = make_learner(spec, 80, loss="kl"), make_learner(spec, 12, longest=row.tokens, loss="kl")
     features = features_of(whole, row.tokens)

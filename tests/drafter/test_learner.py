@@ -144,7 +144,7 @@ def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
 @torch.no_grad()
 def test_heads_folded_for_flex_attention_give_what_separate_heads_do(heads, kv_heads, monkeypatch):
     monkeypatch.setattr(mask, "tiles", lambda _: None)
-    spec = make_spec(heads=heads, kv_heads=kv_heads, windows=[6])
+    spec = make_spec(heads=heads, kv_heads=kv_heads, windows=[6], attention_bias=heads == 6)
     layer, anchor, start = make_learner(spec).drafter.layers[0], torch.tensor([2, 9, 17]), torch.tensor([0, 0, 12])
     slots, context, table = torch.randn(3, 4, 32), torch.randn(20, 32), rotary_table(torch.arange(20), spec)
     folded, separate = (

@@ -1,16 +1,19 @@
-"""Generation through a real vLLM on the CPU, against a plain greedy loop and a target that knows its lines."""
+"""A real vLLM on the CPU: its answers against a plain greedy loop, and its count of a scaled target's drafts."""
 
 import json
 import re
+import shlex
 import string
 import subprocess
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 import psutil
 import pytest
 import torch
 from chat_templates import FAMILIES
+from chatter import assert_counts_as_we_do, counting_every_token, evaluate, make_chatterer, overfit, printed, vllm
+from drafters import with_the_targets_scales
 from greedy import TURNS, data, greedy_rows
 from harness import SMALL, Launched, all_end, lines_in
 from preparing import answers_in, sequences_of
@@ -144,8 +147,8 @@ def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path, conte
 def test_vllm_knows_every_parser_that_we_may_name():
     listing = "from vllm import reasoning as r, tool_parsers as t; print(*r.ReasoningParserManager.list_registered(), "
     listing += "'|', *t.ToolParserManager.list_registered())"
-    printed = subprocess.run([PROGRAMS / "python", "-c", listing], capture_output=True, text=True, check=True).stdout
-    reasoning, calls = (set(part.split()) for part in printed.splitlines()[-1].split("|"))
+    output = subprocess.run([PROGRAMS / "python", "-c", listing], capture_output=True, text=True, check=True).stdout
+    reasoning, calls = (set(part.split()) for part in output.splitlines()[-1].split("|"))
     assert {*own_server._REASONING_PARSERS.values(), "qwen3", "deepseek_r1"} <= reasoning
     assert set(own_server._CALL_PARSERS.values()) <= calls
 
@@ -175,3 +178,26 @@ def test_one_command_survives_a_servers_death_and_leaves_nothing_behind_when_kil
     assert re.search(r"Resuming after \d+ of 400", Launched(run, *keys).finish(limit_s=600))
     assert words_in(answers) == greedy_rows(target, turns, 12, [2])
     assert (run / "evaluation.json").exists()
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    scales = dict(embedding_multiplier=12.0, logits_scaling=2.0, attention_multiplier=0.125)
+    return make_chatterer(tmp_path_factory.mktemp("scaled") / "chatter", "granite", hidden_size=288, **scales)
+
+
+@pytest.mark.parametrize(
+    ("kind", "release"), [("dflash", "this"), ("dflash2", "this"), ("dspark", "this"), ("dflash", "earlier")]
+)
+def test_vllm_counts_as_we_do_for_a_target_that_scales_its_embedding(kind, release, granite, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("OPENAI_API_KEY", "a-key")
+    keys = [f"drafter.kind={kind}", "drafter.causal=false", "drafter.full_layers=0"]
+    if kind == "dspark":
+        keys += ["train.loss=dspark", "train.steps=130"]
+    with counting_every_token():
+        with with_the_targets_scales() if release == "earlier" else nullcontext():
+            run = overfit(granite, f"{kind}_{release}", *keys)
+        (command,) = printed((run / "train.log").read_text(), "vLLM")
+        with vllm(shlex.split(command), tmp_path / "vllm.log") as url:
+            assert_counts_as_we_do(evaluate(run, f"evaluate.url={url}"), 7 + (kind == "dspark"))

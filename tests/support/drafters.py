@@ -1,5 +1,8 @@
 """Small drafters and rows for the drafter's tests."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import torch
 
@@ -39,6 +42,17 @@ def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=F
     embedding, head = ((torch.randn(shape) * std).bfloat16().to(device, dtype) for std in (1, shape[1] ** -0.5))
     vocabulary = Vocabulary(embedding, head, spec.embedding_scale, spec.logit_scale, spec.logit_cap)
     return Learner(drafter.to(device), vocabulary, TrainSettings(anchors_per_row=anchors, **train), compiled, longest)
+
+
+def with_the_targets_scales():
+    """New drafters are made as earlier releases made them."""
+    for_target = DrafterSpec.for_target
+
+    def as_released(drafter, facts, mask_token_id):
+        scales = {name: getattr(facts, name) for name in ("embedding_scale", "logit_scale", "logit_cap")}
+        return replace(for_target(drafter, facts, mask_token_id), **scales, scaled_target=False)
+
+    return mock.patch.object(DrafterSpec, "for_target", as_released)
 
 
 def make_row(spans, row_tokens, seed=0):
