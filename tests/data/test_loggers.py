@@ -72,6 +72,12 @@ def test_a_table_has_the_columns_that_say_so_read(tmp_path, name, container):
     assert found.messages == [U, R]
 
 
+def test_a_spans_attributes_may_be_a_map_of_a_parquet_file(tmp_path):
+    attributes = pa.array([list(span({})["attributes"].items())], pa.map_(pa.string(), pa.string()))
+    pq.write_table(pa.table({"SpanAttributes": attributes}), tmp_path / "a.parquet")
+    assert [each.messages for each in read_conversations(tmp_path / "a.parquet", DataSettings())] == [[U, R]]
+
+
 JSON_TEXTS = [
     {"fish": "cod", "usage": "noun"},
     {"title": "Cod", "content": "A fish."},
@@ -123,6 +129,8 @@ SKIPPED = [
     ({"prompt": dumps({"messages": [U], "task": "Rate this chat."}), "response": A}, "beside other text"),
     ({"input": dumps([U])[:-9], "output": A}, "breaks off"),
     ({"input": dumps(ASKED)[:-2], "output": A}, "breaks off"),
+    ({"input": dumps([U]).replace(": ", ":\xa0"), "output": A}, "damaged"),
+    ({"input": dumps([{"role": "customer", "content": Q}]), "output": A}, "no known form"),
     ({"input": [U], "output": dumps(R)[:-4]}, "breaks off"),
     ({"request": ASKED, "response": dumps(ANSWERED)[:-40]}, "breaks off"),
     ({"input": str(ASKED), "output": A}, "as Python prints"),
@@ -176,6 +184,8 @@ def test_the_remedies_work():
 def test_a_key_reaches_dotted_names():
     row = {"attributes": {"app.said": dumps([U]), "app.heard.0": A}}
     assert read(row, columns={"messages": "attributes.app.said", "answer": "attributes.app.heard.0"}).messages == [U, R]
+    columns = {"messages": "attributes.gen_ai.input.messages", "answer": "attributes.gen_ai.output.messages"}
+    assert read(span({}), columns=columns).messages == [U, R]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ OR_AS_TEXT = "if it is meant as text, write it as a message's content in a `mess
 STREAMED = "its response is a stream of chunks; log the whole response"
 UNKNOWN_RESPONSE = f"its response has no known form; {NAME_THE_FIELDS}, or {OR_AS_TEXT}"
 PRINTED = "it holds messages as Python prints them; save the data with to_json or to_parquet"
-BREAKS_OFF = "it holds messages as JSON text that breaks off; raise the logger's limit on length"
+BROKEN = "it holds messages as JSON text that is damaged or breaks off; export it again, with no limit on length"
 
 _ITEMS = ("message", "reasoning", "function_call", "function_call_output")
 _ASKS_FOR_JSON = ("response_format", "guided_json", "structured_outputs")
@@ -110,13 +110,15 @@ def check_prompt_is_text(text: str, column: str) -> None:
     check_not_printed(text, column)
     value = parsed(text)
     if value is None:
-        if _STARTS_A_CHAT.match(text) and _breaks_off(text):
-            raise Unusable(BREAKS_OFF, column)
+        if _STARTS_A_CHAT.match(text) and _is_broken(text):
+            raise Unusable(BROKEN, column)
         return
     if is_chat_or_turn(value) or are_items(value):
         return
     is_a_call = isinstance(value, dict) and value.keys() == {"args", "kwargs"}
-    if is_a_call or any(speaker(each) == "user" or {"lc", "kwargs"} <= each.keys() for each in _objects_in(value)):
+    turns = value.get("messages") if isinstance(value, dict) else value
+    has_other_roles = isinstance(turns, list) and {"role", "content"} <= first_in(turns).keys()
+    if is_a_call or has_other_roles or any(map(_is_a_question, _objects_in(value))):
         raise Unusable(f"its prompt is a request of no known form; {NAME_THE_FIELDS}, or {OR_AS_TEXT}", column)
 
 
@@ -128,18 +130,24 @@ def check_answer_is_text(text: str, request: dict, prompt: Any) -> None:
     if _EVENT_STREAM.match(text):
         raise Unusable(STREAMED)
     value = parsed(text)
-    if value is None and _STARTS_A_RESPONSE.match(text) and _breaks_off(text) and not asks_for_json(request, prompt):
-        raise Unusable(BREAKS_OFF, text[:60])
+    if value is None and _STARTS_A_RESPONSE.match(text) and _is_broken(text) and not asks_for_json(request, prompt):
+        raise Unusable(BROKEN, text[:60])
     if value and is_from_a_server(value) and not asks_for_json(request, prompt):
         raise Unusable(UNKNOWN_RESPONSE, text[:60])
 
 
-def _breaks_off(text: str) -> bool:
-    """JSON with a question behind it does not."""
+def _is_a_question(found: dict) -> bool:
+    """Whether it is a user's message, or any message as ShareGPT or LangChain writes it."""
+    return speaker(found) == "user" or any(names <= found.keys() for names in ({"from", "value"}, {"lc", "kwargs"}))
+
+
+def _is_broken(text: str) -> bool:
+    """Whether it was meant as JSON from end to end. JSON with a question behind it was not."""
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        return error.msg.startswith("Unterminated") or error.pos >= len(text.rstrip()) - 5
+        breaks_off = error.msg.startswith("Unterminated") or error.pos >= len(text.rstrip()) - 5
+        return error.msg != "Extra data" and (breaks_off or text.rstrip().endswith(("]", "}")))
     except (ValueError, RecursionError):
         pass
     return False

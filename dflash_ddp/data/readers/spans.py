@@ -66,6 +66,8 @@ def _attributes(record: dict) -> dict:
         given = parsed(record.get(name))
         if isinstance(given, list) and "key" in first_in(given):
             given = _from_pairs(given)
+        elif isinstance(given, list) and given and all(isinstance(pair, tuple) for pair in given):  # Arrow's map
+            given = {str(name): value for name, value in given}
         if isinstance(given, dict):
             return gathered(given)
     return record
