@@ -10,6 +10,7 @@ import torch
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.drafter.importing import load_drafter
@@ -22,7 +23,7 @@ from dflash_ddp.target.sampling import Sampler
 
 @torch.no_grad()
 def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, Any]:
-    """Of drafter.path on all of data.path."""
+    """Of drafter.path on all of data.path, without the repetitions of a loop."""
     facts = load_facts(settings.target)
     drafter = load_drafter(settings.drafter.path or settings.run_dir.export.path, facts, device, compute_dtype(device))
     with tempfile.TemporaryDirectory() as scratch:
@@ -40,5 +41,7 @@ def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, An
             features = scorer.layout.buffer(len(row.token_ids), device)
             for chunk, part in zip(row.chunks(corpus.row_tokens), features.split(corpus.row_tokens), strict=True):
                 target.features(chunk, part)
-            rounds += [gained for (each,) in scorer.rounds(row, features, np.empty(0)) for gained in each]
+            rounds += [
+                gained for (each,) in scorer.rounds(without_loops(row), features, np.empty(0)) for gained in each
+            ]
     return {"acceptance_length": sum(rounds) / len(rounds), "rounds": len(rounds)}

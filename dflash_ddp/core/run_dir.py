@@ -49,6 +49,7 @@ class RunDir(_Folder):
     config = _Entry("config.yaml")
     log = _Entry("train.log")
     answers = _Entry("answers.jsonl")
+    run_prompts = _Entry("run_prompts.json")
     startup = _Entry("startup.json")
     summary = _Entry("summary.json")
     metrics = _Entry("metrics.jsonl")

@@ -5,7 +5,6 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.distributed.groups import make_groups
@@ -14,9 +13,9 @@ from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate, read_spec
 from dflash_ddp.evaluation.announcing import announce
+from dflash_ddp.evaluation.answer_store import AnswerStore, target_fingerprint
 from dflash_ddp.evaluation.exact import check_greedy, evaluate_by_server
-from dflash_ddp.evaluation.kept_answers import target_fingerprint, with_kept_answers
-from dflash_ddp.evaluation.prompts import Suite, corpus_trained_on, evaluation_suites
+from dflash_ddp.evaluation.prompts import Suite, suites_for_drafter
 from dflash_ddp.evaluation.results import Evaluation, kept_evaluation, write_evaluation
 from dflash_ddp.evaluation.speedup import drafts_served, with_server
 from dflash_ddp.evaluation.summary import inputs_of
@@ -26,7 +25,7 @@ from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.reporting.result_tables import comparison
-from dflash_ddp.reporting.run_facts import recorded_target
+from dflash_ddp.reporting.trained_for import own_provenance
 
 
 def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | None:
@@ -65,29 +64,23 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
 def _suites_for(settings: Settings, drafter: str | Path) -> list[Suite]:
     read_spec(drafter, load_facts(settings.target))
     read_results(settings.run_dir)  # One that cannot be read should not wait for the work.
-    export = locate(drafter, weights=False)
-    _name_another_target(settings, export)
-    if not (suites := evaluation_suites(settings, corpus_trained_on(export, settings))):
-        raise UserError(
-            "There are no held-out conversations to evaluate on; set evaluate.path to a file of prompts, or "
-            "evaluate.suites to standard benchmarks."
-        )
-    return suites
+    _name_another_target(settings, locate(drafter, weights=False))
+    return suites_for_drafter(settings, drafter)
 
 
 def _name_another_target(settings: Settings, export: ExportDir) -> None:
     """By content, where the export or the run around it recorded that."""
-    made, name = read_json(export.provenance), settings.target.name
-    if not read_provenance(export):
+    run, name = RunDir(export.path.resolve().parent), settings.target.name
+    is_the_runs = ExportDir(export.path.resolve()) in (run.export, run.previous_export)
+    if not (made := own_provenance(run, export) if is_the_runs else read_provenance(export)):
         return
-    recorded = recorded_target(RunDir(export.path.resolve().parent))
-    if fingerprint := made.get("target_fingerprint") or (recorded and recorded.fingerprint):
-        is_another = fingerprint != target_fingerprint(settings)
+    if made.target_fingerprint:
+        is_another = made.target_fingerprint != target_fingerprint(settings)
     else:
-        is_another = Path(canonical_name(made["target"])).name != Path(canonical_name(name)).name
+        is_another = Path(made.target).name != Path(canonical_name(name)).name
     if is_another:
         log.warning(
-            f"The drafter was trained for {made['target']}, and target.name={name} is another model, or has changed "
+            f"The drafter was trained for {made.target}, and target.name={name} is another model, or has changed "
             "since. This result will not go on the drafter's model card."
         )
 
@@ -98,17 +91,19 @@ def _for_servers(settings: Settings, drafter: str | Path, suites: list[Suite]) -
     if not (keys.url or keys.baseline_url):
         return settings, None
     served = drafts_served(settings, [case.prompt for suite in suites for case in suite.cases])
-    kept = kept_evaluation(settings.run_dir, inputs_of(settings, drafter, suites))
+    store = AnswerStore(settings)
+    kept = kept_evaluation(settings.run_dir, inputs_of(store, drafter, suites))
     scored = [each["drafts"] for each in kept.by_drafts] if kept else []
     if kept and (served is None or served in scored or served > max(scored)):
-        return settings, kept if all(with_kept_answers(settings, each).is_answered for each in suites) else None
+        return settings, kept if all(store.with_kept(each).is_answered for each in suites) else None
     return settings.with_values({"evaluate.drafts": [*keys.drafts, *scored, *filter(None, [served])]}), None
 
 
 def _conclude(settings: Settings, found: Evaluation, suites: list[Suite]) -> Evaluation:
     run = settings.run_dir
     for key in (each for each in ("baseline_url", "url") if getattr(settings.evaluate, each)):
-        turns = [turn for suite in suites for case in with_kept_answers(settings, suite).cases for turn in case.turns]
+        answered = map(AnswerStore(settings).with_kept, suites)
+        turns = [turn for suite in answered for case in suite.cases for turn in case.turns]
         found = write_evaluation(settings, with_server(settings, found, turns, key))
     announce(run, found)
     if table := comparison(read_results(run)):

@@ -12,6 +12,8 @@ DECODED_WITHIN = 0.1  # of the exact acceptance length, on the same text. bf16's
 
 def announce(run: RunDir, found: Evaluation) -> None:
     log.info(f"Wrote {run.named_evaluation(found.name)}")
+    for suite in (each for each in found.suites if each["trained_on"]):
+        log.info(f"Left out of {suite['name']}: {suite['trained_on']:,} prompts that the drafter was trained on.")
     for caveat in caveats(asdict(found)):
         log.warning(caveat)
     if not found.rounds:

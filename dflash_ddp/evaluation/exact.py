@@ -13,16 +13,20 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_config, load_facts
+from dflash_ddp.core.pretrained import load_config, load_facts, load_tokenizer
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.data.templates.chat_template import template_of
 from dflash_ddp.drafter.importing import load_drafter, read_spec
+from dflash_ddp.evaluation.answer_store import AnswerStore
 from dflash_ddp.evaluation.breakdown import Scored
-from dflash_ddp.evaluation.kept_answers import answer_cases, keep_answers, with_kept_answers
+from dflash_ddp.evaluation.kept_answers import answer_cases
 from dflash_ddp.evaluation.prompts import Case, Suite, Turn
 from dflash_ddp.evaluation.results import Evaluation
+from dflash_ddp.evaluation.run_prompts import prompts_trained_on
 from dflash_ddp.evaluation.scoring import new_scorer, score_cases
 from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.features.outside import open_states
@@ -62,28 +66,38 @@ def evaluate_by_server(
 ) -> Evaluation:
     """The servers of features.url answer the prompts."""
     configs, answered = SimpleNamespace(config=load_config(settings.target), generation_config=None), []
+    store = AnswerStore(settings)
     with open_states(settings, read_spec(drafter, load_facts(settings.target)), rank=0) as states:
-        for suite in (with_kept_answers(settings, each) for each in suites):
+        for suite in map(store.with_kept, suites):
             answered.append(replace(suite, cases=answer_cases(settings, configs, _ServedBatch(states), suite.cases)))
             if not suite.is_answered:
-                keep_answers(settings, answered[-1])
+                store.keep(answered[-1])
         return _evaluate(settings, drafter, answered, states, vocabulary_on(device, settings), lambda ids: ids)
 
 
 def evaluate_stored(
     settings: Settings, drafter: Path, held_out: Sequence[Sample], states: HostStates, vocabulary: Vocabulary
-) -> Evaluation:
-    """On conversations that hold the target's greedy answers already."""
-    cases, wholes = [], dict[bytes, np.ndarray]()
+) -> Evaluation | None:
+    """On conversations that hold the target's greedy answers already. None if the drafter was trained on them all."""
+    trained = prompts_trained_on(settings, drafter)
+    template = template_of(load_tokenizer(settings.target), settings.data)
+    cases, wholes, left_out = [], dict[bytes, np.ndarray](), 0
     for number, (ids, mask) in enumerate(held_out):
         spans, turns = np.flatnonzero(np.diff(mask.astype(bool), prepend=False, append=False)).reshape(-1, 2), []
         for start, end in spans.tolist():
             start, end = max(1, start), min(end, start + settings.evaluate.max_new_tokens)
-            turns.append(Turn(ids[:start].tolist(), ids[start:end].tolist()))
-            scored = turns[-1].without_loop()
-            wholes[np.array(scored.prompt + scored.answer, np.int64).tobytes()] = ids
-        cases.append(Case(number, None, turns[0].prompt, turns=turns))
-    suite = Suite("held_out", {"path": settings.data.path}, cases)
+            turn = Turn(ids[:start].tolist(), ids[start:end].tolist())
+            if trained.holds(template, turn.prompt):
+                left_out += 1
+                continue
+            turns.append(turn)
+            wholes[np.array(turn.prompt + turn.without_loop().answer, np.int64).tobytes()] = ids
+        if turns:
+            cases.append(Case(number, None, turns[0].prompt, turns=turns))
+    if not cases:
+        log.warning(f"The drafter was trained on all {left_out:,} stored held-out prompts, so it is not evaluated.")
+        return None
+    suite = Suite("held_out", {"path": settings.data.path}, cases, left_out, trained.known)
     return _evaluate(settings, drafter, [suite], states, vocabulary, lambda ids: wholes[ids.tobytes()])
 
 
@@ -108,4 +122,4 @@ def _evaluate(
     started = time.perf_counter()
     scored = list(map(Scored, cases, score_cases(settings, scorer, cases, fill)))
     measured = Measured(list(scorer.counts), scored, [], head.device.type, time.perf_counter() - started)
-    return evaluation_of(settings, drafter, answered, measured)
+    return evaluation_of(AnswerStore(settings), drafter, answered, measured)

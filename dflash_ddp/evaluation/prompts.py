@@ -3,7 +3,8 @@
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,19 +15,28 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import looping_tokens
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.core.run_dir import ExportDir, RunDir
-from dflash_ddp.data.cache import prepare_corpus, stored_corpora
+from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.data.cache import AnotherCorpus, prepare_corpus
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.readers.messages import column_name
 from dflash_ddp.data.readers.paths import source_names
-from dflash_ddp.data.readers.sources import read_conversations
+from dflash_ddp.data.readers.sources import data_path, read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
-from dflash_ddp.drafter.exporting import read_provenance
+from dflash_ddp.evaluation.run_prompts import (
+    RunPrompts,
+    corpus_fingerprint,
+    prompts_of_run,
+    prompts_trained_on,
+    record_prompts,
+    run_of_drafter,
+)
 from dflash_ddp.evaluation.suites import BENCHMARKS, benchmark_named, read_benchmark
+from dflash_ddp.evaluation.trained_prompts import TrainedPrompts
 
 MOST_CATEGORIES = 100
 LONGEST_HELD_OUT = 32_768  # tokens in a prompt, since evaluation reads each whole
+_OTHER_PROMPTS = "set evaluate.path to a file of prompts, or evaluate.suites to standard benchmarks"
 
 
 class Turn(NamedTuple):
@@ -49,8 +59,8 @@ class Case:
 
     number: int  # its place in the data
     category: str | None
-    prompt: list[int]  # of its first turn
-    chat: dict[str, Any] | None = None  # messages, tools and variables, where there are further turns
+    prompt: list[int]  # of its first turn that the drafter was not trained on
+    chat: dict[str, Any] | None = None  # with further turns: messages, tools, variables, and turns that are left_out
     turns: list[Turn] = field(default_factory=list)  # once they are answered
 
     @classmethod
@@ -71,48 +81,53 @@ class Suite:
         return all(case.turns for case in self.cases)
 
 
-def corpus_trained_on(export: ExportDir, settings: Settings) -> Corpus | None:
-    """Unless other data is asked for. Built again by a later release, it might hold out what the drafter has seen."""
-    run, made = RunDir(export.path.parent), read_provenance(export)
-    if not made or export != run.export or not on_held_out(settings):
-        return None
-    then, now = read_config(run).get("data", {}), asdict(settings.data)
-    if not then or any(now.get(name) != value for name, value in then.items() if name not in ("cache_dir", "workers")):
-        return None
-    return next(stored_corpora(settings, run, made.corpus), None)
-
-
-def prepare_evaluation(settings: Settings, corpus: Corpus) -> list[Suite]:
-    """At the start of a run: what its export will be evaluated on."""
-    return evaluation_suites(settings, corpus)
-
-
 def on_held_out(settings: Settings) -> bool:
     return settings.evaluate.path is None and not settings.evaluate.suites
 
 
-def evaluation_suites(settings: Settings, corpus: Corpus | None = None) -> list[Suite]:
-    """Empty where there is nothing to evaluate on."""
-    keys, suites = settings.evaluate, []
-    if keys.prompts == 0:
+def prepare_evaluation(settings: Settings, corpus: Corpus) -> list[Suite]:
+    """At the start of a run: record its prompts, and choose those that its export will be evaluated on."""
+    recorded = record_prompts(settings, corpus)
+    if settings.evaluate.prompts == 0:
         return []
     if on_held_out(settings):
-        if corpus is None and (settings.data.path is not None or settings.target.name == DEFAULT_TARGET):
-            corpus = prepare_corpus(settings, load_tokenizer(settings.target))
-        prompts = corpus.held_out_prompts() if corpus else []
-        if left_out := sum(len(ids) > max(LONGEST_HELD_OUT, settings.data.row_tokens) for ids in prompts):
-            log.info(f"{left_out:,} held-out prompts are too long to be answered in one piece; validation has them.")
-            prompts = sorted(prompts, key=len)[:-left_out]
-        cases = sample_evenly(((ids, None) for ids in prompts), keys.prompts, lambda ids: Case(0, None, ids))
-        return [Suite("held_out", {"path": settings.data.path}, cases)] if cases else []
+        suites = [_held_out(settings, recorded.held_out, recorded.trained)]
+    else:
+        suites = evaluation_suites(settings, recorded.trained)
+    if any(suite.cases for suite in suites):
+        return suites
+    if any(suite.trained_on for suite in suites):
+        log.warning(f"This run will end without an evaluation. {_all_trained_on(settings, suites)}")
+    return []
+
+
+def suites_for_drafter(settings: Settings, drafter: str | Path) -> list[Suite]:
+    """For the `evaluate` command, which fails where nothing is left to evaluate on."""
+    trained = prompts_trained_on(settings, drafter)
+    if on_held_out(settings):
+        suites = [_held_out_for(settings, drafter, trained)]
+    else:
+        suites = evaluation_suites(settings, trained)
+    if any(suite.cases for suite in suites):
+        return suites
+    if any(suite.trained_on for suite in suites):
+        raise UserError(_all_trained_on(settings, suites))
+    raise UserError(f"There are no held-out conversations to evaluate on; {_OTHER_PROMPTS}.")
+
+
+def evaluation_suites(settings: Settings, trained: TrainedPrompts | None = None) -> list[Suite]:
+    """Those of evaluate.suites and evaluate.path, without the prompts in `trained`."""
+    keys, trained, suites = settings.evaluate, trained or TrainedPrompts(), []
+    if keys.prompts == 0:
+        return []
     for name in dict.fromkeys(map(benchmark_named, keys.suites)):
         source = {part: getattr(BENCHMARKS[name], part) for part in ("dataset", "subset", "split")}
-        cases = _sampled(settings, read_benchmark(name, keys.suite_dir), f"The suite {name}")
-        suites.append(Suite(name, source | {"path": keys.suite_dir}, cases))
+        cases, left_out = _sampled(settings, read_benchmark(name, keys.suite_dir), trained, f"The suite {name}")
+        suites.append(Suite(name, source | {"path": keys.suite_dir}, cases, left_out, trained.known))
     if keys.path is not None:
-        cases = _sampled(settings, _in_files(settings), f"evaluate.path={keys.path}")
+        cases, left_out = _sampled(settings, _in_files(settings), trained, f"evaluate.path={keys.path}")
         name = " + ".join(Path(each).name for each in source_names(keys.path))
-        suites.append(Suite(name, {"path": keys.path, "group_by": keys.group_by}, cases))
+        suites.append(Suite(name, {"path": keys.path, "group_by": keys.group_by}, cases, left_out, trained.known))
     return suites
 
 
@@ -134,25 +149,116 @@ def sample_evenly(
     return sorted((case for *_, case in sorted(ranked)[:count]), key=lambda case: case.number)
 
 
-def _sampled(settings: Settings, chats: Iterable[tuple[Conversation, str | None]], named: str) -> list[Case]:
-    template = template_of(load_tokenizer(settings.target), settings.data)
-    longest = load_facts(settings.target).max_positions - 1
+def _all_trained_on(settings: Settings, suites: list[Suite]) -> str:
+    count, names = sum(suite.trained_on for suite in suites), " and ".join(suite.name for suite in suites)
+    held_out = "" if on_held_out(settings) else " With evaluate.path=null and no suites, the held-out prompts are used."
+    return (
+        f"The drafter is trained on all {count:,} prompts of {names}, so none is left that could measure it. Set "
+        f"evaluate.path to a file of other prompts, or evaluate.suites to other standard benchmarks.{held_out}"
+    )
 
-    def case_of(chat: Conversation) -> Case | None:
-        ends = [place + 1 for place, message in enumerate(chat.messages) if message["role"] == "user"]
-        if not ends:
+
+def _held_out_for(settings: Settings, drafter: str | Path, trained: TrainedPrompts) -> Suite:
+    """Those that the run in output_dir recorded. Without a run there: those of the drafter's run, or of data.path."""
+    data, is_a_run = settings.data, bool(corpus_fingerprint(settings.run_dir))
+    run = settings.run_dir if is_a_run else run_of_drafter(settings, drafter)
+    then = read_config(run).get("data", {}) if run else {}
+    other_data = data.path not in (None, then.get("path"))
+    if run is None or (other_data and not is_a_run):
+        has_data = data.path is not None or settings.target.name == DEFAULT_TARGET
+        prompts = prepare_corpus(settings, load_tokenizer(settings.target)).held_out_prompts() if has_data else []
+        return _held_out(settings, prompts, trained)
+    if not (recorded := prompts_of_run(settings, run)):
+        recorded = _from_rebuilt_corpus(settings, run)
+        trained = prompts_trained_on(settings, drafter)
+    trained = trained.joined(recorded.trained, trained.known)  # So that any drafter meets what the run's own met.
+    if any(getattr(data, name) != then[name] for name in ("thinking", "template_kwargs") if name in then):
+        # The record has its prompts as they were rendered then. What the run did not train on is what it held out.
+        chats = ((chat, None) for chat in read_conversations(data_path(settings), data))
+        cases, left_out = _sampled(settings, chats, trained, f"data.path={data_path(settings)}")
+        return Suite("held_out", {"path": data.path}, cases, left_out, trained.known)
+    if other_data:
+        log.info(f"The held-out prompts are those that {run} recorded. Other prompts go in evaluate.path.")
+    return replace(_held_out(settings, recorded.held_out, trained), source={"path": then.get("path", data.path)})
+
+
+def _from_rebuilt_corpus(settings: Settings, run: RunDir) -> RunPrompts:
+    """For a run of an earlier release, which kept its prompts only in its corpus."""
+    try:
+        prepare_corpus(settings, load_tokenizer(settings.target), expected=corpus_fingerprint(run))
+    except (AnotherCorpus, UserError) as error:
+        raise UserError(
+            f"The corpus of the run in {run} is gone, with its held-out prompts, and data.path={data_path(settings)} "
+            f"does not give it again. Give data.cache_dir if the corpus has moved, or {_OTHER_PROMPTS}."
+        ) from error
+    recorded = prompts_of_run(settings, run)
+    assert recorded
+    return recorded
+
+
+def _held_out(settings: Settings, prompts: list[list[int]], trained: TrainedPrompts) -> Suite:
+    if too_long := sum(len(ids) > max(LONGEST_HELD_OUT, settings.data.row_tokens) for ids in prompts):
+        log.info(f"{too_long:,} held-out prompts are too long to be answered in one piece; validation has them.")
+        prompts = sorted(prompts, key=len)[:-too_long]
+    template = template_of(load_tokenizer(settings.target), settings.data)
+    found = [None if trained.holds(template, ids) else Case(0, None, ids) for ids in prompts]
+    cases = sample_evenly(((case, None) for case in found), settings.evaluate.prompts, lambda case: case)
+    return Suite("held_out", {"path": settings.data.path}, cases, found.count(None), trained.known)
+
+
+def _sampled(
+    settings: Settings, chats: Iterable[tuple[Conversation, str | None]], trained: TrainedPrompts, named: str
+) -> tuple[list[Case], int]:
+    """The cases, and how many prompts of all the conversations are left out because they are in `trained`."""
+    template = template_of(load_tokenizer(settings.target), settings.data)
+    longest, left_out = load_facts(settings.target).max_positions - 1, list[int]()
+
+    def prompt_of(chat: Conversation, end: int) -> list[int]:
+        return prompt_ids(template.given(chat.variables), chat.messages[:end], chat.tools, longest)
+
+    def is_trained(chat: Conversation, end: int) -> bool:
+        try:
+            return bool(trained.hashes.size) and trained.holds(template, prompt_of(chat, end))
+        except Unusable:  # It is skipped if it is drawn.
+            return False
+
+    def counted() -> Iterator[tuple[tuple[Conversation, int], str | None]]:
+        for chat, category in chats:
+            left_out.append(_trained_turns(chat, is_trained))
+            yield (chat, left_out[-1]), category
+
+    def case_of(item: tuple[Conversation, int]) -> Case | None:
+        chat, skipped = item
+        if not (ends := _user_turn_ends(chat)[skipped:]):
             return None
         try:
-            ids = prompt_ids(template.given(chat.variables), chat.messages[: ends[0]], chat.tools, longest)
+            ids = prompt_of(chat, ends[0])
         except Unusable as error:
             log.warning(f"Skipping {chat.origin}: {error}")
             return None
         whole = {"messages": chat.messages[: ends[-1]], "tools": chat.tools, "variables": chat.variables}
+        whole |= {"left_out": skipped} if skipped else {}
         return Case(0, None, ids, whole if len(ends) > 1 else None)
 
-    if not (cases := sample_evenly(chats, settings.evaluate.prompts, case_of)):
+    cases = sample_evenly(counted(), settings.evaluate.prompts, case_of)
+    if not (cases or any(left_out)):
         raise UserError(f"{named} holds no prompt: it needs conversations with a user's message that fits the target.")
-    return cases
+    return cases, sum(left_out)
+
+
+def _user_turn_ends(chat: Conversation) -> list[int]:
+    return [place + 1 for place, message in enumerate(chat.messages) if message["role"] == "user"]
+
+
+def _trained_turns(chat: Conversation, is_trained: Callable[[Conversation, int], bool]) -> int:
+    """How many of its first turns to leave out. It goes on behind them only where their answers are recorded."""
+    ends = _user_turn_ends(chat)
+    for turn, (end, following) in enumerate(pairwise([*ends, len(chat.messages)])):
+        if not is_trained(chat, end):
+            return turn
+        if not any(message["role"] == "assistant" for message in chat.messages[end:following]):
+            break
+    return len(ends)
 
 
 def _in_files(settings: Settings) -> Iterator[tuple[Conversation, str | None]]:

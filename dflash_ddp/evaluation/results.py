@@ -51,6 +51,7 @@ class Evaluation:
     servers: list[dict[str, Any]] = field(default_factory=list)
     speedups: list[dict[str, Any]] = field(default_factory=list)
     recommended: list[dict[str, Any]] = field(default_factory=list)
+    drafter_config: str | None = None  # a digest of its config.json
     target_fingerprint: str | None = None
     trained_on: int | None = None  # prompts that were left out for that reason; None where nothing is known
     training_known: str = "none"  # how much of what the drafter was trained on is known: all, some or none

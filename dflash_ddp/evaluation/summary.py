@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dflash_ddp.config import Settings
-from dflash_ddp.core.files import checksum, digest, read_json
+from dflash_ddp.core.files import digest, read_json
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate
 from dflash_ddp.evaluation import breakdown
+from dflash_ddp.evaluation.answer_store import AnswerStore
 from dflash_ddp.evaluation.breakdown import Scored
-from dflash_ddp.evaluation.kept_answers import answers_key, cut_answers, questions_digest, target_fingerprint
 from dflash_ddp.evaluation.prompts import Suite
 from dflash_ddp.evaluation.results import Evaluation
+from dflash_ddp.evaluation.run_prompts import drafter_checksum
 from dflash_ddp.evaluation.spot_check import Decoded
 
 SAMPLES = 4  # that the report shows
@@ -34,20 +34,21 @@ class Measured:
     scoring_seconds: float
 
 
-def inputs_of(settings: Settings, drafter: str | Path, suites: list[Suite]) -> str:
-    data = [(answers_key(settings, suite), [case.category for case in suite.cases]) for suite in suites]
-    return digest([data, _checksum(drafter), read_json(locate(drafter).config)])
+def inputs_of(store: AnswerStore, drafter: str | Path, suites: list[Suite]) -> str:
+    data = [(store.key(suite), [case.category for case in suite.cases]) for suite in suites]
+    return digest([data, drafter_checksum(drafter), read_json(locate(drafter).config)])
 
 
-def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], measured: Measured) -> Evaluation:
+def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], measured: Measured) -> Evaluation:
+    settings = store.settings
     keys, scored, decoded = settings.evaluate, measured.scored, [each for _, each in measured.decoded]
     whole, by_drafts = breakdown.summary(scored), breakdown.by_drafts(scored, measured.counts)
     tokens, plain_tokens = sum(sum(each.rounds) for each in decoded), sum(each.plain_tokens for each in decoded)
-    inputs, label = inputs_of(settings, drafter, suites), _label(drafter)
+    inputs, label = inputs_of(store, drafter, suites), _label(drafter)
     described = re.sub(r"[^\w.+]+", "-", f"{label[-40:]} {'+'.join(suite.name for suite in suites)[:40]}").strip("-.")
     how = {"top_p": keys.top_p, "top_k": keys.top_k, "seed": settings.seed, "device": measured.device}
     how |= {"thinking": settings.data.thinking, "template_kwargs": settings.data.template_kwargs}
-    by_suite = list(_by_suite(settings, suites, iter(scored)))
+    by_suite = list(_by_suite(store, suites, iter(scored)))
     known = suites[0].training_known
     return Evaluation(
         **{name: whole[name] for name in ("acceptance_length", "interval", "prompts", "rounds")},
@@ -61,7 +62,8 @@ def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], 
         drafter=str(drafter),
         inputs=inputs,
         samples=[each.sample for each in decoded[:SAMPLES]],
-        drafter_checksum=_checksum(drafter),
+        drafter_checksum=drafter_checksum(drafter),
+        drafter_config=digest(read_json(locate(drafter).config)),
         name=f"{described}-{inputs[:6]}",
         drafter_label=label,
         settings=how | {"revision": settings.target.revision},
@@ -71,7 +73,7 @@ def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], 
         longest=max(sum(map(len, turn)) for each in scored for turn in each.case.turns),
         decoded=_beside_exact(measured.decoded) if tokens else None,
         scoring_seconds=measured.scoring_seconds,
-        target_fingerprint=target_fingerprint(settings),
+        target_fingerprint=store.fingerprint,
         trained_on=None if known == "none" else sum(suite.trained_on for suite in suites),
         training_known=known,
         cut_answers=sum(each["cut_answers"] for each in by_suite),
@@ -79,23 +81,18 @@ def evaluation_of(settings: Settings, drafter: str | Path, suites: list[Suite], 
     )
 
 
-def _by_suite(settings: Settings, suites: list[Suite], scored: Iterator[Scored]) -> Iterator[dict[str, Any]]:
+def _by_suite(store: AnswerStore, suites: list[Suite], scored: Iterator[Scored]) -> Iterator[dict[str, Any]]:
     for suite in suites:
         own = [next(scored) for _ in suite.cases]
-        about = {"name": suite.name, "source": suite.source, "questions": questions_digest(settings, suite)}
+        about = {"name": suite.name, "source": suite.source, "questions": store.questions(suite)}
         cases = [each.case for each in own]
         counts = {
             "trained_on": None if suite.training_known == "none" else suite.trained_on,
-            "cut_answers": cut_answers(settings, cases),
+            "cut_answers": store.cut_answers(cases),
             "looping_answers": sum(turn.without_loop() != turn for case in cases for turn in case.turns),
         }
         parts = {"by_category": breakdown.by_category(own), "by_conversation": breakdown.by_conversation(own)}
-        yield about | {"answers": answers_key(settings, suite)} | breakdown.summary(own) | counts | parts
-
-
-def _checksum(drafter: str | Path) -> str:
-    sums = [checksum(file) for file in sorted(locate(drafter).path.glob("*.safetensors"))]
-    return sums[0] if len(sums) == 1 else digest(sums)
+        yield about | {"answers": store.key(suite)} | breakdown.summary(own) | counts | parts
 
 
 def _label(drafter: str | Path) -> str:

@@ -16,8 +16,9 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.mailbox import Mailbox
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.importing import load_drafter, read_spec
+from dflash_ddp.evaluation.answer_store import AnswerStore
 from dflash_ddp.evaluation.breakdown import Scored
-from dflash_ddp.evaluation.kept_answers import answer_with_model, keep_answers, with_kept_answers
+from dflash_ddp.evaluation.kept_answers import answer_with_model
 from dflash_ddp.evaluation.prompts import Case, Suite
 from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.scoring import as_sample, draft_counts, new_scorer, score_cases
@@ -41,7 +42,8 @@ def evaluate_together(
     """Every rank calls it. Only rank 0 needs the `suites`, and only it gets the result."""
     job.watchdog.enter("evaluating", "patient")
     if job.rank == 0:
-        suites = [with_kept_answers(settings, suite) for suite in suites]
+        store = AnswerStore(settings)
+        suites = list(map(store.with_kept, suites))
         _deal(job, split, _DEALT, [case for suite in suites for case in suite.cases], settings.evaluate.drafts)
     if job.role != "drafter" and job.rank != 0:
         speak(job.rank == split.senders[0])  # Where rank 0 is a drafter, it cannot see how far this has come.
@@ -55,7 +57,7 @@ def evaluate_together(
 
     answered = [Case.from_json(case) for case in _interleaved(work_and_collect("the answers to evaluate on"))]
     if job.rank == 0:
-        _keep_new_answers(settings, suites, iter(answered))
+        _keep_new_answers(store, suites, iter(answered))
         count = min(settings.evaluate.decoded, len(answered))
         to_decode = [place * len(answered) // count for place in range(count)]
         _deal(job, split, _TO_DECODE, [answered[place] for place in to_decode])
@@ -66,7 +68,7 @@ def evaluate_together(
     scored = list(map(Scored, answered, _interleaved(rounds)))
     checks = [(scored[at], Decoded(**each)) for at, each in zip(to_decode, _interleaved(decoded), strict=True)]
     counts = draft_counts(settings, read_spec(drafter, load_facts(settings.target)))
-    return evaluation_of(settings, drafter, suites, Measured(counts, scored, checks, job.device.type, max(seconds)))
+    return evaluation_of(store, drafter, suites, Measured(counts, scored, checks, job.device.type, max(seconds)))
 
 
 def _deal(job: Job, split: Split, topic: str, cases: list[Case], drafts: Sequence[int] = ()) -> None:
@@ -77,11 +79,11 @@ def _deal(job: Job, split: Split, topic: str, cases: list[Case], drafts: Sequenc
             Mailbox(job.store, topic).put(rank, [dealt, list(drafts)])
 
 
-def _keep_new_answers(settings: Settings, suites: list[Suite], answered: Iterator[Case]) -> None:
+def _keep_new_answers(store: AnswerStore, suites: list[Suite], answered: Iterator[Case]) -> None:
     for suite in suites:
         cases = [next(answered) for _ in suite.cases]
         if not suite.is_answered:
-            keep_answers(settings, replace(suite, cases=cases))
+            store.keep(replace(suite, cases=cases))
 
 
 def _stages(job: Job, replica: dist.ProcessGroup | None, settings: Settings, drafter_name: str | Path) -> Iterator[Any]:

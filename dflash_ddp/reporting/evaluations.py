@@ -8,7 +8,7 @@ from dflash_ddp.core.files import checksum, digest, read_json
 from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.reporting.intervals import paired_difference
-from dflash_ddp.reporting.run_facts import newest_state, recorded_target
+from dflash_ddp.reporting.trained_for import own_provenance, target_places
 
 FORMAT_VERSION = 3
 Result = dict[str, Any]  # with the fields of `evaluation.results.Evaluation`
@@ -46,25 +46,23 @@ def results_of_export(run: RunDir, with_empty: bool = False) -> list[Result]:
     export, results = run.export, [each for each in read_results(run) if each["rounds"] or with_empty]
     if not (results and export.weights.is_file()):
         return []
-    weights = checksum(export.weights)
+    weights, config = checksum(export.weights), digest(read_json(export.config))
 
     def describes(result: Result) -> bool:
-        if result["drafter_checksum"]:
-            return result["drafter_checksum"] == weights
+        is_here = Path(result["drafter"]).resolve() == export.path.resolve()
+        if result["drafter_checksum"]:  # A copy with another config.json may compute something else.
+            return result["drafter_checksum"] == weights and (is_here or result["drafter_config"] in (None, config))
         # The first release named the drafter only by its path, but put the result on its card at once.
         card = export.model_card.read_text(encoding="utf-8", errors="replace") if export.model_card.exists() else ""
-        return (
-            Path(result["drafter"]).resolve() == export.path.resolve()
-            or f"**{result['acceptance_length'] or 0:.2f}**" in card
-        )
+        return is_here or f"**{result['acceptance_length'] or 0:.2f}**" in card
 
     own = {each["inputs"]: each for each in results if describes(each) and _is_on_own_target(run, each)}
     return sorted(own.values(), key=lambda each: each["written"])
 
 
 def drafter_of(result: Result) -> str:
-    """Equal for two results of the same drafter."""
-    return result["drafter_checksum"] or result["drafter"]
+    """Equal for two results of the same weights with the same config.json."""
+    return digest([result["drafter_checksum"] or result["drafter"], result["drafter_config"]])
 
 
 def versus(result: Result, others: list[Result]) -> list[dict[str, Any]]:
@@ -73,7 +71,7 @@ def versus(result: Result, others: list[Result]) -> list[dict[str, Any]]:
     for other in others:
         theirs = _by_conversation(other)
         if ours and ours.keys() == theirs.keys() and drafter_of(other) != drafter_of(result):
-            about = {name: other[name] for name in ("name", "drafter_label", "drafter_checksum")}
+            about = {name: other[name] for name in ("name", "drafter_label", "drafter_checksum", "drafter_config")}
             found[drafter_of(other)] = about | paired_difference(list(ours.values()), [theirs[key] for key in ours])
     return list(found.values())
 
@@ -90,18 +88,16 @@ def _by_conversation(result: Result) -> dict[tuple[str, int], list[int]]:
 
 def _is_on_own_target(run: RunDir, result: Result) -> bool:
     """By content. By name only where the result, or else the export and its run, recorded nothing more."""
-    made, recorded = read_json(run.export.provenance), recorded_target(run)
-    fingerprint = made.get("target_fingerprint") or (recorded and recorded.fingerprint)
-    if fingerprint and result["target_fingerprint"]:
-        return result["target_fingerprint"] == fingerprint
-    revision = result["settings"].get("revision")
-    if revision and made.get("revision") not in (None, revision):
+    if not (made := own_provenance(run)):
         return False
-    own = canonical_name(newest_state(run).get("settings", {}).get("target.name") or made.get("target", ""))
-    named = canonical_name(result["target"])
-    # A folder that is gone has moved, or was named from another working directory. An export has no path to compare.
-    by_last_part = "/" not in own or not (Path(named).is_dir() or made.get("revision"))
-    return named == own or (by_last_part and Path(named).name == Path(own).name)
+    if made.target_fingerprint and result["target_fingerprint"]:
+        return result["target_fingerprint"] == made.target_fingerprint
+    if made.on_hub:
+        return result["target"] == made.target and result["settings"].get("revision") in (None, made.revision)
+    named = Path(canonical_name(result["target"]))
+    if named.is_dir() and (places := target_places(run)):
+        return str(named) in places
+    return named.name == made.target  # The folder has moved, or was named from another working directory.
 
 
 def _from_format_2(found: Result) -> Result:
@@ -113,7 +109,8 @@ def _from_format_2(found: Result) -> Result:
         suite | uncounted | {"answers": digest([suite["questions"], target]), "by_conversation": []}
         for suite in found["suites"]
     ]
-    added: Result = {"target_fingerprint": None, "training_known": "none", "versus": [], "suites": suites}
+    added: Result = {"target_fingerprint": None, "drafter_config": None, "training_known": "none"}
+    added |= {"versus": [], "suites": suites}
     return found | uncounted | added | {"format_version": FORMAT_VERSION}
 
 

@@ -111,6 +111,11 @@ def advice(recommended: dict[str, Any]) -> str:
 
 def comparison(results: Sequence[Result]) -> Table | None:
     """A column for each drafter, and a row for each target, suite and sampling. None for a single drafter."""
+    # An earlier release's result knew only the weights, and shares the column of the latest with those weights.
+    configs = {result["drafter_checksum"]: result["drafter_config"] for result in results}
+    results = [
+        each | {"drafter_config": each["drafter_config"] or configs[each["drafter_checksum"]]} for each in results
+    ]
     labels, targets = _drafter_labels(results), _target_labels(results)
     rows = dict[str, tuple[list[str], dict[str, str]]]()
     for result in results:
@@ -131,7 +136,7 @@ def differences(results: Sequence[Result]) -> Table | None:
         suites = " + ".join(suite["name"] for suite in result["suites"])
         answers = frozenset(suite["answers"] for suite in result["suites"])
         for other in versus(result, list(results[:place])):
-            pair = drafter_of(result), other["drafter_checksum"]
+            pair = drafter_of(result), drafter_of(other)
             row = [*(labels[each] for each in pair), suites, sampling_of(result), difference_of(other)]
             rows[answers, frozenset(pair)] = row
     header = ["Drafter", "Against", "Suites", "Answers", "Paired difference (95% CI)"]

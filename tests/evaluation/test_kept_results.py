@@ -16,6 +16,7 @@ from dflash_ddp import api, report
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.evaluation import kept_answers
+from dflash_ddp.evaluation.answer_store import AnswerStore
 from dflash_ddp.evaluation.prompts import Case, Suite
 from dflash_ddp.reporting.model_card import write_card
 
@@ -135,7 +136,7 @@ def test_a_target_given_under_the_home_folder_is_no_base_model(small, tiny_targe
     assert f"vllm serve {tiny_target} " in (run / "train.log").read_text()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_results_of_every_format_are_reported_and_outlive_later_ones(version, run):
     shutil.copytree(FIXTURES / f"evaluation_{version}", run, dirs_exist_ok=True)
     old = json.loads((run / "evaluation.json").read_text())
@@ -146,12 +147,13 @@ def test_results_of_every_format_are_reported_and_outlive_later_ones(version, ru
     assert len(kept(run)) == 4 and sum(each.items() >= old.items() for each in kept(run).values()) == 1
 
 
-def test_answers_of_format_1_open_and_newer_files_are_left_alone(run, monkeypatch):
-    (file,) = FIXTURES.glob("evaluation_2/evaluations/answers/*.json")
-    monkeypatch.setattr(kept_answers, "answers_key", lambda *_: file.stem)
+@pytest.mark.parametrize("fixture", ["evaluation_2", "evaluation_3"])
+def test_answers_of_every_format_open_and_newer_files_are_left_alone(fixture, run, monkeypatch):
+    (file,) = FIXTURES.glob(f"{fixture}/evaluations/answers/*.json")
+    monkeypatch.setattr(AnswerStore, "key", lambda *_: file.stem)
     settings, suite = api.load_settings(f"output_dir={run}"), Suite("any", {}, [Case(0, None, [])] * 2)
-    shutil.copytree(FIXTURES / "evaluation_2", run, dirs_exist_ok=True)
-    assert [case.turns for case in kept_answers.with_kept_answers(settings, suite).cases] == kept_ids(run)
+    shutil.copytree(FIXTURES / fixture, run, dirs_exist_ok=True)
+    assert [case.turns for case in AnswerStore(settings).with_kept(suite).cases] == kept_ids(run)
     for path in (RunDir(run).kept_answers(file.stem), next(run.glob("evaluations/*.json"))):
         path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
         with pytest.raises(UserError, match=f"{Path(path).name} was written by a newer"):

@@ -13,7 +13,7 @@ from tiny import chat, make_tokenizer, write_jsonl
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.evaluation.prompts import Case, evaluation_suites, sample_evenly
+from dflash_ddp.evaluation.prompts import Case, evaluation_suites, sample_evenly, suites_for_drafter
 from dflash_ddp.evaluation.suites import BENCHMARKS, read_benchmark
 
 datasets = pytest.importorskip("datasets")
@@ -128,12 +128,14 @@ def test_the_files_of_a_list_are_its_categories(settings, tmp_path):
     assert [case.category for case in evaluation_suites(settings)[0].cases] == ["a.jsonl"] * 2 + ["b.jsonl"] * 2
 
 
-def test_without_a_file_the_held_out_conversations_are_used(settings, tiny_chats):
+def test_without_a_file_or_a_run_the_conversations_that_the_data_holds_out_are_used(settings, tiny_chats, tmp_path):
     settings.data.path, settings.data.holdout, settings.evaluate.prompts = str(tiny_chats), 4, 3
-    prompts = first_prompts(settings)
+    (suite,) = suites_for_drafter(settings, tmp_path / "theirs")
+    prompts = [make_tokenizer().decode(case.prompt) for case in suite.cases]
     assert len(prompts) == 3 and all(prompt.endswith(".<|im_end|>\n<|im_start|>assistant\n") for prompt in prompts)
     settings.data.holdout = 0
-    assert evaluation_suites(settings) == []
+    with pytest.raises(UserError, match="no held-out conversations"):
+        suites_for_drafter(settings, tmp_path / "theirs")
 
 
 def test_a_prompt_that_does_not_fit_the_target_is_skipped_at_once(settings, tmp_path, tokenized):
