@@ -1,6 +1,7 @@
 """The commands as functions, for notebooks and for loops that retrain a drafter as its target changes.
 
-They read no sys.argv, install no signal handler and never exit the process: a mistake raises UserError.
+They read no sys.argv, install no signal handler and never exit the process: a mistake raises UserError. They leave
+the random generators, the environment and the settings of torch and of logging as they found them.
 
     from dflash_ddp import api
 
@@ -18,6 +19,7 @@ from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.process_state import compiler_settings_restored, environment_restored, generators_restored
 from dflash_ddp.data import inspection
 from dflash_ddp.data.inspection import PrepareResult
 from dflash_ddp.evaluation import acceptance
@@ -34,7 +36,7 @@ __all__ = [
 
 def load_settings(*overrides: str) -> Settings:
     """From what a command line would hold: key=value, and perhaps --config-dir and --config-name."""
-    with console():
+    with environment_restored(), generators_restored(on_gpus=False), console():
         loaded, *others = load_runs(Composer(overrides), Reads(init=True, export=True))
         if others:
             raise UserError("load_settings gives the settings of one run; call it once for each value of a sweep.")
@@ -45,7 +47,7 @@ def load_settings(*overrides: str) -> Settings:
 
 def prepare(settings: Settings) -> PrepareResult:
     """Build the corpus, or find the one that was built before."""
-    with _calling(settings):
+    with _calling(settings, loads_models=False):
         return inspection.prepare(settings)
 
 
@@ -70,12 +72,12 @@ def evaluate(settings: Settings) -> Evaluation:
 
 
 @contextmanager
-def _calling(settings: Settings) -> Iterator[None]:
+def _calling(settings: Settings, loads_models: bool = True) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError(
             "dflash_ddp.api works in one process, since only exiting frees a rank whose peer has failed. "
             "For several GPUs, start torchrun -m dflash_ddp.train as a subprocess."
         )
     settings.check()
-    with console(), one_run():
+    with environment_restored(), generators_restored(loads_models), compiler_settings_restored(), console(), one_run():
         yield

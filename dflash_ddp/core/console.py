@@ -11,11 +11,27 @@ from datetime import timedelta
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from dflash_ddp.core.redaction import redacted
+
 log = logging.getLogger("dflash_ddp")
 log_file = logging.getLogger("dflash_ddp_file")  # for what is printed in another way: a job's last words
 log_file.handlers, log_file.propagate = [logging.NullHandler()], False
 
 QUIET_S = 12  # A little longer than a progress line takes.
+
+
+def _without_secrets(text: str) -> str:
+    """Only a line about vLLM's arguments is touched, since others may show the user's data."""
+    return re.sub(r"(vllm_args|vllm serve).*", lambda found: redacted(found[0]), text)
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """As the logger's filter, this also covers a handler of the calling program's."""
+    record.msg, record.args = _without_secrets(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_hide_secrets)
 
 
 def printable(text: str) -> str:
@@ -71,9 +87,19 @@ def keep_log(path: Path) -> None:
     """Inside `one_run`: from now on lines go to this file too."""
     for held in log_file.handlers:
         if isinstance(held, MemoryHandler) and not held.target:
+            _clean_log(path)
             file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
             file.setFormatter(_Lines("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             held.setTarget(file)
+
+
+def _clean_log(path: Path) -> None:
+    """An earlier release wrote vLLM's arguments there whole."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    if (cleaned := _without_secrets(text)) != text:
+        from dflash_ddp.core.files import write_text  # Late, since a command's first line waits for this module.
+
+        write_text(path, cleaned)
 
 
 def speak(on: bool) -> None:

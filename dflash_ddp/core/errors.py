@@ -1,8 +1,13 @@
 """The one error that people are meant to read."""
 
+from dflash_ddp.core.redaction import redacted
+
 
 class UserError(Exception):
     """A mistake or limit that the user can fix: shown once, with no traceback. Name the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message) if "--" in message else message)  # It may repeat arguments for vLLM.
 
     @property
     def would_recur(self) -> bool:

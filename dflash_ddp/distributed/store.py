@@ -4,6 +4,7 @@ import os
 import socket
 import time
 import uuid
+from argparse import Namespace
 from contextlib import suppress
 from datetime import timedelta
 
@@ -23,6 +24,26 @@ def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
     else:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
+    return store
+
+
+def stay_on_loopback(torchrun: Namespace) -> dist.TCPStore:
+    """For a job on one node: a store that no other machine can reach, and torchrun's arguments changed to use it.
+
+    Prompts pass through the store, and neither it nor gloo nor NCCL asks who is calling. Whatever address torch is
+    given, its own stores listen on every interface, so it gets a bound socket.
+    """
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    torchrun.standalone = False
+    torchrun.rdzv_backend = "static"  # It shares the store that this process already has on that port.
+    torchrun.rdzv_endpoint = f"{host}:{port}"
+    torchrun.rdzv_id = uuid.uuid4().hex
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
     return store
 
 

@@ -62,7 +62,7 @@ def write_export(
     if "feature_scale" in weights:
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
     tensors = {name: weight.detach().to("cpu", torch.bfloat16).contiguous() for name, weight in weights.items()}
-    staged = ExportDir(export.path.with_name(f"{export.path.name}.new"))
+    staged = ExportDir(export.path.with_name(f".{export.path.name}.dflash_ddp"))
     shutil.rmtree(staged.path, ignore_errors=True)
     with atomic_folder(staged.path) as folder:
         scratch = ExportDir(folder)

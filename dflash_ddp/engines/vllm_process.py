@@ -1,5 +1,6 @@
 """A vLLM server that belongs to this process: it listens on loopback only, and ends when this process does."""
 
+import io
 import os
 import secrets
 import shutil
@@ -7,18 +8,22 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import httpx
 import psutil
 
 from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
+from dflash_ddp.core.redaction import HIDDEN, secrets_in
 from dflash_ddp.target.merging import merged
 
 # When our end of the pipe closes, as it does however we end, this kills the server's whole process group.
@@ -76,34 +81,60 @@ def vllm_server(
         port = probe.getsockname()[1]
     key = key or secrets.token_hex()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    hidden = secrets_in(arguments)
+    if HIDDEN in hidden:
+        raise UserError(f"{section}.vllm_args holds {HIDDEN}, which a log shows in place of a secret; give the secret.")
+    if hidden:
+        log.warning(
+            f"{section}.vllm_args holds a secret, so that option is not saved with the run. Give it again when you "
+            "resume, or put the secret in the environment, as with HF_TOKEN, where other users cannot see it either."
+        )
     with writing(log_path):
         log_path.parent.mkdir(parents=True, exist_ok=True)
-        log = log_path.open("ab")
+        log_file = log_path.open("ab", buffering=0)
+    first = log_path.stat().st_size
     line = [vllm_program(), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
     with (
-        log,
+        log_file,
         subprocess.Popen(
             ["sh", "-c", _TIED_TO_US, "sh", *line],
             stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
+            stdout=subprocess.PIPE if hidden else log_file,
+            stderr=subprocess.STDOUT,
             env=inherited | (environment or {}) | {"VLLM_API_KEY": key},
             start_new_session=True,
         ) as process,
     ):
+        copier = threading.Thread(target=_copy_hiding, args=(process.stdout, log_file, hidden), daemon=True)
+        copier.start()
         try:
             server = VllmServer(f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"})
-            _await_start(process, server, log_path, patience_s, section, while_starting)
-            yield server
+            if not (failure := _await_start(process, server, log_path, patience_s, section, while_starting)):
+                yield server
         finally:
             _end_group(process.pid)
+            copier.join(10)
+    if failure:
+        raise UserError(f"{failure} {last_words(log_path, first)}")
+
+
+def _copy_hiding(output: IO[bytes] | None, log_file: IO[bytes], hidden: list[str]) -> None:
+    """vLLM repeats its arguments, in some versions and in an error. Without `output` it writes the log itself."""
+    if output is None:
+        return
+    # A progress bar ends its lines with a carriage return, and it too shows that the start goes on.
+    for line in io.TextIOWrapper(output, encoding="utf-8", errors="replace", newline=""):
+        for secret in hidden:
+            line = line.replace(secret, HIDDEN)
+        with suppress(OSError):  # On a full disk the pipe must still be emptied, or the server would stand still.
+            log_file.write(line.encode())
 
 
 def last_words(log_path: Path, since: int = 0) -> str:
     """vLLM's last error only says to look further up, so this gives the last few, or else the last lines."""
-    with log_path.open("rb") as log:
-        log.seek(max(since, log_path.stat().st_size - 2**20))
-        lines = [line.strip()[:400] for line in log.read().decode(errors="replace").splitlines()]
+    with log_path.open("rb") as file:
+        file.seek(max(since, log_path.stat().st_size - 2**20))
+        lines = [line.strip()[:400] for line in file.read().decode(errors="replace").splitlines()]
     errors = [line for line in lines if "error: " in line.lower()]
     return "\n  ".join([f"From its log, {log_path}:", *(errors or lines)[-5:]])
 
@@ -115,26 +146,23 @@ def _await_start(
     patience_s: float,
     section: str,
     while_starting: Callable[[], None],
-) -> None:
-    first = size = log_path.stat().st_size
+) -> str | None:
+    """Why it did not start, if it did not."""
+    size = log_path.stat().st_size
     spoke = time.monotonic()
     with httpx.Client(headers=server.key, trust_env=False) as client:
         while process.poll() is None:
             while_starting()
             with suppress(httpx.TransportError):
                 if client.get(f"{server.url}/v1/models").is_success:
-                    return
+                    return None
             if size != (size := log_path.stat().st_size):
                 spoke = time.monotonic()
             if time.monotonic() > spoke + patience_s:
-                raise UserError(
-                    f"vLLM has not started, and has been silent for regenerate.timeout_s={patience_s:g}. "
-                    + last_words(log_path, first)
-                )
+                return f"vLLM has not started, and has been silent for regenerate.timeout_s={patience_s:g}."
             time.sleep(0.2)
-    raise UserError(
-        f"vLLM ended with status {process.returncode} before it served; {section}.vllm_args gives it further "
-        f"arguments. {last_words(log_path, first)}"
+    return (
+        f"vLLM ended with status {process.returncode} before it served; {section}.vllm_args gives it further arguments."
     )
 
 

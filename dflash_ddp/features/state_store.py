@@ -5,6 +5,7 @@ A shard has each layer apart, so a subset of them costs only its own bytes.
 """
 
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from dflash_ddp.target.identity import TargetIdentity
 
 FORMAT_VERSION = 1
 MANIFEST = "states.json"
+_SHARD = re.compile(r"states-[0-9a-f]{16}\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         if not (fields := read_json(folder / MANIFEST)):
             raise UserError(f"features.path={folder} has no {MANIFEST}; python -m dflash_ddp.capture fills a folder.")
+        if not isinstance(fields, dict):
+            raise UserError(f"{folder / MANIFEST} is another program's file; choose another features.path.")
         if isinstance(version := fields.pop("format_version", None), int) and version > FORMAT_VERSION:
             raise UserError(f"{folder} holds hidden states of format {version}, from a newer dflash_ddp; upgrade.")
         if fields.pop("checksum", None) != digest(fields):
@@ -78,7 +82,15 @@ def key_of(token_ids: np.ndarray) -> int:
 
 
 def shard_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if re.fullmatch(r"states-[0-9a-f]{16}\.safetensors", path.name))
+    return sorted(path for path in folder.glob("*") if _SHARD.fullmatch(path.name))
+
+
+def remove_half_written(folder: Path) -> None:
+    for path in folder.glob(f"*{PARTIAL}"):
+        if _SHARD.fullmatch(path.stem) and path.is_dir():
+            shutil.rmtree(path)
+        elif _SHARD.fullmatch(path.stem):
+            path.unlink()
 
 
 class StateStore:
@@ -153,11 +165,14 @@ class StateStore:
         ]
         index = {"keys": keys, "starts": np.cumsum([0, *row.lengths]), "checksums": np.transpose(checksums).copy()}
         path = self.folder / f"states-{digest(keys)}.safetensors"
-        partial = path.with_name(path.name + PARTIAL)
+        # In a folder of its own, since safetensors' temporary file has a name that any program's may have.
+        partial = path.with_name(path.name + PARTIAL) / path.name
         with writing(path):
+            partial.parent.mkdir(exist_ok=True)
             save_file(packed | {name: torch.tensor(each) for name, each in index.items()}, partial)
             sync(partial)
             partial.rename(path)
+            partial.parent.rmdir()
 
     def _read(self, shard: Shard, place: int, into: Staged) -> None:
         expected = dict(zip(self._parts, shard.checksums[place].tolist(), strict=True))

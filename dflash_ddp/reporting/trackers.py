@@ -4,6 +4,7 @@ import logging
 import math
 import queue
 import re
+import sys
 import threading
 import time
 import uuid
@@ -15,6 +16,7 @@ from dflash_ddp.config.saving import shareable
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import write_text
+from dflash_ddp.core.redaction import secrets_in
 
 PROJECT = "dflash_ddp"
 CLOSE_WITHIN_S = 15
@@ -84,13 +86,15 @@ def _start(name: str, settings: Settings, step: int) -> Any:
         tracker = tracking.TensorBoardTracker(folder.tensorboard.name, folder.path, purge_step=step + 1)
     elif name == "wandb":
         run_id = run_id or uuid.uuid4().hex
-        run = {
+        run: dict[str, Any] = {
             "id": run_id,
             "resume": "allow",
             "name": folder.path.name,
             "dir": folder.path,
             "config": shareable(settings),
         }
+        if secrets_in(sys.argv):  # W&B would record the command line with the machine's description.
+            run["settings"] = {"x_disable_meta": True}
         tracker = tracking.WandBTracker(PROJECT, **run)
     else:
         tracker = tracking.MLflowTracker(PROJECT, run_id=run_id, run_name=folder.path.name)

@@ -16,7 +16,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.devices import compute_dtype, synchronize
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.files import PARTIAL, try_lock, writing
+from dflash_ddp.core.files import try_lock, writing
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.core.row import Row
 from dflash_ddp.data.cache import prepare_corpus
@@ -32,7 +32,7 @@ from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
 from dflash_ddp.features.read_ahead import ReadAhead, Staged
-from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, shard_files
+from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training.compile_cache import forgetting_graphs
@@ -130,8 +130,7 @@ def _open_or_begin(settings: Settings, spec: DrafterSpec) -> StateStore:
 def _intact_keys(store: StateStore) -> set[int]:
     """It reads all that is there, and removes what is damaged or half written."""
     files, keys = shard_files(store.folder), set[int]()
-    for partial in [*store.folder.glob(f"states-*{PARTIAL}"), *store.folder.glob(".tmp??????")]:
-        partial.unlink()
+    remove_half_written(store.folder)
 
     def verified(path: Path) -> list[int]:
         try:

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, try_lock, write_text, writing
+from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.signals import Stop
+from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.training.resume import START_ANEW
 from dflash_ddp.training.stopping import latest_request, listening
 
@@ -25,6 +27,8 @@ def own_output_dir(job: Job, run: RunDir, patience_s: float) -> Iterator[None]:
         job.gather("all ranks to see output_dir")
         yield
         return
+    refuse_foreign_files(run)
+    read_results(run)  # It refuses another program's evaluation.json, which the run's own would replace.
     with writing(run.path, "Fix that or choose another output_dir"):
         run.path.mkdir(parents=True, exist_ok=True)
         request = job.at_first_attempt("request", latest_request(run))

@@ -1,7 +1,6 @@
 """From a checkpoint to the export. An export that is replaced is set aside, with its evaluation."""
 
 import filecmp
-import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +12,11 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import unused_name
 from dflash_ddp.core.overrides import command_line
+from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir
 from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
 from dflash_ddp.drafter.serving_config import as_served
+from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
@@ -37,6 +38,8 @@ def export(settings: Settings) -> None:
         wanted = "an intact checkpoint" if asked is None else f"export.checkpoint={asked}"
         held = ", ".join(each.path.name for each in run.saved_checkpoints()) or "none"
         raise UserError(f"Cannot find {wanted} in {run.checkpoints} (it holds: {held}); check output_dir.")
+    refuse_foreign_files(run, run.report)
+    read_results(run)  # It refuses another program's evaluation.json, which would be set aside with the export.
     _publish(run, *found)
     conclude(settings, found[1])
 
@@ -104,11 +107,21 @@ def _set_aside(run: RunDir, new: ExportDir) -> None:
     elif all(filecmp.cmp(*pair, shallow=False) for pair in [(old.config, new.config), (old.weights, new.weights)]):
         return
     else:
-        aside, what = run.previous_export.path, "is replaced"
-        if aside.exists():
-            log.warning(f"Removing {aside}: only the export that was replaced last is kept.")
-            shutil.rmtree(aside)
+        aside, what = _room_for_previous(run), "is replaced"
     aside.mkdir()
     for file in [run.evaluation, *files] if run.evaluation.exists() else files:
         file.rename(aside / file.name)
     log.warning(f"The export in {old} {what}. It is kept in {aside}, with any evaluation of it.")
+
+
+def _room_for_previous(run: RunDir) -> Path:
+    """A folder that does not exist yet. The one from last time is removed, unless the user has put anything in it."""
+    previous = run.previous_export
+    ours = {previous.weights, previous.config, previous.provenance, RunDir(previous.path).evaluation}
+    is_plain_folder = previous.path.is_dir() and not previous.path.is_symlink()
+    if is_plain_folder and set(previous.path.iterdir()) <= ours and is_intact(previous):
+        log.warning(f"Removing {previous}: only the export that was replaced last is kept.")
+        for file in ours:
+            file.unlink(missing_ok=True)
+        previous.path.rmdir()
+    return unused_name(previous.path)
