@@ -6,7 +6,7 @@ torchrun --nproc_per_node 8 -m dflash_ddp.regenerate recipe=qwen3_8b data.path=c
 python -m dflash_ddp.regenerate recipe=qwen3_8b data.path=chats/ regenerate.out=answers.jsonl \\
     regenerate.url=http://localhost:8000/v1
 
-A server's key is read from OPENAI_API_KEY.
+A server's key is read from OPENAI_API_KEY. The stop command reaches this job through its output_dir.
 """
 
 from dflash_ddp.cli.arguments import Reads
@@ -15,6 +15,7 @@ from dflash_ddp.config import Settings
 
 KEYS = (
     "regenerate",
+    "output_dir",
     "data.path",
     "data.holdout",
     "data.thinking",

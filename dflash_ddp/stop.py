@@ -1,4 +1,4 @@
-"""Ask the job that trains in output_dir to save and end, and wait until it has. Nothing restarts it.
+"""Ask the train or regenerate job in output_dir to save and end, and wait until it has. Nothing restarts it.
 
 python -m dflash_ddp.stop
 python -m dflash_ddp.stop output_dir=runs/mine
@@ -9,7 +9,7 @@ from dflash_ddp.config import Settings
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.training.stopping import ask_to_stop
+    from dflash_ddp.distributed.stop_requests import ask_to_stop
 
     ask_to_stop(settings.run_dir)
 

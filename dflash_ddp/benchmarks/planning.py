@@ -20,12 +20,12 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.core.row import Row
 from dflash_ddp.data.cache import prepare_corpus
-from dflash_ddp.data.readers.sources import data_path, read_conversations
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.generation.scope import conversations_of, scope_of
 from dflash_ddp.generation.selection import select
 from dflash_ddp.generation.static_cache import why_no_static_cache
-from dflash_ddp.training.answering import generating, needs_answers
+from dflash_ddp.training.answering import check_something_is_trainable, generating, needs_answers
 from dflash_ddp.training.balance import possible_splits
 from dflash_ddp.training.bill import Rates, Work, bill
 from dflash_ddp.training.compile_cache import forgetting_graphs
@@ -98,7 +98,10 @@ def _data(settings: Settings, spec: DrafterSpec) -> _Data:
     """What data.path asks for."""
     tokenizer, data = load_tokenizer(settings.target), settings.data
     if needs_answers(settings):
-        work = work_of(settings, select(read_conversations(data_path(settings), data), generating(settings)), tokenizer)
+        check_something_is_trainable(settings)
+        scope = scope_of(generating(settings), for_training=True)
+        selection = select(conversations_of(settings, scope.keeps_plain, quiet=False), settings, scope)
+        work = work_of(settings, selection, tokenizer)
         return _Data(work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens)
     corpus = prepare_corpus(settings, tokenizer)
     work = Work(corpus.manifest["report"]["kept"], corpus.tokens)

@@ -15,6 +15,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.building import build
 from dflash_ddp.data.corpus import MANIFEST, Corpus
 from dflash_ddp.data.inputs import DataInputs, survey
+from dflash_ddp.data.journals import refuse_unfinished
 from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path
 from dflash_ddp.data.templates.chat_template import template_variables
 
@@ -32,6 +33,8 @@ def prepare_corpus(
     if settings.data.thinking is not None and "thinking" not in str(tokenizer.chat_template):
         log.warning("data.thinking has no effect: the chat template has no such mode. See data.template_kwargs.")
     inputs = inputs or survey(settings, tokenizer)
+    if expected is None:  # A run that has begun stays on the data that it began with.
+        refuse_unfinished(file for file, _ in inputs.files)
     folder = _cache_dir(settings) / _key(inputs, tokenizer, settings)
     if not (corpus := _reuse(folder)):
         with _only_builder(folder):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from dflash_ddp.config.training_keys import DistributedSettings
 from dflash_ddp.core.console import SignOfLife, framed, log_file, printable
+from dflash_ddp.core.errors import Stopped
 from dflash_ddp.distributed.effort import Effort
 from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat, Pace
 from dflash_ddp.distributed.signals import Stop, StopSignals, Torchrun
@@ -41,6 +42,7 @@ class Watchdog:
         self._effort, self._efforts, self._torchrun = Effort(), 0, Torchrun()
         self.saves_on_stop = False  # While rank 0 has this set, it ends the job itself when asked to.
         self.stop: Stop | None = None  # Set on any rank, it is a request to all.
+        self.after_stop = ""  # what a user who stops the job in its present stage should know
         self.heartbeats: list[Heartbeat] = []
         self._beat()
 
@@ -76,6 +78,11 @@ class Watchdog:
 
     def describe(self) -> str:
         return str(self._own)
+
+    def check_stop(self) -> None:
+        """For long work that can be left at any time. Without the guarding thread, nothing else would end it."""
+        if self.stop:
+            raise Stopped(self._stopped_by(self.stop), self.stop.exit_code)
 
     def await_cause(self) -> None:
         """A link broke, most likely since its other end died. Give the thread a moment to name that rank."""
@@ -114,9 +121,12 @@ class Watchdog:
             if fault := self._health.fault(self.heartbeats, time.monotonic()):
                 return Verdict(1, f"Error: {fault}")
             if self.stop and self._launch.rank == 0 and not self.saves_on_stop:
-                return Verdict(self.stop.exit_code, f"Stopped by {self.stop.cause}.", for_good=True)
+                return Verdict(self.stop.exit_code, self._stopped_by(self.stop), for_good=True)
             SignOfLife.activity = str(min(self.heartbeats, key=lambda each: get_args(Pace).index(each.pace)))
         return Verdict()  # Someone else's stands.
+
+    def _stopped_by(self, stop: Stop) -> str:
+        return f"Stopped by {stop.cause}. {self.after_stop}".strip()
 
     def _outlast_torchrun(self) -> None:
         """Training needs no store, so a job on one node can still finish its step and save."""

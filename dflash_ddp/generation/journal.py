@@ -1,6 +1,6 @@
 """The file of answers, and the journal beside it that lets a run go on after any interruption.
 
-The journal's first line holds the settings. Each further line stands for one conversation of the input, in order:
+The journal's first line is a `JournalHeader`. Each further line stands for one conversation of the input, in order:
 its digest, the digest of the record written for it (null if skipped), and what went wrong, if anything.
 An entry is written before its record, so a kill can leave only an entry without a record, or half a line.
 To replace records, both files are written again under other names. Renaming the journal makes that count.
@@ -8,34 +8,32 @@ To replace records, both files are written again under other names. Renaming the
 
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import xxhash
-
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import try_lock, writing
-from dflash_ddp.data.conversation import Conversation, Unusable
-from dflash_ddp.generation.turns import REFUSALS, Dialogue
+from dflash_ddp.data.conversation import STOP_STRING, Conversation, Unusable
+from dflash_ddp.data.journals import journal_of, line_digest, was_refused
+from dflash_ddp.generation.journal_header import refusal
+from dflash_ddp.generation.turns import NO_ROOM, Dialogue
 
-FORMAT = 1
-RECORD_START = b'{"messages"'
-IF_UNRECORDED = {"regenerate.share": 1.0}  # what a journal from before a key existed means
+RECORD_STARTS = (b'{"messages"', b'{"text"', b'{"input_ids"')
 
 
 class AnswerFile:
     """The file of answers, open for appending."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self.path, self.journal_path = path, _journal_of(path)
+    def __init__(self, path: Path, max_length: int | None = None) -> None:
+        """`max_length` is the limit on prompts that is now in force, if any is."""
+        self.path, self.journal_path, self._max_length = path, journal_of(path), max_length
         self._scratch = path.with_name(f".{path.name}.again")
-        self._header = {"format": FORMAT} | settings
         self._count_afresh()
         if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or self.journal_path.exists())):
             raise self._refusal(f"exists, and no {self.journal_path.name} beside it shows that regenerate wrote it")
@@ -45,35 +43,37 @@ class AnswerFile:
             if not try_lock(self._journal):
                 self._journal.close()
                 raise UserError(f"Another regenerate is writing {path}; let it end, or stop it.")
-            if self._scratch.exists() and not _journal_of(self._scratch).exists():
+            if self._scratch.exists() and not journal_of(self._scratch).exists():
                 self._scratch.replace(path)
             self._scratch.unlink(missing_ok=True)
-            _journal_of(self._scratch).unlink(missing_ok=True)
+            journal_of(self._scratch).unlink(missing_ok=True)
             self._file = path.open("a+b")
 
-    def resume(self, conversations: Iterator[Conversation]) -> None:
-        """Consume the conversations that are done, and check each against its record. Nothing is cut before that."""
+    def header(self) -> dict[str, Any] | None:
+        """The stored one. None where there are no answers to continue."""
+        self._journal.seek(0)
+        return self._parse(self._journal.readline()) if self.path.stat().st_size else None
+
+    def begin(self, header: dict[str, Any]) -> None:
+        with writing(self.journal_path):
+            self._journal.truncate(0)
+        self._append(self._journal, _line(header))
+
+    def resume(self, header: dict[str, Any], conversations: Iterator[Conversation]) -> None:
+        """Consume the conversations that are done, and check each against its record. Nothing changes before that."""
         self._file.seek(0)
         self._journal.seek(0)
-        if self.path.stat().st_size == 0:
-            with writing(self.journal_path):
-                self._journal.truncate(0)
-            self._append(self._journal, _line(self._header))
-            return
-        header = IF_UNRECORDED | self._parse(self._journal.readline())
-        for name, value in self._header.items():
-            if header.get(name) != value:
-                raise self._refusal(f"was begun with {name}={header.get(name)}, not {value}")
-        file_end, journal_end = 0, self._journal.tell()
+        stored_header = self._journal.readline()
+        file_end, journal_end = 0, len(stored_header)
         for line in self._journal:
             if not line.endswith(b"\n"):
                 break
             entry = self._parse(line)
             if entry.get("row") is not None:
                 record = self._file.readline()
-                if _is_torn(record) or _digest(record + b"\n") == entry["row"]:
+                if _is_torn(record) or line_digest(record + b"\n") == entry["row"]:
                     break
-                if _digest(record) != entry["row"]:
+                if line_digest(record) != entry["row"]:
                     raise self._refusal(f"was changed at line {self.written + 1} since regenerate wrote it")
                 file_end += len(record)
             conversation = next(conversations, None)
@@ -88,34 +88,33 @@ class AnswerFile:
         with writing(self.path):
             self._file.truncate(file_end)
             self._journal.truncate(journal_end)
+            if _line(header) != stored_header:
+                self._replace_header(_line(header))
 
     def write(self, dialogue: Dialogue) -> None:
-        entry, line = _entry_and_line(dialogue)
+        entry, line = self._entry_and_line(dialogue)
         if "problem" in entry and entry["problem"] not in self.problems:
             log.warning(f"{entry['origin']} {entry['problem']}. {entry['detail']}".strip())
         self._add(entry, line)
 
-    def keep(self, conversation: Conversation) -> None:
-        """Write it with the answers that it has."""
-        dialogue = Dialogue(replace(conversation, held_out=False))
-        dialogue.conclude(conversation.messages)
-        dialogue.generated = conversation.generated
-        entry, line = _entry_and_line(dialogue)
+    def keep(self, dialogue: Dialogue) -> None:
+        """Write one that no engine was asked about, with the answers that it has."""
+        entry, line = self._entry_and_line(dialogue)
         self._add(entry | {"kept": True}, line)
 
     def skip(self, conversation: Conversation, why: str) -> None:
         dialogue = Dialogue(conversation)
         dialogue.conclude([], Unusable(why))
-        self._add(_entry_and_line(dialogue)[0] | {"kept": True}, b"")
+        self.keep(dialogue)
 
-    def replace_refused(self, answered: Iterator[Dialogue]) -> None:
-        """`answered` gives one dialogue for each place in `refused`. One that gets no answer keeps what it had."""
-        with closing(AnswerFile(self._scratch, self._header)) as new:
-            new.resume(iter([]))
+    def redo(self, answered: Iterator[Dialogue]) -> None:
+        """`answered` gives one dialogue for each place in `to_redo`. One that gets no answer keeps what it had."""
+        with closing(AnswerFile(self._scratch)) as new:
+            new.begin(self.header() or {})
             self._count_afresh()
             for entry, line in self._entries_and_lines():
-                if _was_refused(entry):
-                    again = _entry_and_line(next(answered))
+                if self._is_to_redo(entry):
+                    again = self._entry_and_line(next(answered))
                     entry, line = again if again[0]["row"] or not line else (entry, line)
                 new._add(entry, line)
                 self._count(entry)
@@ -128,6 +127,20 @@ class AnswerFile:
     def close(self) -> None:
         with writing(self.path), self._file, self._journal:
             self._sync()
+
+    def _replace_header(self, header: bytes) -> None:
+        """Atomically, and with the lock held throughout."""
+        new = journal_of(self._scratch).open("a+b")
+        try_lock(new)
+        new.write(header)
+        self._journal.seek(0)
+        self._journal.readline()
+        shutil.copyfileobj(self._journal, new)
+        new.flush()
+        os.fsync(new.fileno())
+        journal_of(self._scratch).replace(self.journal_path)
+        self._journal.close()
+        self._journal = new
 
     def _sync(self) -> None:
         for file in (self._journal, self._file):
@@ -149,15 +162,36 @@ class AnswerFile:
         for entry in map(self._parse, islice(self._journal, 1, None)):
             yield entry, self._file.readline() if entry["row"] else b""
 
+    def _entry_and_line(self, dialogue: Dialogue) -> tuple[dict[str, Any], bytes]:
+        record, source = dialogue.record(), dialogue.source
+        line = _line(record) if record else b""
+        entry: dict[str, Any] = {"source": _source_digest(source), "row": line_digest(line) if record else None}
+        if cut := sum(message.get("finish_reason") == "length" for message in dialogue.messages):
+            entry["cut"] = cut
+        if failure := dialogue.failure:
+            problem = f"{'ended early' if record else 'skipped'}: {failure.reason}"
+            entry |= {"problem": problem, "origin": source.origin, "detail": failure.detail}
+            if failure.reason == NO_ROOM:
+                entry["max_length"] = self._max_length
+        return entry, line
+
+    def _is_to_redo(self, entry: dict) -> bool:
+        """Whether another server, another try or today's higher limit may give it the answers that it lacks."""
+        if "max_length" in entry:
+            return self._max_length is None or self._max_length > entry["max_length"]
+        return was_refused(entry)
+
     def _count_afresh(self) -> None:
-        self.read = self.written = self.not_asked = self.cut = 0
+        self.read = self.written = self.not_asked = self.cut = self.refused = 0
         self.problems: Counter[str] = Counter()
-        self.refused: list[int] = []  # the places of those that another server, or another try, may answer
+        self.to_redo: list[int] = []  # places among the conversations
         self.last_refusal = ""
 
     def _count(self, entry: dict) -> None:
-        if _was_refused(entry):
-            self.refused.append(self.read)
+        if self._is_to_redo(entry):
+            self.to_redo.append(self.read)
+        if was_refused(entry):
+            self.refused += 1
             self.last_refusal = f"{entry['origin']} {entry['problem']}. {entry['detail']}"
         self.read += 1
         self.written += entry.get("row") is not None
@@ -173,27 +207,7 @@ class AnswerFile:
             raise self._refusal(f"cannot be continued, since {self.journal_path.name} is damaged") from None
 
     def _refusal(self, why: str) -> UserError:
-        return UserError(f"{self.path} {why}. It is left as it is: choose another regenerate.out, or delete it.")
-
-
-def _journal_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.journal")
-
-
-def _entry_and_line(dialogue: Dialogue) -> tuple[dict[str, Any], bytes]:
-    record, source = dialogue.record(), dialogue.source
-    line = _line(record) if record else b""
-    entry: dict[str, Any] = {"source": _source_digest(source), "row": _digest(line) if record else None}
-    if cut := sum(message.get("finish_reason") == "length" for message in dialogue.messages):
-        entry["cut"] = cut
-    if failure := dialogue.failure:
-        problem = f"{'ended early' if record else 'skipped'}: {failure.reason}"
-        entry |= {"problem": problem, "origin": source.origin, "detail": failure.detail}
-    return entry, line
-
-
-def _was_refused(entry: dict) -> bool:
-    return entry.get("problem", "").endswith(REFUSALS)
+        return refusal(self.path, why)
 
 
 def _is_torn(line: bytes) -> bool:
@@ -201,7 +215,7 @@ def _is_torn(line: bytes) -> bool:
     try:
         json.loads(line)
     except ValueError:
-        return not line.endswith(b"\n") and RECORD_START.startswith(line[: len(RECORD_START)])
+        return not line.endswith(b"\n") and any(start.startswith(line[: len(start)]) for start in RECORD_STARTS)
     return False
 
 
@@ -210,9 +224,9 @@ def _line(value: Any) -> bytes:
     return json.dumps(value, default=str).encode() + b"\n"
 
 
-def _digest(line: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(line)
-
-
 def _source_digest(conversation: Conversation) -> str:
-    return _digest(_line([conversation.messages, conversation.tools]))
+    if not conversation.messages:
+        return line_digest(_line([conversation.text, conversation.token_ids, conversation.loss_mask]))
+    mark = ("finish_reason", STOP_STRING)  # Earlier releases read the same records without it.
+    messages = [dict(field for field in turn.items() if field != mark) for turn in conversation.messages]
+    return line_digest(_line([messages, conversation.tools]))

@@ -1,7 +1,7 @@
 """Answers from the target loaded in this process."""
 
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
@@ -29,13 +29,15 @@ from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
-from dflash_ddp.target.loading import load_model, stop_token_ids
+from dflash_ddp.target.identity import stop_tokens
+from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.sampling import Sampler
 
 
 def answer_locally(
-    settings: Settings, device: torch.device, dialogues: Iterator[Dialogue]
+    settings: Settings, device: torch.device, check_stop: Callable[[], None], dialogues: Iterator[Dialogue]
 ) -> Generator[Dialogue, None, None]:
+    """`check_stop` raises once the job has been asked to stop."""
     if not (first := next(dialogues, None)):
         return
     model, dialogues = load_model(settings.target, device), chain([first], dialogues)
@@ -62,6 +64,7 @@ def answer_locally(
             waiting.extend(next_turn(fresh))
         if not window:
             return
+        check_stop()
         for request in _advance(batch, waiting):
             dialogue, question = asked.pop(request)
             dialogue.hear(chat.message(question, request))
@@ -113,7 +116,7 @@ class Chat:
         from transformers.cli.serving.utils import get_response_template
 
         self.settings, self.tokenizer = settings, load_tokenizer(settings.target)
-        self.stops = stop_token_ids(model, self.tokenizer)
+        self.stops = stop_tokens(settings.target)
         self.max_positions = model.config.get_text_config().max_position_embeddings
         # Some releases of transformers take the model here, and others its config.
         either = SimpleNamespace(config=model.config, model_type=model.config.model_type)

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -39,7 +39,12 @@ _REASONING_PARSERS = {"<|channel|>": "openai_gptoss", "<|channel>": "gemma4", "<
 
 
 def answer_through_vllm(
-    settings: Settings, device: torch.device, rank: int, has_tools: bool, dialogues: Iterator[Dialogue]
+    settings: Settings,
+    device: torch.device,
+    rank: int,
+    has_tools: bool,
+    check_stop: Callable[[], None],
+    dialogues: Iterator[Dialogue],
 ) -> Generator[Dialogue, None, None]:
     asked, arguments = settings.regenerate, serve_arguments(settings, device, has_tools)
     out = Path(str(asked.out)).expanduser()
@@ -54,8 +59,8 @@ def answer_through_vllm(
 
     log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
     while True:
-        with vllm_server(arguments, log_path, asked.timeout_s) as server:
-            servers = Servers(client, [f"{server.url}/v1/chat/completions"], server.key, ours=True)
+        with vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop) as server:
+            servers = Servers(client, [f"{server.url}/v1/chat/completions"], server.key, check_stop, ours=True)
             try:
                 with closing(servers.answer(chain(list(unfinished), fresh()))) as finished:
                     for _ in finished:

@@ -5,8 +5,9 @@ from contextlib import suppress
 
 from dflash_ddp.config import Settings
 from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.journals import FILTERED
 from dflash_ddp.data.templates.chat_template import template_variables
-from dflash_ddp.generation.turns import FILTERED, Question, assistant_message
+from dflash_ddp.generation.turns import Question, assistant_message
 
 # Values of finish_reason by which the target itself ended its answer. After any other, the answer counts as cut.
 REAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "tool_use")

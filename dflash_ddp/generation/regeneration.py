@@ -2,26 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, replace
+from itertools import chain, islice
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
-from dflash_ddp.data.readers.paths import refuse_to_write_into
-from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path, read_conversations
-from dflash_ddp.data.templates.chat_template import template_variables
+from dflash_ddp.data.journals import refuse_unfinished
+from dflash_ddp.data.readers.paths import data_files, refuse_to_write_into
+from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path
 from dflash_ddp.distributed.job import Job, join
+from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.generation.authors import Author, at_commit, change_of_author, local_author, served_author
 from dflash_ddp.generation.journal import AnswerFile
+from dflash_ddp.generation.journal_header import JournalHeader, continued, recorded_settings, stored_header
 from dflash_ddp.generation.replicas import Replicas, check_replicas
-from dflash_ddp.generation.selection import EARLIER_STAGE, Selection, select, share_of
+from dflash_ddp.generation.scope import Scope, conversations_of, out_of, scope_of, trainability_check
+from dflash_ddp.generation.selection import EARLIER_STAGE, Selection, select
 from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
+from dflash_ddp.target.quantized import check_loadable
 
 Announce = Callable[[Selection], None]
+_TOPIC = "the data"
 
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
@@ -32,76 +37,147 @@ def regenerate(settings: Settings, owns_process: bool = False) -> None:
     if asked.url is not None and launch.world > 1:
         raise UserError("With regenerate.url one process drives all servers: use plain python, not torchrun.")
     if asked.url is not None:
-        _ask_given_servers(settings)
-        return
-    with join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job:
+        settings = replace(settings, device="cpu")  # The GPUs are the servers'.
+    with (
+        join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job,
+        stoppable(job, settings.run_dir),
+    ):
         answer_together(job, settings)
 
 
-def answer_together(job: Job, settings: Settings, announce: Announce = lambda _: None) -> None:
-    """All ranks call this. Rank 0 alone reads the data, calls `announce` and writes regenerate.out."""
-    job.watchdog.enter("reading the data", "slow")
-    if settings.regenerate.url is not None:
-        if job.rank == 0:
-            _ask_given_servers(settings, announce)
-        return
-    check_replicas(settings, job.launch)
-    if job.rank == 0:
-        selection = _survey(settings, announce)
-        job.post("the data", selection.has_tools)
-        _rewrite(settings, selection, Replicas(job, settings, selection.has_tools).answer)
+def check_engine(settings: Settings, launch: Launch) -> None:
+    """Without starting anything."""
+    if settings.regenerate.url is None:
+        check_replicas(settings, launch)
     else:
-        Replicas(job, settings, *job.read("the data", [0])).serve()
+        given_servers(settings)
 
 
-def what_decides_answers(settings: Settings) -> dict[str, Any]:
-    """Beside the target and the data. Where and how fast they are generated may change at any time."""
-    sampling = ("max_new_tokens", "temperature", "top_p", "top_k")
-    keys = {f"regenerate.{name}": getattr(settings.regenerate, name) for name in sampling}
-    return keys | {"regenerate.share": share_of(settings)}
+def check_output(settings: Settings, scope: Scope) -> None:
+    """That regenerate.out is no part of the data, and that the answers in it are this target's, under these keys."""
+    refuse_to_write_into(data_path(settings), "regenerate.out", out_of(settings))
+    if stored_header(out_of(settings), settings.target):
+        _header(settings, scope, conversations=None)
 
 
-def _ask_given_servers(settings: Settings, announce: Announce = lambda _: None) -> None:
-    servers = given_servers(settings)  # A bad address is refused before the data is read.
-    _rewrite(settings, _survey(settings, announce), servers.answer)
+def answer_together(job: Job, settings: Settings, announce: Announce | None = None) -> None:
+    """All ranks call this. Rank 0 alone reads the data and writes regenerate.out.
+
+    `announce` marks the stage before training. Rank 0 calls it before any answer is asked for.
+    """
+    job.watchdog.enter("reading the data", "slow")
+    job.watchdog.after_stop = f"The answers in {out_of(settings)} are kept, and the same command goes on."
+    check_engine(settings, job.launch)
+    if job.rank == 0:
+        _lead(job, settings, announce)
+    elif settings.regenerate.url is None:
+        _follow(job, settings)
+    job.watchdog.after_stop = ""
 
 
-def _survey(settings: Settings, announce: Announce) -> Selection:
+def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
+    selection = _survey(settings, for_training=announce is not None)
+    job.watchdog.enter("fingerprinting the target", "slow")
+    header = _header(settings, selection.scope, len(selection.asked))
+    if announce:
+        announce(selection)
+    pinned = replace(settings, target=at_commit(settings.target, header.target))
+    if settings.regenerate.url is None:
+        job.post(_TOPIC, [asdict(header.target), selection.has_tools, selection.scope.max_length])
+        engine = Replicas(job, pinned, selection.has_tools, selection.check).answer
+    else:
+        job.watchdog.enter("generating", "patient")
+        engine = given_servers(pinned, job.watchdog.check_stop).answer
+    with closing(AnswerFile(out_of(settings), selection.scope.max_length)) as output:
+        _rewrite(output, settings, header, selection, engine)
+    _conclude(output, settings)
+
+
+def _follow(job: Job, settings: Settings) -> None:
+    """Every rank answers with the target that rank 0 has recorded."""
+    ((fields, has_tools, max_length),) = job.read(_TOPIC, [0])
+    job.watchdog.enter("checking its copy of the target", "slow")
+    author = Author.from_json(fields)
+    target = at_commit(settings.target, author)
+    on_another_node = job.node_of[job.rank] != job.node_of[0]
+    if on_another_node and (change := change_of_author(author, local_author(target, author), target)):
+        raise UserError(f"target.name={target.name} on node {job.launch.node} is not the first node's: {change}.")
+    pinned = replace(settings, target=target)
+    Replicas(job, pinned, has_tools, trainability_check(pinned, max_length)).serve()
+
+
+def _survey(settings: Settings, for_training: bool) -> Selection:
     """It reads all the data, and so finds a bad line before any work."""
-    refuse_to_write_into(data_path(settings), "regenerate.out", _out(settings))
-    selection = select(read_conversations(data_path(settings), settings.data), settings)
-    announce(selection)
+    refuse_to_write_into(data_path(settings), "regenerate.out", out_of(settings))
+    refuse_unfinished(chain.from_iterable(data_files(data_path(settings), settings.data)))
+    scope = scope_of(settings, for_training)
+    selection = select(conversations_of(settings, scope.keeps_plain, quiet=False), settings, scope)
+    for line in selection.untrainable.lines():
+        log.warning(f"Not answered, since training could not use the answers: {line}")
     return selection
 
 
-def _rewrite(settings: Settings, selection: Selection, engine: Engine) -> None:
+def _header(settings: Settings, scope: Scope, conversations: int | None) -> JournalHeader:
+    """It refuses a file that these settings cannot continue."""
+    asked, target, out = settings.regenerate, settings.target, out_of(settings)
+    stored = stored_header(out, target)
+    earlier = stored.target if stored else None
+    if asked.url is None:
+        if asked.engine == "transformers":
+            check_loadable(target)  # before its weights are downloaded
+        author = local_author(target, earlier)
+    else:
+        author = served_author(settings, earlier, needs_weights=scope.for_training)
+    keys = recorded_settings(settings, scope.share or 0.0)
+    header = JournalHeader(author, keys, conversations, settings.data.path, scope.keeps_plain)
+    if stored:
+        continued(stored, header, out, target)
+    return header
+
+
+def _rewrite(
+    output: AnswerFile, settings: Settings, header: JournalHeader, selection: Selection, engine: Engine
+) -> None:
     """The engine has a reader of its own, so that the conversations which it passes over need not wait in memory."""
     asked = selection.asked.copy()
 
     def read() -> Iterator[Conversation]:
-        return islice(read_conversations(data_path(settings), settings.data, extras=True, quiet=True), len(asked))
+        return islice(conversations_of(settings, selection.scope.keeps_plain, extras=True), len(asked))
 
-    with closing(AnswerFile(_out(settings), _journal_header(settings))) as output:
-        unwritten = read()
-        output.resume(unwritten)
-        asked[: output.read] = False
-        asked[output.refused] = True
-        _introduce(output, selection, int(asked.sum()), settings)
-        dialogues = (selection.dialogue(each, place) for place, each in enumerate(read()) if asked[place])
-        with closing(engine(dialogues if asked.any() else iter([]))) as finished:
-            answered = _with_progress(finished, int(asked.sum()))
-            if output.refused:
-                output.replace_refused(answered)
-            for place, conversation in enumerate(unwritten, output.read):
-                if asked[place]:
-                    output.write(next(answered))
-                elif selection.earlier_stage[place]:
-                    output.skip(conversation, EARLIER_STAGE)
-                else:
-                    output.keep(conversation)
-            if next(finished, None):  # Only at its end does an engine dismiss the other ranks.
-                raise UserError(DATA_CHANGED)
-    _conclude(output, settings)
+    unwritten = read()
+    _resume(output, settings, header, unwritten)
+    asked[: output.read] = False
+    asked[output.to_redo] = True
+    _introduce(output, selection, int(asked.sum()), settings)
+    dialogues = (selection.dialogue(each, place) for place, each in enumerate(read()) if asked[place])
+    with closing(engine(dialogues if asked.any() else iter([]))) as finished:
+        answered = _with_progress(finished, int(asked.sum()))
+        if output.to_redo:
+            output.redo(answered)
+        for place, conversation in enumerate(unwritten, output.read):
+            if asked[place]:
+                output.write(next(answered))
+            elif selection.earlier_stage[place]:
+                output.skip(conversation, EARLIER_STAGE)
+            else:
+                output.keep(selection.dialogue(conversation, place))
+        if next(finished, None):  # Only at its end does an engine dismiss the other ranks.
+            raise UserError(DATA_CHANGED)
+
+
+def _resume(output: AnswerFile, settings: Settings, header: JournalHeader, data: Iterator[Conversation]) -> None:
+    """The stored header is read again here, since only now is the file locked."""
+    if (fields := output.header()) is None:
+        output.begin(header.to_json())
+        return
+    stored = JournalHeader.from_json(fields, output.path, settings.target)
+    output.resume(continued(stored, header, output.path, settings.target).to_json(), data)
+    known_by_name = not (stored.target.identity or stored.target.commit)
+    if stored.conversations is None or (known_by_name and header.target.identity):
+        log.warning(
+            f"{output.path} recorded its target only by name, as {stored.target.name}. Its answers are adopted as "
+            "those of that target as it is now. If the target has changed since they were generated, delete the file."
+        )
 
 
 def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogue]:
@@ -113,24 +189,25 @@ def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogu
 
 
 def _introduce(output: AnswerFile, selection: Selection, to_answer: int, settings: Settings) -> None:
-    total = len(selection.asked)
+    total, share = len(selection.asked), selection.scope.share
     if output.read:
-        again = f", and asking again for the {len(output.refused):,} that were refused" if output.refused else ""
+        again = f", and asking again for {len(output.to_redo):,} that got no whole answer" if output.to_redo else ""
         log.info(f"Resuming after {output.read:,} of {total:,} conversations{again}.")
-    kept = int((~selection.asked & ~selection.earlier_stage)[output.read :].sum())
+    kept = int((~selection.anew)[output.read :].sum())
     if to_answer:
+        why = "regenerate.share is unset" if share is None else f"regenerate.share={share:g}"
         log.info(
             f"Answering {to_answer:,} conversations, with up to {settings.regenerate.max_new_tokens:,} tokens a turn."
-            + (f" {kept:,} keep their answers (regenerate.share={share_of(settings):g})." if kept else "")
+            + (f" {kept:,} keep their answers ({why})." if kept else "")
         )
 
 
 def _conclude(output: AnswerFile, settings: Settings) -> None:
     for problem, times in output.problems.items():
         log.warning(f"{times:,} of {output.read:,} conversations {problem}. {output.journal_path} names each.")
-    if 2 * len(output.refused) > output.read - output.not_asked:
+    if 2 * output.refused > output.read - output.not_asked:
         raise UserError(
-            f"The server refused {len(output.refused):,} of {output.read - output.not_asked:,} conversations. "
+            f"The server refused {output.refused:,} of {output.read - output.not_asked:,} conversations. "
             f"The last: {output.last_refusal}\nFix the server, regenerate.max_new_tokens or the data. "
             "The same command then asks for those again, and keeps the other answers."
         )
@@ -139,19 +216,3 @@ def _conclude(output: AnswerFile, settings: Settings) -> None:
     log.info(
         f"{output.path} holds {output.written:,} conversations; {output.cut:,} answers were cut at the length limit."
     )
-
-
-def _out(settings: Settings) -> Path:
-    return Path(str(settings.regenerate.out)).expanduser()
-
-
-def _journal_header(settings: Settings) -> dict[str, Any]:
-    """A file is continued only under the same values."""
-    asked, target = settings.regenerate, settings.target
-    return {
-        "target.name (or regenerate.model)": asked.model if asked.url is not None and asked.model else target.name,
-        "target.revision": target.revision,
-        "data.thinking and data.template_kwargs": template_variables(settings.data),
-        **what_decides_answers(settings),
-        "seed": settings.seed,
-    }

@@ -20,7 +20,9 @@ from dflash_ddp.engines.vllm_process import vllm_program
 from dflash_ddp.generation.continuous import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
 from dflash_ddp.generation.own_server import answer_through_vllm
-from dflash_ddp.generation.turns import WINDOW, Dialogue, Engine
+from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
+
+_TOLD = ("messages", "tools", "origin", "held_out", "variables", "generated")  # of a conversation, to its replica
 
 
 def check_replicas(settings: Settings, launch: Launch) -> None:
@@ -37,16 +39,17 @@ def check_replicas(settings: Settings, launch: Launch) -> None:
 
 
 class Replicas:
-    def __init__(self, job: Job, settings: Settings, has_tools: bool) -> None:
+    def __init__(self, job: Job, settings: Settings, has_tools: bool, check: Check | None = None) -> None:
         asked, gpus = settings.regenerate, settings.target.gpus
         self._job, self._count = job, max(1, job.launch.world // gpus)
         self._own = None if job.rank % gpus else job.rank // gpus  # The other ranks only lend their GPUs.
         self._questions, self._answers = Mailbox(job.store, "questions"), Mailbox(job.store, "answers")
+        self._check, check_stop = check, job.watchdog.check_stop
         self._engine: Engine
         if asked.engine == "vllm":
-            self._engine = partial(answer_through_vllm, settings, job.device, job.rank, has_tools)
+            self._engine = partial(answer_through_vllm, settings, job.device, job.rank, has_tools, check_stop)
         else:
-            self._engine = partial(answer_locally, settings, job.device)
+            self._engine = partial(answer_locally, settings, job.device, check_stop)
         in_flight = asked.vllm_concurrency if asked.engine == "vllm" else asked.batch_size or MOST_SLOTS
         self._window = WINDOW * self._count * in_flight
 
@@ -63,8 +66,9 @@ class Replicas:
                     next(work)
                     own_next += self._count
                 self._job.watchdog.enter("waiting for another rank's answers", "waiting")
-                messages, dealt[0].generated, failure = self._answers.take(oldest)
+                messages, generated, failure = self._answers.take(oldest)
                 self._job.watchdog.enter("generating", "patient")
+                dealt[0].generated = generated
                 dealt[0].conclude(messages, failure and Unusable(*failure))
                 yield dealt.popleft()
 
@@ -77,8 +81,8 @@ class Replicas:
         numbers = count()
         for dialogue in dialogues:
             source = dialogue.source
-            told = {name: getattr(source, name) for name in ("messages", "tools", "origin", "held_out", "variables")}
-            self._questions.put(next(numbers), [told, dialogue.place])
+            told = {name: getattr(source, name) for name in _TOLD}
+            self._questions.put(next(numbers), [told, dialogue.place, dialogue.keeps_answers])
             yield dialogue
         for _ in range(self._count):
             self._questions.put(next(numbers), None)
@@ -100,4 +104,5 @@ class Replicas:
             self._job.watchdog.enter("generating", "patient")
             if told is None:
                 return
-            yield Dialogue(Conversation(**told[0]), told[1])
+            fields, place, keeps_answers = told
+            yield Dialogue(Conversation(**fields), place, keeps_answers, self._check)

@@ -4,8 +4,8 @@ import asyncio
 import json
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -17,12 +17,14 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Outage, UserError
 from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.journals import EMPTY, REFUSED
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
 from dflash_ddp.generation.protocol import Failure, read_reply, request_body
 from dflash_ddp.generation.served_ids import ServedIds
-from dflash_ddp.generation.turns import EMPTY, REFUSED, WINDOW, Dialogue, Question
+from dflash_ddp.generation.turns import WINDOW, Dialogue, Question
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
+STOP_CHECK_S = 0.25  # between looks for a request to stop, while an answer is awaited
 RETRIES_WHEN_FUTILE = 4  # for an answer that stays empty, or an address at which nothing has ever listened
 GREETING = Question([{"role": "user", "content": "Say hello."}], None)
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -46,15 +48,26 @@ class NoAnswer(Outage):
         self.what = what
 
 
-def given_servers(settings: Settings) -> "Servers":
+def given_servers(settings: Settings, check_stop: Callable[[], None] = lambda: None) -> "Servers":
     given = settings.regenerate.url
     urls = given if isinstance(given, list) and given else [given]
-    return Servers(settings, [chat_endpoint(url, "regenerate.url") for url in urls], key_header())
+    return Servers(settings, [chat_endpoint(url, "regenerate.url") for url in urls], key_header(), check_stop)
 
 
 class Servers:
-    def __init__(self, settings: Settings, urls: list[str], key: dict[str, str], ours: bool = False) -> None:
-        """A server of `ours` is reached past any proxy, and limits the answers' length itself."""
+    def __init__(
+        self,
+        settings: Settings,
+        urls: list[str],
+        key: dict[str, str],
+        check_stop: Callable[[], None] = lambda: None,
+        ours: bool = False,
+    ) -> None:
+        """A server of `ours` is reached past any proxy, and limits the answers' length itself.
+
+        `check_stop` raises once the job has been asked to stop.
+        """
+        self._check_stop = check_stop
         self.settings, self.asked, self._ours = settings, settings.regenerate, ours
         self._servers = [Server(url) for url in urls]
         self._reached, self._served_ids = False, ServedIds(settings)
@@ -72,7 +85,10 @@ class Servers:
                         window.append(portal.start_task_soon(self._finish, dialogue, turns, idle))
                     if not window:
                         return
+                    while not wait([window[0]], STOP_CHECK_S).done:
+                        self._check_stop()
                     yield window.popleft().result()
+                    self._check_stop()
             finally:
                 portal.call(_cancel, window)
 
@@ -177,8 +193,8 @@ class Servers:
         if status in (400, 413, 422):
             return Unusable(REFUSED, said)
         if status in (408, 409, 429) or status >= 500:
-            wait = response.headers.get("Retry-After", "")
-            raise Failure(said, wait_s=min(int(wait), 600) if wait.isdecimal() else 0)
+            after = response.headers.get("Retry-After", "")
+            raise Failure(said, wait_s=min(int(after), 600) if after.isdecimal() else 0)
         remedy = (
             f"Set {KEY_VARIABLE} to its key" if status in (401, 403) else "Check regenerate.url and regenerate.model"
         )

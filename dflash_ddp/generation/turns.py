@@ -7,8 +7,7 @@ from typing import Any
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Unusable
 
 WINDOW = 16  # times the answers in flight: how far finished conversations may run ahead of a slow one
-# Why a server gave no answer. Journals hold these words.
-REFUSALS = REFUSED, FILTERED, EMPTY = "the server refused it", "the server filtered it", "the answer stayed empty"
+NO_ROOM = "its answer would not start within data.max_length"
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,9 @@ class Question:
     tools: list[dict] | None
     greedy: bool = False  # whatever the sampling keys say
     variables: dict[str, Any] = field(default_factory=dict)  # the conversation's own, for the chat template
+
+
+Check = Callable[[Question], None]  # It raises Unusable for a question that is not worth asking.
 
 
 def assistant_message(content: str, reasoning: str | None, calls: list[dict], cut: bool) -> dict:
@@ -30,17 +32,24 @@ def assistant_message(content: str, reasoning: str | None, calls: list[dict], cu
 
 
 class Dialogue:
-    """One conversation being answered anew: `hear` a reply to `question` until that is None."""
+    """One conversation being answered: `hear` a reply to `question` until that is None.
 
-    def __init__(self, source: Conversation, place: int = 0) -> None:
+    All its turns are answered anew, unless it `keeps_answers`. Then only a prompt at its end is answered.
+    """
+
+    def __init__(
+        self, source: Conversation, place: int = 0, keeps_answers: bool = False, check: Check | None = None
+    ) -> None:
         self.source, self.place = source, place  # among the conversations of the data
+        self.keeps_answers = keeps_answers
         self.messages: list[dict] = []
-        self.generated: dict[str, list[int]] = {}  # the ids of its answers, where the engine gave them
+        self.generated = dict(source.generated) if keeps_answers else {}  # the ids of its answers, where known
         self.failure: Unusable | None = None
-        self._calls = 0
-        self._questions = self._walk()
-        self.question = next(self._questions, None)
-        if self.question is None:
+        self.question: Question | None = None
+        self._calls, self._check = 0, check
+        self._questions = self._last_question() if keeps_answers else self._walk()
+        self._advance()
+        if not (self.question or self.failure or (keeps_answers and self._body())):
             self.failure = Unusable("it has no turn to answer")
 
     def hear(self, reply: dict | Unusable) -> None:
@@ -53,16 +62,15 @@ class Dialogue:
             self._calls += 1
         self.generated |= reply.pop(GENERATED, {})
         self.messages.append(reply)
-        self.question = next(self._questions, None)
+        self._advance()
 
     def conclude(self, messages: list[dict], failure: Unusable | None = None) -> None:
-        """Take all its turns from elsewhere: from another rank, or as they were recorded."""
+        """Take all its turns from elsewhere, such as another rank."""
         self.messages, self.failure, self.question = messages, failure, None
 
     def record(self) -> dict | None:
-        """The conversation up to the target's last answer; None if there is no answer."""
-        answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
-        if not answers:
+        """The conversation up to its last answer, or the text or tokens as they were. None if there is no answer."""
+        if not (body := self._body()):
             return None
         source, generated = self.source, [{"key": key, "token_ids": ids} for key, ids in self.generated.items()]
         optional: dict[str, Any] = {"tools": source.tools, "chat_template_kwargs": source.variables}
@@ -72,7 +80,32 @@ class Dialogue:
             GENERATED: generated,
         }
         given = {name: value for name, value in optional.items() if value}
-        return {"messages": self.messages[: answers[-1] + 1], **given, **source.extras}
+        return {**body, **given, **source.extras}
+
+    def _body(self) -> dict[str, Any] | None:
+        if self.source.text is not None:
+            return {"text": self.source.text}
+        if self.source.token_ids is not None:
+            return {"input_ids": self.source.token_ids, "loss_mask": self.source.loss_mask}
+        answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
+        return {"messages": self.messages[: answers[-1] + 1]} if answers else None
+
+    def _advance(self) -> None:
+        self.question = next(self._questions, None)
+        if self.question and self._check:
+            try:
+                self._check(self.question)
+            except Unusable as refusal:
+                self.hear(refusal)
+
+    def _ask(self) -> Question:
+        return Question(list(self.messages), self.source.tools, self.source.held_out, self.source.variables)
+
+    def _last_question(self) -> Iterator[Question]:
+        self.messages = _without_blank_end(self.source)
+        self._calls = sum(len(message.get("tool_calls") or []) for message in self.messages)
+        if self.messages and self.messages[-1]["role"] == "user":
+            yield self._ask()
 
     def _walk(self) -> Iterator[Question]:
         recorded, place = list(self.source.messages), 0
@@ -84,7 +117,7 @@ class Dialogue:
                 place += 1
                 if not _awaits_answer(recorded, place):
                     continue
-            yield Question(list(self.messages), self.source.tools, self.source.held_out, self.source.variables)
+            yield self._ask()
 
             old_calls: list[dict] = []
             while place < len(recorded) and _is_answer(recorded[place]):
@@ -111,8 +144,26 @@ Engine = Callable[[Iterator[Dialogue]], Generator[Dialogue, None, None]]
 
 
 def has_answers(conversation: Conversation) -> bool:
-    roles = [message["role"] for message in conversation.messages]
-    return "user" in roles and any(map(_is_answer, conversation.messages[roles.index("user") :]))
+    messages = _without_blank_end(conversation)
+    roles = [message["role"] for message in messages]
+    return "user" in roles and any(map(_is_answer, messages[roles.index("user") :]))
+
+
+def lacks_an_answer(conversation: Conversation) -> bool:
+    """Whether it ends with what the user says, or has a prompt and no answer at all."""
+    roles = [message["role"] for message in _without_blank_end(conversation)]
+    if roles[-1:] == ["user"]:
+        return True
+    return bool(roles) and not has_answers(conversation) and Dialogue(conversation).question is not None
+
+
+def _without_blank_end(conversation: Conversation) -> list[dict]:
+    """Its messages. An empty last answer only holds the place of one, unless the target generated it."""
+    messages = list(conversation.messages)
+    if not messages or not _is_answer(last := messages[-1]) or conversation.generated:
+        return messages
+    says_something = last["content"].strip() or last.keys() & {"tool_calls", "reasoning_content", "finish_reason"}
+    return messages if says_something else messages[:-1]
 
 
 def _is_answer(message: dict) -> bool:

@@ -10,9 +10,9 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.data.conversation import Conversation
-from dflash_ddp.data.readers.sources import data_path, read_conversations
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
+from dflash_ddp.generation.scope import conversations_of
 from dflash_ddp.generation.selection import Selection
 from dflash_ddp.training.balance import possible_splits
 from dflash_ddp.training.bill import Work, bill
@@ -29,29 +29,36 @@ def answer_length(settings: Settings) -> int:
 
 
 def work_of(settings: Settings, selection: Selection, tokenizer: Any) -> Work:
-    """The conversations that are answered and those that keep their answers each have their own sample."""
-    answer, asked, samples = answer_length(settings), selection.asked, {}
-    for anew, among in ((True, asked), (False, ~asked & ~selection.earlier_stage)):
+    """Conversations with all new answers, with one new answer at the end, and with none each have their own sample."""
+    answer, asked, anew, samples = answer_length(settings), selection.asked, selection.anew, []
+    for new_answers, among in (("all", asked & anew), ("last", asked & ~anew), ("none", ~asked & ~anew)):
         if not among.any():
             continue
-        conversations = compress(read_conversations(data_path(settings), settings.data, quiet=True), among)
+        conversations = compress(conversations_of(settings, selection.scope.keeps_plain), among)
         first = islice(conversations, min(SAMPLE, int(among.sum())))
-        sizes = np.array([_sizes(each, tokenizer, answer if anew else None) for each in first], float)
+        sizes = np.array([_sizes(each, tokenizer, answer, new_answers) for each in first], float)
         sizes[:, 0] = sizes[:, 0].clip(1, settings.data.max_length)
-        samples[anew] = sizes.mean(0) * among.sum()
-    tokens, answers, read = np.sum(list(samples.values()), 0).tolist()
+        samples.append(sizes.mean(0) * among.sum())
+    tokens, answers, read = np.sum(samples, 0).tolist()
     return Work(len(asked), tokens, answers * answer, read / max(1, answers), answer)
 
 
-def _sizes(conversation: Conversation, tokenizer: Any, answer: int | None) -> tuple[int, int, int]:
-    """Its tokens, its new answers, and the tokens read for those. Given `answer`, each user turn gets one."""
+def _sizes(conversation: Conversation, tokenizer: Any, answer: int, new_answers: str) -> tuple[int, int, int]:
+    """Its tokens, its new answers, and the tokens read for those. A new answer has `answer` tokens."""
+
+    def count(text: str) -> int:
+        return len(tokenizer(text[:LONGEST_TEXT], add_special_tokens=False, verbose=False).input_ids)
+
+    if not conversation.messages:
+        return len(conversation.token_ids or []) or count(conversation.text or ""), 0, 0
     tokens = answers = read = 0
     for message in conversation.messages:
-        if answer is None or message["role"] != "assistant":
-            text = (message.get("reasoning_content") or "") + message["content"]
-            tokens += FRAME + len(tokenizer(text[:LONGEST_TEXT], add_special_tokens=False, verbose=False).input_ids)
-        if answer is not None and message["role"] == "user":
+        if new_answers != "all" or message["role"] != "assistant":
+            tokens += FRAME + count((message.get("reasoning_content") or "") + message["content"])
+        if new_answers == "all" and message["role"] == "user":
             tokens, answers, read = tokens + FRAME + answer, answers + 1, read + tokens + FRAME
+    if new_answers == "last":
+        return tokens + FRAME + answer, 1, tokens + FRAME
     return tokens, answers, read
 
 

@@ -4,15 +4,18 @@ import json
 import os
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 import pytest
-from harness import Launched, all_end, lines_in
+from harness import Launched, all_end, lines_in, train_here, until
 from regenerating import answer_file, echoed, numbered_prompts
 from tiny import ROOT, command_line, read_jsonl, write_jsonl
 
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Stopped, UserError
+from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.distributed.stop_requests import ask_to_stop
 
 
 class Mocks:
@@ -107,3 +110,19 @@ def test_a_finished_file_starts_no_server_and_a_missing_vllm_is_named(tmp_path, 
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     with pytest.raises(UserError, match=r"pip install '\.\[vllm\]'"):
         answer_file(*given, engine="vllm")
+
+
+def test_the_stop_command_ends_all_ranks_and_their_servers_and_keeps_the_answers(tmp_path, tiny_target, mocks):
+    (mocks.folder / "q11").touch()
+    with launch(tmp_path, tiny_target) as job:
+        job.until(lambda: lines_in(tmp_path / "out.jsonl") == 11, "eleven answers")
+        ask_to_stop(RunDir(tmp_path / "run"))
+        assert job.finish().count("Stopped by request. The answers in") == 1
+    assert read_jsonl(tmp_path / "out.jsonl") == echoed(11)
+
+
+def test_a_job_in_this_process_stops_while_its_server_starts(tmp_path, small, mocks):
+    keys = (f"data.path={numbered_prompts(tmp_path, 9)}", "regenerate.engine=vllm", "regenerate.vllm_args=[--hang]")
+    with ThreadPoolExecutor(1) as pool, pytest.raises(Stopped):
+        pool.submit(lambda: until(lambda: mocks.starts, "the server") and ask_to_stop(RunDir(tmp_path / "run")))
+        train_here(tmp_path / "run", *small, *keys)

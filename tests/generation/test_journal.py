@@ -77,8 +77,11 @@ def test_a_conversation_that_was_refused_halfway_is_finished_and_never_gets_wors
     assert turns_when_refusing(None) == [4, 2, 2]
 
 
-def test_a_finished_file_asks_nothing_and_loads_no_model(finished):
-    assert answer_file(*finished) == echoed(4)  # No folder or hub model has this target's name.
+def test_a_finished_file_asks_nothing_and_loads_no_model(tmp_path, tiny_target, server, monkeypatch):
+    given = numbered_prompts(tmp_path, 4), tmp_path / "answers.jsonl", tiny_target
+    answer_file(*given, url=server.url)
+    monkeypatch.setattr("dflash_ddp.generation.local.load_model", None)
+    assert answer_file(*given) == echoed(4)
 
 
 def test_rows_added_to_the_data_are_the_only_ones_asked(tmp_path, finished, server):
@@ -110,7 +113,7 @@ def test_deleting_the_file_starts_afresh(finished, server):
 )
 def test_other_settings_are_refused_by_name(tmp_path, finished, server, change):
     before = contents(tmp_path)
-    with pytest.raises(UserError, match=f"was begun with .*{next(iter(change))}"):
+    with pytest.raises(UserError, match=f"was begun with .*{next(iter(change)).replace('model', 'target')}"):
         answer_file(*finished, url=server.url, **change)
     assert contents(tmp_path) == before
 

@@ -29,7 +29,7 @@ def run_ranks(world, count, engine, gpus=1):
     jobs = [
         Job(Launch(rank, world), "target", "", torch.device("cpu"), store, store, mock.Mock()) for rank in range(world)
     ]
-    with mock.patch.object(replicas, "answer_locally", lambda _, __, dialogues: engine(dialogues)):
+    with mock.patch.object(replicas, "answer_locally", lambda *given: engine(given[-1])):
         first, *others = [replicas.Replicas(job, settings, has_tools=False) for job in jobs]
     dialogues = (Dialogue(Conversation([user(f"q{place}")]), place) for place in range(count))
     with ThreadPoolExecutor(world) as pool:

@@ -1,11 +1,14 @@
 """The command in this process, and a scripted chat server on loopback."""
 
 import json
+import shutil
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 from tiny import read_jsonl, write_jsonl
 
@@ -34,13 +37,18 @@ def echoed(count):
     return [{"messages": [user(f"q{number}"), assistant(f"re: q{number}")]} for number in range(count)]
 
 
-def answer_file(data, out, target="a-model", seed=0, thinking=None, holdout=0, **keys):
+def answer_file(data, out, target="a-model", seed=0, thinking=None, holdout=0, revision=None, **keys):
     from dflash_ddp.generation.regeneration import regenerate  # Late, so that a mock server starts without torch.
 
     settings = Settings(device="cpu", seed=seed, regenerate=RegenerateSettings(out=str(out), **keys))
     settings.target.name, settings.data.path, settings.data.thinking = str(target), str(data), thinking
-    settings.data.holdout = holdout
-    regenerate(settings)
+    settings.data.holdout, settings.target.revision = holdout, revision
+    settings.output_dir = tempfile.mkdtemp(prefix="regenerate-")
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # The hub is not asked about made-up names.
+        try:
+            regenerate(settings)
+        finally:
+            shutil.rmtree(settings.output_dir)
     return words_in(out)
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 from harness import assert_same_run, column, contents, crash_after, settings_from, train_here
-from regenerating import answer_file, asked, echo, echoed, numbered_chats, numbered_prompts, serving
-from tiny import chat, read_jsonl, write_jsonl
+from regenerating import answer_file, asked, assistant, echo, echoed, numbered_chats, numbered_prompts, serving, user
+from tiny import ROOT, chat, make_target, read_jsonl, write_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
@@ -34,6 +34,10 @@ def test_prompts_become_the_run_that_two_commands_give(small, tiny_target, tmp_p
 
 
 PROMPT, CHAT = {"prompt": "q"}, chat("q", "a")
+TEXT, TOKENS = {"text": "Some prose."}, {"input_ids": [9, 8, 7, 6], "loss_mask": [0, 0, 1, 1]}
+RENDERED = {"text": "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"}
+FOLLOW_UP = {"messages": [user("first"), assistant("theirs"), user("second")]}
+ENDS_AT_ONCE = {"dflash_generated": [{"key": "0", "token_ids": [2]}]}
 REQUEST = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "q"}]}}
 RESULT = {"custom_id": "a", "response": {"body": {"choices": [{"message": {"content": "a"}}]}}}
 DATA = {
@@ -42,8 +46,15 @@ DATA = {
     "prompts": ([[PROMPT]], (), True),
     "prompts beside chats": ([[CHAT] * 50, [PROMPT]], (), True),
     "half and half": ([[CHAT, PROMPT] * 5], (), True),
-    "a stray prompt": ([[CHAT] * 20 + [PROMPT]], (), False),
-    "plain text too": ([[PROMPT], [{"text": "Some prose."}]], (), False),
+    "one prompt far down": ([[CHAT] * 1200 + [PROMPT]], (), True),
+    "a prompt after text and tokens": ([[TEXT, TOKENS], [PROMPT]], (), True),
+    "a prompt after an answer": ([[FOLLOW_UP]], (), True),
+    "an empty answer": ([[chat("q", "")]], (), True),
+    "an empty answer of the target's": ([[chat("q", "") | ENDS_AT_ONCE]], (), False),
+    "a rendered prompt": ([[RENDERED]], (), True),
+    "text and tokens": ([[TEXT, TOKENS, {"text": RENDERED["text"] + "a<|im_end|>"}]], (), False),
+    "a stray prompt that nothing can answer": ([[CHAT] * 20 + [PROMPT]], ("features.path=states",), False),
+    "many prompts that nothing can answer": ([[CHAT, PROMPT] * 5], ("features.path=states",), True),
     "turned off": ([[PROMPT]], ("regenerate.in_train=false",), False),
     "chats": ([[CHAT]], (), False),
     "chats under auto": ([[CHAT]], ("recipe=auto",), False),
@@ -60,11 +71,72 @@ def test_when_train_generates(small, tmp_path, case):
     assert needs_answers(settings) is expected
 
 
-@pytest.mark.parametrize(("recipe", "new"), [("smollm2", 0), ("auto", 20)])
-def test_of_the_answers_that_are_there_only_auto_replaces_half(keys, server, tmp_path, recipe, new):
-    both = f"data.path=[{numbered_chats(tmp_path, 40)},{write_jsonl(tmp_path / 'one.jsonl', [PROMPT])}]"
-    rows = read_jsonl(train_here(tmp_path / "run", *keys, both, f"recipe={recipe}", "data.holdout=0") / "answers.jsonl")
-    assert len(rows) == 41 and len(server.bodies) == pytest.approx(1 + new, abs=1)
+@pytest.mark.parametrize("more", [(), ("recipe=auto",), ("regenerate.temperature=1",)], ids=["", "auto", "sampled"])
+def test_every_prompt_is_answered_and_all_else_stays_as_it_is(keys, server, tmp_path, more):
+    kept = [*read_jsonl(numbered_chats(tmp_path, 30)), TEXT, TOKENS]
+    path = write_jsonl(tmp_path / "mixed.jsonl", [*kept, {"prompt": "bare"}, FOLLOW_UP, RENDERED])
+    run = train_here(tmp_path / "run", *keys, *more, "train.steps=1", f"data.path={path}")
+    rows = read_jsonl(run / "answers.jsonl")
+    assert sum(row.pop("dflash_held_out", 0) for row in rows) == (4 if "regenerate.temperature=1" in more else 0)
+    assert rows[:-1] == [
+        *kept,
+        chat("bare", "re: bare"),
+        {"messages": [*FOLLOW_UP["messages"], assistant("re: second")]},
+    ]
+    assert sorted(map(asked, server.bodies)) == [RENDERED["text"], "bare", "second"]
+    assert json.loads((run / "summary.json").read_text())["data"]["kept"] == 35
+
+
+def test_a_share_replaces_answers_and_leaves_text_and_tokens_alone(keys, server, tmp_path):
+    path = write_jsonl(tmp_path / "mixed.jsonl", [TEXT, TOKENS, *read_jsonl(numbered_chats(tmp_path, 40))])
+    run = train_here(tmp_path / "run", *keys, f"data.path={path}", "regenerate.share=0.5", "data.holdout=0")
+    assert read_jsonl(run / "answers.jsonl")[:2] == [TEXT, TOKENS] and len(server.bodies) == pytest.approx(20, abs=1)
+
+
+def test_a_run_that_the_earlier_auto_began_goes_on_with_its_share(keys, server, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/answers_v1_auto", tmp_path / "run")
+    path = write_jsonl(tmp_path / "all.jsonl", [*read_jsonl(run / "chats.jsonl"), PROMPT])
+    keys = (*keys, f"data.path={path}", "regenerate.model=a-model", "data.holdout=0")
+    train_here(run, *keys, "train.steps=1")
+    assert sorted(map(asked, server.bodies)) == ["q", "q4", "q5", "q7"]
+    assert column(train_here(run, *keys, "train.steps=2"), "step") == [1, 2]
+
+
+LONG = {"prompt": "x" * 109}  # With the 19 tokens around it, it fills data.max_length=128.
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_data_that_would_leave_nothing_to_train_on_is_refused_before_any_answer(keys, server, tmp_path, weights):
+    long = write_jsonl(tmp_path / "long.jsonl", [LONG] * 3)
+    data = [f"data.path=[{tmp_path}/prompts.jsonl,{long}]", "data.weights=[1,1]"] if weights else [f"data.path={long}"]
+    with pytest.raises(UserError, match=r"(?s)long\.jsonl.* nothing to train on.*3 records.*data\.max_length=128"):
+        train_here(tmp_path / "run", *keys, *data)
+    assert not server.bodies
+
+
+def test_only_turns_that_training_reads_are_answered_and_a_higher_limit_brings_the_rest(keys, server, tmp_path):
+    fits, late = "y" * 108, "z" * 100
+    path = write_jsonl(tmp_path / "in.jsonl", [LONG, {"prompt": fits}, {"turns": ["early", late]}, PROMPT])
+    run = crash_after(1, tmp_path / "run", *keys, f"data.path={path}")
+    assert sorted(map(asked, server.bodies)) == ["early", "q", fits]
+    assert "could not use the answers: 1 record" in (run / "train.log").read_text().partition("Answering 3")[0]
+    assert json.loads((run / "summary.json").read_text())["data"]["skipped"] == []
+    server.bodies.clear()
+    train_here(run, *keys, f"data.path={path}", "data.max_length=256", "data.row_tokens=256", "train.steps=1")
+    assert sorted(map(asked, server.bodies)) == ["early", LONG["prompt"], late]
+    assert [len(row["messages"]) for row in read_jsonl(run / "answers.jsonl")] == [2, 2, 4, 2]
+
+
+def test_another_targets_answers_are_never_continued_but_may_be_trained_on(keys, server, tmp_path):
+    other = f"target.name={make_target(tmp_path / 'other', initializer_range=0.2)}"
+    first = crash_after(1, tmp_path / "first", *keys)
+    with pytest.raises(UserError, match=r"answers\.jsonl was begun with another target.*weights have changed"):
+        train_here(first, *keys, other)
+    on_them = (*keys, "train.steps=1", f"data.path={first}/answers.jsonl")
+    train_here(tmp_path / "same", *on_them)
+    assert "another target" not in (tmp_path / "same/train.log").read_text()
+    train_here(tmp_path / "second", *on_them, other)
+    assert "answers.jsonl was written by another target" in (tmp_path / "second/train.log").read_text()
 
 
 def test_generated_answers_keep_their_sources_and_weights(keys, tmp_path):

@@ -14,9 +14,9 @@ from dflash_ddp.benchmarks.machine import host_memory
 from dflash_ddp.config.training_keys import CompileSettings
 from dflash_ddp.core import files
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.stop_requests import ask_to_stop
 from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.step_logger import StepLogger
-from dflash_ddp.training.stopping import ask_to_stop
 
 
 @pytest.mark.parametrize(("cached_s", "found"), [(65, True), (1000, False)])
