@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train on this machine:  launch/node.sh recipe=auto target.name=Qwen/Qwen3-8B data.path=answers.jsonl
+# Train on this machine, listening on loopback only:  launch/node.sh target.name=Qwen/Qwen3-8B data.path=answers.jsonl
 #   NPROC         processes (default: one for each GPU)
 #   MAX_RESTARTS  times that torchrun starts a failed job again (default: 0)
 #   COMMAND       what torchrun starts: train, capture, regenerate, evaluate or check (default: train)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train under Slurm, from the checkout:
-#   sbatch --nodes 2 --time 24:00:00 launch/slurm.sh recipe=auto target.name=Qwen/Qwen3-8B data.path=answers.jsonl output_dir=/shared/run
+#   sbatch --nodes 2 --time 24:00:00 launch/slurm.sh target.name=Qwen/Qwen3-8B data.path=answers.jsonl output_dir=/shared/run
 # Five minutes before the time limit the job saves, and puts itself back in the queue.
 #SBATCH --job-name=dflash
 #SBATCH --ntasks-per-node=1

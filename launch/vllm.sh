@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train with vLLM as the target. Servers take the GPUs that target ranks would, and end with the job:
-#   launch/vllm.sh recipe=auto target.name=Qwen/Qwen3-32B-AWQ data.path=answers.jsonl
+#   launch/vllm.sh target.name=Qwen/Qwen3-32B-AWQ data.path=answers.jsonl
 #   NPROC    GPUs of this machine to use, for servers and drafters together (default: all)
 #   COMMAND  train, capture or evaluate (default: train)
 # It takes the variables of node.sh too, and with NODES and HEAD those of nodes.sh: each node then has its own servers.
