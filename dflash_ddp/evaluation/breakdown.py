@@ -1,6 +1,6 @@
 """From rounds to acceptance lengths, with 95% confidence intervals over conversations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,14 @@ class Scored(NamedTuple):
         return np.concatenate([len(turn.prompt) + np.cumsum([1, *rounds[-1]])[:-1] for turn, rounds in pairs])
 
 
+def pooled(scored: Sequence[Scored], gains: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """The gains of each distinct conversation. Copies of one are no further evidence, and must narrow no interval."""
+    groups = dict[tuple, list[np.ndarray]]()
+    for each, gained in zip(scored, gains, strict=True):
+        groups.setdefault(tuple(tuple(turn.prompt) for turn in each.case.turns), []).append(gained)
+    return list(map(np.concatenate, groups.values()))
+
+
 def acceptance(gains: Sequence[np.ndarray]) -> dict[str, Any]:
     """`gains` has each conversation's rounds, which are not independent of one another."""
     gains = [each for each in gains if len(each)]
@@ -44,8 +52,8 @@ def by_position(gains: Sequence[np.ndarray], drafts: int) -> list[tuple[float, f
 
 
 def by_conversation(scored: Sequence[Scored]) -> list[list[int]]:
-    """The tokens and the rounds of each, from which another drafter's result is paired with this one."""
-    return [[int(gains.sum()), len(gains)] for gains in (each.gains() for each in scored)]
+    """The tokens and the rounds of each distinct one, from which another drafter's result is paired with this one."""
+    return [[int(gains.sum()), len(gains)] for gains in pooled(scored, map(Scored.gains, scored))]
 
 
 def summary(scored: Sequence[Scored]) -> dict[str, Any]:
@@ -53,7 +61,7 @@ def summary(scored: Sequence[Scored]) -> dict[str, Any]:
     means = [np.mean(turn[-1]) for each in scored for turn in each.turns if turn[-1]]
     counted = {"conversations": len(scored), "prompts": sum(len(each.turns) for each in scored)}
     return (
-        acceptance([each.gains() for each in scored])
+        acceptance(pooled(scored, map(Scored.gains, scored)))
         | counted
         | {"mean_of_prompts": float(np.mean(means)) if means else None}
     )
@@ -71,7 +79,8 @@ def by_context(scored: Sequence[Scored]) -> list[dict[str, Any]]:
     rounds, ranges, least = [(each.gains(), each.contexts()) for each in scored], [], 0
     while any((contexts >= least).any() for _, contexts in rounds):
         below = max(SHORTEST_CONTEXT, 2 * least)
-        within = acceptance([gains[(least <= contexts) & (contexts < below)] for gains, contexts in rounds])
+        in_range = [gains[(least <= contexts) & (contexts < below)] for gains, contexts in rounds]
+        within = acceptance(pooled(scored, in_range))
         ranges += [{"least": least, "below": below} | within] if within["rounds"] else []
         least = below
     return ranges
@@ -80,7 +89,7 @@ def by_context(scored: Sequence[Scored]) -> list[dict[str, Any]]:
 def by_drafts(scored: Sequence[Scored], counts: Sequence[int]) -> list[dict[str, Any]]:
     found = []
     for place, count in enumerate(counts):
-        gains = [each.gains(place) for each in scored]
+        gains = pooled(scored, [each.gains(place) for each in scored])
         shares = by_position(gains, count)
         positions = {"by_position": [share for share, _ in shares], "position_errors": [error for _, error in shares]}
         found.append({"drafts": count} | acceptance(gains) | positions)

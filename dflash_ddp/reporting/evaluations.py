@@ -57,7 +57,8 @@ def results_of_export(run: RunDir, with_empty: bool = False) -> list[Result]:
         return is_here or f"**{result['acceptance_length'] or 0:.2f}**" in card
 
     own = {each["inputs"]: each for each in results if describes(each) and _is_on_own_target(run, each)}
-    return sorted(own.values(), key=lambda each: each["written"])
+    current = [each for each in own.values() if not any(_replaces(other, each) for other in own.values())]
+    return sorted(current, key=lambda each: each["written"])
 
 
 def drafter_of(result: Result) -> str:
@@ -74,6 +75,14 @@ def versus(result: Result, others: list[Result]) -> list[dict[str, Any]]:
             about = {name: other[name] for name in ("name", "drafter_label", "drafter_checksum", "drafter_config")}
             found[drafter_of(other)] = about | paired_difference(list(ours.values()), [theirs[key] for key in ours])
     return list(found.values())
+
+
+def _replaces(new: Result, old: Result) -> bool:
+    """An earlier release's figure may be inflated, so it goes once its suites are measured again. Timings stay."""
+    if old["looping_answers"] is not None or new["looping_answers"] is None or old["speedups"]:
+        return False
+    named = {suite["name"] for suite in old["suites"] if suite["source"]}  # Format 1 did not name its prompts.
+    return named <= {suite["name"] for suite in new["suites"]}
 
 
 def _by_conversation(result: Result) -> dict[tuple[str, int], list[int]]:

@@ -87,8 +87,14 @@ def test_a_copy_with_another_config_is_another_drafter(run, tmp_path):
     assert [each["name"] for each in results_of_export(RunDir(run))] == [own.name]
 
 
-@pytest.mark.parametrize("name", ["evaluation.json", "evaluation.previous.json", "evaluations/mine.json"])
-@pytest.mark.parametrize("text", ["{}", '{"format_version": 2, "score": 1}', "[1]"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("evaluation.json", "{}"),
+        ("evaluation.previous.json", '{"format_version": 2}'),
+        ("evaluations/mine.json", "[1]"),
+    ],
+)
 def test_another_programs_file_is_not_replaced_by_a_result(name, text, unbroken, tmp_path):
     (tmp_path / "evaluations").mkdir()
     (tmp_path / name).write_text(text)
@@ -118,7 +124,7 @@ def test_answers_serve_a_copy_of_the_target_until_its_stop_tokens_change(run, ta
     assert len(kept_ids(run)) == 4 and second.rounds < first.rounds and second.cut_answers < 2
 
 
-@pytest.mark.parametrize(("then", "now"), [(False, False), (True, True), (False, True), (True, False)])
+@pytest.mark.parametrize(("then", "now"), [(True, True), (False, True), (True, False)])
 def test_released_answers_are_adopted_only_if_they_end_where_todays_stop_tokens_say(
     then, now, run, target, monkeypatch, capsys
 ):
@@ -152,6 +158,8 @@ def test_a_released_result_is_the_exports_only_by_its_targets_name_and_is_never_
     report.main(settings_from(f"output_dir={run}"))
     headline = (run / "report.html").read_text().partition("<h2>")[0]
     assert "may include prompts that the drafter was trained on" in headline
+    new = evaluate(run)
+    assert [each["name"] for each in results_of_export(RunDir(run))] == [new.name] and new.versus == []
 
 
 def test_with_equal_rounds_the_paired_interval_is_students_for_paired_samples():

@@ -121,6 +121,12 @@ def test_the_interval_holds_the_truth_nineteen_times_in_twenty(conversations):
     assert 915 < held < 975
 
 
+def test_copies_of_a_conversation_do_not_narrow_the_interval():
+    once = [Scored(Case(0, None, [], turns=[Turn([n], [])]), [[[1, n, 2]]]) for n in range(1, 5)]
+    assert breakdown.summary(once * 10)["interval"] == pytest.approx(breakdown.summary(once)["interval"])
+    assert breakdown.by_conversation(once * 10) == [[10 * (3 + n), 30] for n in range(1, 5)]
+
+
 def test_rounds_are_pooled_and_divided_by_category_position_context_and_drafts():
     def scored(category, *turns):
         case = Case(0, category, [], turns=[Turn([0] * length, []) for length, _ in turns])

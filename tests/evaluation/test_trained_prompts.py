@@ -173,7 +173,16 @@ def test_a_fine_tune_of_a_strangers_drafter_does_not_claim_to_know_it_all(small,
     assert "Only a part of what the drafter was trained on is known" in capsys.readouterr().out
 
 
-def test_the_export_is_the_same_whatever_was_recorded_of_the_prompts(unbroken):
+def test_a_fine_tune_of_an_earlier_release_is_followed_to_the_run_that_it_started_from(small, run, seen, tmp_path):
+    data = write_jsonl(tmp_path / "new.jsonl", [chat(NEW[0], "The Po.")])
+    tuned = train_here(tmp_path / "tuned", *small, *QUICK, f"drafter.init={run / 'drafter'}", f"data.path={data}")
+    for folder in (run, tuned):
+        (folder / "run_prompts.json").unlink()
+    found = evaluate(tuned, f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [seen[0], *NEW])}")
+    assert (found.trained_on, found.prompts, found.training_known) == (2, 1, "some")
+
+
+def test_the_export_holds_neither_the_prompts_nor_their_hashes(unbroken):
     recorded = json.loads((unbroken / "run_prompts.json").read_text())["trained"]
     published = b"".join(contents(unbroken / "drafter").values())
     assert recorded[:32].encode() not in published and b"Count " not in published

@@ -113,7 +113,7 @@ def test_a_tracker_that_is_not_installed_is_refused_at_the_start(small, tmp_path
         train_here(tmp_path, *small, "monitor.trackers=[wandb]")
 
 
-def test_two_drafters_are_compared_without_any_run_and_users_words_stay_text(finished, unbroken, tmp_path):
+def test_two_drafters_are_compared_without_any_run_and_users_words_stay_text(finished, unbroken, tiny_target, tmp_path):
     rows = [{"prompt": f"{n}?", "category": name} for n, name in enumerate([MARKUP, "b | c\n# d"] * 2)]
     prompts, theirs = write_jsonl(tmp_path / "<i>.jsonl", rows), shutil.copytree(unbroken / "drafter", tmp_path / "<u>")
     keys = f"evaluate.path='{prompts}'", "evaluate.prompts=4", "evaluate.suites=[gsm8k,mt_bench]"
@@ -123,6 +123,7 @@ def test_two_drafters_are_compared_without_any_run_and_users_words_stay_text(fin
             *keys,
             f"evaluate.suite_dir={write_stand_ins(tmp_path / 's')}",
             f"drafter.path='{drafter}'",
+            f"target.name={tiny_target}",
         )
     report.main(settings_from(f"output_dir={tmp_path / 'both'}"))
     page = Page(tmp_path / "both/report.html")
