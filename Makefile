@@ -22,7 +22,7 @@ test-long: $(READY)
 	$(PYTHON) -m pytest -m long $(ARGS)
 
 test-gpu: $(READY)
-	$(PYTHON) -m pytest -m gpu -n logical --maxprocesses 16 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n logical --maxprocesses 12 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-engines: $(READY) .venv-vllm/installed .llama.cpp/built
 	$(PYTHON) -m pytest -m engines $(ARGS)

@@ -13,15 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """For `make test-gpu`. The slowest tests start first: real jobs, and the hybrids, which share fla's tuning."""
-    if config.getoption("markexpr") != "gpu":
-        return
-    hybrids = {item for item in items if item.path.name == "test_target_gpu.py" and "qwen3_5" in item.name}
-    for item in hybrids:
-        item.add_marker(pytest.mark.xdist_group("fla"))
-    items.sort(key=lambda item: (item not in hybrids, item.path.parent.name != "e2e"))
+    """`make test-gpu` deals the tests out in this order. The jobs of test_faults wait, so that all fit on 80 GB."""
+    first = ["families_over_ranks", "clusters", "warm_up", "splits", "one_command", "history", "faults"]
+    places = {f"test_{name}.py": place for place, name in enumerate(first)}
+    if config.getoption("markexpr") == "gpu":
+        items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session")
@@ -122,6 +119,20 @@ def no_graphs_from_other_tests(request):
         import torch
 
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def no_tuning_of_flas_kernels(request, monkeypatch):
+    """fla would compile dozens of variants of each kernel to find the fastest, which takes minutes. Any one will do."""
+    if request.node.get_closest_marker("gpu"):
+        from triton.runtime.autotuner import Autotuner
+
+        candidates = Autotuner.prune_configs
+
+        def first_if_flas(tuner, arguments):
+            return candidates(tuner, arguments)[: 1 if tuner.base_fn.__module__.startswith("fla.") else None]
+
+        monkeypatch.setattr(Autotuner, "prune_configs", first_if_flas)
 
 
 @pytest.fixture(autouse=True)

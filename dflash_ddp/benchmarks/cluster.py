@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
+from dflash_ddp import __version__
 from dflash_ddp.benchmarks import machine
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
@@ -62,7 +62,7 @@ def check_cluster(settings: Settings) -> None:
     quick = settings.with_values({"distributed.timeout_s": patience_s, "distributed.idle_s": 2 * patience_s})
     with join(quick, launch, "checking", "Free its GPU", owns_process=True) as job:
         findings, split = Findings(job), Split.choose(settings, launch.world, job.nodes)
-        log.info(f"dflash_ddp {version('dflash_ddp')}, for {settings.target.name} with recipe {settings.recipe}")
+        log.info(f"dflash_ddp {__version__}, for {settings.target.name} with recipe {settings.recipe}")
         for node, line in enumerate(
             findings.on_each_node("the node", partial(machine.described, job.device, launch.local_world))
         ):

@@ -122,7 +122,8 @@ class Composer:
         """Answer the flags that ask about Hydra itself."""
         flags, tool = self.flags, Hydra("dflash_ddp", self._loader)
         with _explained():
-            overrides = self._for_hydra([each[0] for each in self._choices() if "url=" not in each[0]])  # No password.
+            without_secrets = [each[0] for each in self._choices() if not re.search("url=|vllm_args", each[0])]
+            overrides = self._for_hydra(without_secrets)
             if flags.version:
                 print(f"Hydra {hydra.__version__}")
             elif flags.hydra_help:

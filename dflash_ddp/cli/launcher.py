@@ -83,10 +83,14 @@ def main() -> None:
     from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
     from torch.distributed.run import get_args_parser, run
 
+    from dflash_ddp.distributed.store import stay_on_loopback
+
     arguments, stopping = get_args_parser().parse_args(), Stopping()
     arguments.signals_to_handle = "SIGQUIT"
     try:
-        if arguments.rdzv_backend == "c10d":
+        if arguments.standalone:
+            _store = stay_on_loopback(arguments)
+        elif arguments.rdzv_backend == "c10d":
             _store, address = meet_head(*parse_rendezvous_endpoint(arguments.rdzv_endpoint, 29400))
             arguments.local_addr = arguments.local_addr or address
             arguments.rdzv_conf = ",".join(filter(None, [f"join_timeout={WAIT_S:.0f}", arguments.rdzv_conf]))

@@ -20,6 +20,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.overrides import escaped, overrides, without_credentials
 from dflash_ddp.core.pretrained import load_config, load_facts
+from dflash_ddp.core.redaction import redacted
 from dflash_ddp.core.run_dir import RunDir
 
 # They say what one command is to work on.
@@ -157,7 +158,7 @@ def _listed(values: dict[str, Any]) -> str:
 def _folder_name(swept: tuple[str, ...]) -> str:
     """It follows from the swept values alone, so the same command resumes each run."""
     name = "_".join(each.lstrip("+") for each in swept)
-    if re.fullmatch(r"[\w.=+-]{1,120}", name) and "url=" not in name:
+    if re.fullmatch(r"[\w.=+-]{1,120}", name) and "url=" not in name and redacted(name) == name:
         return name
-    plain = re.sub(r"[^\w.=+-]+", "-", re.sub(r"(url)=.*", r"\1", name))
+    plain = re.sub(r"[^\w.=+-]+", "-", re.sub(r"(url)=.*", r"\1", redacted(name)))
     return f"{plain[:100]}-{digest(name)[:8]}"

@@ -66,8 +66,9 @@ def _layers(settings: Settings) -> list[int]:
     if COMMAND == "evaluate":
         drafter = settings.drafter.path or settings.run_dir.export.path
         return outside_layers(settings, read_spec(drafter, load_facts(settings.target)))
-    if COMMAND == "train" and not settings.run_dir.saved_checkpoints() and needs_answers(settings):
-        check_can_answer(replace(settings, features=replace(settings.features, url="ours", path=None)))
+    served = replace(settings, features=replace(settings.features, url="ours", path=None))
+    if COMMAND == "train" and not settings.run_dir.saved_checkpoints() and needs_answers(served):
+        check_can_answer(served)
     return outside_layers(settings, planned_spec(settings))
 
 

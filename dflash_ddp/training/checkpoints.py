@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -81,7 +82,8 @@ def newest_intact(run: RunDir, to_resume: bool) -> tuple[CheckpointDir, RunState
 
 
 def half_written(run: RunDir) -> list[Path]:
-    return list(run.checkpoints.glob(f"*{PARTIAL}"))
+    named_as_ours = (path for path in run.checkpoints.glob(f"*{PARTIAL}") if re.fullmatch(r"step_\d+", path.stem))
+    return [path for path in named_as_ours if path.is_dir()]
 
 
 def clear_after(run: RunDir, step: int) -> None:

@@ -23,7 +23,7 @@ from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training import answering, resume
 from dflash_ddp.training.checkpoints import half_written
 from dflash_ddp.training.compile_cache import CompileCache
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec
+from dflash_ddp.training.compile_warmup import check_init, check_precision, planned_spec
 from dflash_ddp.training.memory import check_drafter_fits
 from dflash_ddp.training.rehearsal import rehearse, rehearse_nothing
 from dflash_ddp.training.run_plan import RunPlan
@@ -49,7 +49,9 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     settings, device = replace(asked, target=pinned(asked.target)), job.device
     spec = planned_spec(settings)
     _check_can_train(job, settings, spec)
+    check_init(settings)
     tokenizer = load_tokenizer(settings.target)
+    answering.warn_of_other_authors(settings)
     if answering.needs_answers(settings):
         _check_before_generating(job, settings, spec, tokenizer)
         generated, on_data = answering.generate(job, settings, tokenizer), answering.on_answers(settings)

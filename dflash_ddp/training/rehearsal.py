@@ -98,8 +98,8 @@ def _samples(settings: Settings, tokenizer: Any, vocab_size: int) -> list[list[i
                 with suppress(Unusable):
                     yield prompt_ids(template.given(chat.variables), opening, chat.tools, most)
 
-    if not (first := list(islice(prompts(), SAMPLES))):
-        raise UserError(f"data.path={data_path(settings)} has no prompt that fits data.max_length={most}.")
+    # Where the data's only usable records are plain text or tokens, any ids will do for the check.
+    first = list(islice(prompts(), SAMPLES)) or [list(range(min(16, most)))]
     if max(map(max, first)) >= vocab_size:
         raise UserError(f"The target's tokenizer gives ids past its {vocab_size} embeddings; check target.name.")
     length = min(max(map(len, first)) + settings.regenerate.max_new_tokens, most, MOST_TOKENS)

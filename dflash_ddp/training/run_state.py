@@ -7,7 +7,7 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-FORMAT_VERSION = 4  # Formats 2 and 3 only lack fields that have defaults: `generated`, and the spec's `yarn`.
+FORMAT_VERSION = 5  # Formats 2 to 4 only lack fields, here and in the spec, whose defaults say what those runs did.
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_p
     def killed_in(stage, count):
         return Launched(run, *keys, probe={"die_in": [stage, count], "calls": False}).finish(fails=True)
 
-    killed_in("generation", 8)
-    assert lines_in(answers) == 7
+    output = killed_in("generation", 8)
+    assert lines_in(answers) == 7, output
     assert "Answering 23 conversations" in killed_in("training", 9)
     assert column(run, "step")[-1] == 8
     assert "Answering" not in killed_in("evaluation", 2)

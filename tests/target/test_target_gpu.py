@@ -1,4 +1,4 @@
-"""In bf16 on a GPU. All hybrids here have the heads of Qwen3.6-27B, so fla tunes its kernels only once."""
+"""In bf16 on a GPU. All hybrids here have the heads of Qwen3.6-27B, so fla compiles its kernels only once."""
 
 import numpy as np
 import pytest

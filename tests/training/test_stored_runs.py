@@ -65,7 +65,7 @@ def test_a_run_of_format_1_keeps_its_corpus_when_the_reader_changes(with_its_cor
     unchanged = train_here(shutil.copytree("run", "unchanged"), "train.steps=5")
     change_the_reader(monkeypatch)
     crash_after(3, "run", "checkpoint.every=1", "target.name=./target/")
-    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 4
+    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 5
     assert_same_run(train_here("run"), unchanged, 5)
 
 
