@@ -34,7 +34,7 @@ def prepare_corpus(
         log.warning("data.thinking has no effect: the chat template has no such mode. See data.template_kwargs.")
     inputs = inputs or survey(settings, tokenizer)
     if expected is None:  # A run that has begun stays on the data that it began with.
-        refuse_unfinished(file for file, _ in inputs.files)
+        refuse_unfinished((file for file, _ in inputs.files), settings.data.max_length)
     folder = _cache_dir(settings) / _key(inputs, tokenizer, settings)
     if not (corpus := _reuse(folder)):
         with _only_builder(folder):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ class _Progress:
     done: int = 0  # conversations
     asked: int = 0
     refused: int = 0
+    limits: list[int] = field(default_factory=list)  # the data.max_length of each conversation that had no room
     interrupted: bool = False  # in the middle of a write
     edited: bool = False  # The file is no longer what the journal describes.
 
@@ -52,9 +53,15 @@ def generated_among(files: Iterable[Path]) -> Iterator[tuple[Path, dict[str, Any
             yield answers, header
 
 
-def refuse_unfinished(files: Iterable[Path]) -> None:
+def refuse_unfinished(files: Iterable[Path], max_length: int | None = None) -> None:
+    """Given `max_length`, it also warns of answers that were left out for a lower one."""
     for answers, header in generated_among(files):
         progress, total = _progress(answers), header.get("conversations")
+        if max_length and (lower := [limit for limit in progress.limits if limit < max_length]):
+            say_once(
+                f"{answers} lacks answers in {len(lower):,} conversations, which had no room in "
+                f"data.max_length={max(lower)}. The command that began it adds them, under a higher limit."
+            )
         if not (missing := _what_is_missing(progress, total)):
             if total is None:
                 say_once(
@@ -103,5 +110,7 @@ def _progress(answers: Path) -> _Progress:
             progress.done += 1
             progress.asked += not entry.get("kept")
             progress.refused += was_refused(entry)
+            if "max_length" in entry:
+                progress.limits.append(entry["max_length"])
         progress.edited |= file.readline().endswith(b"\n")
     return progress

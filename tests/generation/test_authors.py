@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import asdict
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -10,7 +12,11 @@ from regenerating import answer_file, asked, assistant, echoed, numbered_chats, 
 from safetensors.torch import load_file, save_file
 from tiny import ROOT, SPECIAL, TEMPLATE, make_tokenizer
 
+from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.generation.authors import local_author
+from dflash_ddp.generation.regeneration import answer_together
 
 FIXTURES = ROOT / "tests/fixtures"
 ADOPTED = "recorded its target only by name"
@@ -115,6 +121,16 @@ def test_a_run_without_the_weights_says_so_and_does_not_forget_them(model, tmp_p
     retrain(model)
     with pytest.raises(UserError, match="weights have changed"):
         answer_file(numbered_prompts(tmp_path, 2), out, model, url=server.url)
+
+
+def test_a_rank_on_another_node_does_not_answer_with_another_copy_of_the_target(model, tiny_target):
+    settings, job = Settings(), mock.Mock(rank=1, node_of=[0, 1], launch=Launch(1, 2))
+    settings.target.name = str(tiny_target)
+    job.read.return_value = [[asdict(local_author(settings.target, None)), False, None]]
+    settings.target.name = str(model)
+    retrain(model)
+    with pytest.raises(UserError, match="is not the first node's: its weights have changed"):
+        answer_together(job, settings)
 
 
 def test_another_model_of_the_same_servers_is_refused(model, tmp_path, server):

@@ -87,6 +87,17 @@ def test_every_prompt_is_answered_and_all_else_stays_as_it_is(keys, server, tmp_
     assert json.loads((run / "summary.json").read_text())["data"]["kept"] == 35
 
 
+def test_a_prompt_after_an_earlier_answer_is_answered_locally_and_both_keep_their_ids(small, tiny_target, tmp_path):
+    answer_file(numbered_prompts(tmp_path, 1), tmp_path / "first.jsonl", tiny_target, max_new_tokens=6)
+    [first] = read_jsonl(tmp_path / "first.jsonl")
+    path = write_jsonl(tmp_path / "in.jsonl", [first | {"messages": [*first["messages"], user("And?")]}])
+    run = train_here(tmp_path / "run", *small, "train.steps=1", "regenerate.max_new_tokens=3", f"data.path={path}")
+    [row] = read_jsonl(run / "answers.jsonl")
+    assert row["messages"][:2] == first["messages"] and row["dflash_generated"][0] == first["dflash_generated"][0]
+    assert [len(each["token_ids"]) for each in row["dflash_generated"]] == [6, 3]
+    assert "ids are not used" not in (run / "summary.json").read_text()
+
+
 def test_a_share_replaces_answers_and_leaves_text_and_tokens_alone(keys, server, tmp_path):
     path = write_jsonl(tmp_path / "mixed.jsonl", [TEXT, TOKENS, *read_jsonl(numbered_chats(tmp_path, 40))])
     run = train_here(tmp_path / "run", *keys, f"data.path={path}", "regenerate.share=0.5", "data.holdout=0")
@@ -121,8 +132,11 @@ def test_only_turns_that_training_reads_are_answered_and_a_higher_limit_brings_t
     assert sorted(map(asked, server.bodies)) == ["early", "q", fits]
     assert "could not use the answers: 1 record" in (run / "train.log").read_text().partition("Answering 3")[0]
     assert json.loads((run / "summary.json").read_text())["data"]["skipped"] == []
+    higher = (*keys, "data.max_length=256", "data.row_tokens=256", "train.steps=1")
+    other = train_here(tmp_path / "other", *higher, f"data.path={run}/answers.jsonl")
+    assert "lacks answers in 2 conversations" in (other / "train.log").read_text()
     server.bodies.clear()
-    train_here(run, *keys, f"data.path={path}", "data.max_length=256", "data.row_tokens=256", "train.steps=1")
+    train_here(run, *higher, f"data.path={path}")
     assert sorted(map(asked, server.bodies)) == ["early", LONG["prompt"], late]
     assert [len(row["messages"]) for row in read_jsonl(run / "answers.jsonl")] == [2, 2, 4, 2]
 
