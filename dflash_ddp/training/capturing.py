@@ -25,6 +25,7 @@ from dflash_ddp.data.packing import pack
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.mailbox import Mailbox
+from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.learner import all_finite
 from dflash_ddp.drafter.spec import DrafterSpec
@@ -59,6 +60,8 @@ def capture(settings: Settings, owns_process: bool = False) -> CaptureResult:
         raise UserError(f"target.gpus={gpus} needs torchrun --nproc_per_node {gpus}, or a multiple; or set it to 1.")
     settings = replace(settings, device="cpu") if served else settings  # The GPUs are the servers'.
     with join(settings, launch, "target", "Lower data.row_tokens", owns_process) as job, ExitStack() as held:
+        held.enter_context(stoppable(job, settings.run_dir))
+        job.watchdog.after_stop = "The stored hidden states are kept, and the same command adds the rest."
         shares = Mailbox(job.store, "rows to capture")
         if job.rank == 0:
             job.watchdog.enter("checking the settings, the data and the folder", "slow")
@@ -178,6 +181,7 @@ def _write_share(
         buffer = torch.empty(corpus.row_tokens, width, dtype=compute_dtype(job.device), device=job.device)
         progress = Progress("Rows captured by the first rank:", len(batches))
         for batch in batches:
+            job.watchdog.check_stop()
             source.start(batch, buffer)
             source.finish(batch, buffer)
             if not all_finite(buffer):

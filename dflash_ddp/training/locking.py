@@ -10,9 +10,9 @@ from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.signals import Stop
+from dflash_ddp.distributed.stop_requests import latest_request, listening
 from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.training.resume import START_ANEW
-from dflash_ddp.training.stopping import latest_request, listening
 
 
 @contextmanager
