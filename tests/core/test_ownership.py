@@ -79,6 +79,7 @@ def test_the_users_own_config_is_not_read_as_a_saved_run_even_if_it_has_every_ke
 
 def test_other_files_and_the_jobs_own_redirected_output_are_no_obstacle(small, tmp_path):
     files = {"notes.txt": "Mine.", "drafter.new/a": "Mine.", "drafter.new.partial/a": "Mine."}
+    files["checkpoints/download.partial/a"] = "Mine."
     put(tmp_path, files | {"train.log": "Starting dflash_ddp: reading the settings.\n"})
     train_here(tmp_path, *small, "train.steps=1")
     assert held(tmp_path, files) == files

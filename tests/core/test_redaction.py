@@ -83,3 +83,14 @@ def test_a_mistyped_argument_is_refused_without_its_secret(mistake):
     with pytest.raises(UserError) as refusal:
         settings_from(mistake)
     assert SECRET not in str(refusal.value)
+
+
+def test_a_sweep_names_no_folder_after_a_secret_and_hydra_shows_none(small, tmp_path, monkeypatch, capsys):
+    swept = "regenerate.vllm_args=" + ",".join(json.dumps([f"--hf-token={SECRET}{n}"]) for n in range(2))
+    folders = []
+    monkeypatch.setattr(sys, "argv", ["train", "--multirun", *small, f"output_dir={tmp_path}", swept])
+    command.run(lambda settings: folders.append(str(settings.run_dir)), None, ())
+    for flags in (["--cfg", "hydra"], ["--info", "config"]):
+        monkeypatch.setattr(sys, "argv", ["train", given("features"), *flags])
+        command.run(lambda _: None, None, ())
+    assert len(set(folders)) == 2 and SECRET not in " ".join(folders) + capsys.readouterr().out

@@ -1,11 +1,14 @@
 """What real processes give away: vLLM's log, W&B's records and a job's sockets. All secrets here are made up."""
 
+import ipaddress
 import json
 import os
 import sys
 
+import psutil
 import pytest
-from harness import contents, train_here
+from harness import Launched, contents, train_here
+from tiny import ROOT
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.vllm_process import vllm_server
@@ -49,3 +52,14 @@ def test_wandb_records_no_secret_from_the_settings_or_the_command_line(small, tm
     run = train_here(tmp_path / "run", *small, "train.steps=1", "monitor.trackers=[wandb]", key)
     assert list(run.glob("wandb/offline-run-*/*.wandb")) and "failed" not in (run / "train.log").read_text()
     assert [path.name for path, content in contents(run).items() if SECRET.encode() in content] == []
+
+
+def test_a_job_on_one_node_listens_on_loopback_only_and_can_still_restart(small, tmp_path):
+    env, endless = {"NPROC": "2", "MAX_RESTARTS": "1", "PYTHON": sys.executable}, "train.steps=100000"
+    with Launched(tmp_path / "run", *small, endless, line=[ROOT / "launch/node.sh"], env=env) as job:
+        ranks = job.reach(1)
+        sockets = [each for pid in (job.process.pid, *ranks) for each in psutil.Process(pid).net_connections("tcp")]
+        addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        assert addresses and all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
+        psutil.Process(ranks[1]).kill()
+        job.until(lambda: job.output.count("Files:") == 2, "the ranks to meet again")
