@@ -6,8 +6,9 @@ from dflash_ddp.core.redaction import redacted
 class UserError(Exception):
     """A mistake or limit that the user can fix: shown once, with no traceback. Name the cause and the remedy."""
 
-    def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message) if "--" in message else message)  # It may repeat arguments for vLLM.
+    def __init__(self, *words: object) -> None:
+        """They may repeat arguments for vLLM."""
+        super().__init__(*(redacted(each) if isinstance(each, str) and "--" in each else each for each in words))
 
     @property
     def would_recur(self) -> bool:
