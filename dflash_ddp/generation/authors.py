@@ -29,7 +29,7 @@ class Author:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Author":
-        return cls(**fields | {"identity": fields["identity"] and TargetIdentity(**fields["identity"])})
+        return replace(cls(**fields), identity=fields["identity"] and TargetIdentity(**fields["identity"]))
 
     def completed_by(self, earlier: "Author") -> "Author":
         """What was known of the same target stays known, even on a machine that lacks its files."""

@@ -37,7 +37,7 @@ class JournalHeader:
         try:
             if version == 1:
                 return _from_format_1(rest, target)
-            return cls(**rest | {"target": Author.from_json(rest["target"])})
+            return replace(cls(**rest), target=Author.from_json(rest["target"]))
         except (KeyError, TypeError):
             raise refusal(answers, f"cannot be continued, since {journal_of(answers).name} is damaged") from None
 
@@ -78,7 +78,7 @@ def refusal(answers: Path, why: str) -> UserError:
 
 def _from_format_1(fields: dict[str, Any], target: TargetSettings) -> JournalHeader:
     """It named the target and the revision as they were given. Before there was a share, all answers were replaced."""
-    settings = {SHARE: 1.0} | fields
+    settings: dict[str, Any] = {SHARE: 1.0} | fields
     name, revision = settings.pop("target.name (or regenerate.model)"), settings.pop("target.revision")
     author = Author(str(name), commit=None if revision in (target.revision, "main") else revision)
     unset_share = SHARE_OF_AUTO if settings[SHARE] == SHARE_OF_AUTO else None

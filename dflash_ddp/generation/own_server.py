@@ -19,6 +19,8 @@ from dflash_ddp.data.templates.chat_template import Template, template_variables
 from dflash_ddp.engines.vllm_process import last_words, target_arguments, vllm_server
 from dflash_ddp.generation.servers import NoAnswer, Servers
 from dflash_ddp.generation.turns import Dialogue
+from dflash_ddp.target.checkpoint_files import stamp_of, weight_files
+from dflash_ddp.target.merging import merged
 
 FUTILE_STARTS = 3  # in a row, each without one finished conversation
 
@@ -58,6 +60,7 @@ def answer_through_vllm(
             yield dialogue
 
     log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
+    stamp = _stamp(settings)
     while True:
         with vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop) as server:
             servers = Servers(client, [f"{server.url}/v1/chat/completions"], server.key, check_stop, ours=True)
@@ -74,6 +77,15 @@ def answer_through_vllm(
                         f"{failure.what}\n{last_words(log_path)}"
                     ) from None
                 warn_from_any_rank(f"The vLLM of rank {rank} no longer answers, and is started again. {failure.what}")
+        if _stamp(settings) != stamp:
+            raise UserError(
+                f"The files of target.name={settings.target.name} have changed since vLLM first loaded them. Finished "
+                "conversations are kept; the same command goes on if the target's content is the same."
+            )
+
+
+def _stamp(settings: Settings) -> str:
+    return stamp_of(weight_files(merged(settings.target)))
 
 
 def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -> list[str]:

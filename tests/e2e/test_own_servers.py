@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +12,7 @@ import psutil
 import pytest
 from harness import Launched, all_end, lines_in, train_here, until
 from regenerating import answer_file, echoed, numbered_prompts
-from tiny import ROOT, command_line, read_jsonl, write_jsonl
+from tiny import ROOT, command_line, make_target, read_jsonl, write_jsonl
 
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.run_dir import RunDir
@@ -84,6 +85,21 @@ def test_no_process_outlives_a_job_that_is_killed(tmp_path, tiny_target, mocks):
         assert len(mocks.processes) == 2
         job.process.kill()
         all_end(job.seen)
+
+
+def test_a_server_is_not_started_again_on_weights_that_were_replaced_meanwhile(tmp_path, tiny_target, mocks):
+    model = shutil.copytree(tiny_target, tmp_path / "model")
+    (mocks.folder / "q1").touch()
+
+    def replace_the_weights():
+        until((mocks.folder / "held q1").exists, "the second request", 120)
+        make_target(model, initializer_range=0.2)
+        psutil.Process(mocks.starts[0]["pids"][0]).kill()
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="have changed since vLLM first loaded"):
+        pool.submit(replace_the_weights)
+        answer_file(numbered_prompts(tmp_path, 3), tmp_path / "out.jsonl", model, engine="vllm", vllm_concurrency=1)
+    assert read_jsonl(tmp_path / "out.jsonl") == echoed(1) and len(mocks.starts) == 1
 
 
 def test_a_prompt_that_always_kills_the_server_is_named(tmp_path, tiny_target, mocks):

@@ -14,7 +14,7 @@ import pytest
 import tiny
 from greedy import data, greedy_rows
 from harness import Launched, lines_in, the_error, until
-from regenerating import answer_file, words_in
+from regenerating import answer_file, numbered_prompts, words_in
 from tiny import read_jsonl
 
 
@@ -100,3 +100,17 @@ def test_a_frozen_rank_is_named_and_the_answers_so_far_are_kept(tmp_path, opinio
         output = job.finish(fails=True, limit_s=90)
     assert re.match(r"Rank 1 \(target, .*\) has been silent for 4 s", the_error(output))
     assert words_in(out)[:3] == greedy_rows(opinionated, turns[:3], 12)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("command", "ranks", "served"), [("regenerate", 1, True), ("train", 2, False)])
+def test_the_stop_command_ends_generation_with_success(command, ranks, served, small, server, tmp_path):
+    out, stop = tmp_path / "out.jsonl", tiny.command_line("stop")
+    keys = [*small, f"data.path={numbered_prompts(tmp_path, 20_000)}", f"regenerate.out={out}"]
+    keys += ["regenerate.batch_size=1", "regenerate.max_new_tokens=12", "regenerate.concurrency=1"]
+    keys += [f"regenerate.url={server.url}"] * served
+    with Launched(tmp_path / "run", *keys, line=tiny.command_line(command, ranks=ranks)) as job:
+        job.until(lambda: lines_in(out) > 2, "answers")
+        assert "The job has ended" in Launched(tmp_path / "run", line=stop).finish()
+        assert job.finish().count(f"Stopped by request. The answers in {out} are kept") == 1
+    assert 2 < len(words_in(out)) < 20_000
