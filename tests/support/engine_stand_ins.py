@@ -1,0 +1,67 @@
+"""Stand-ins for vLLM, SGLang and llama.cpp on loopback, which answer and count as those do."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from evaluating import kept_ids
+
+
+def page(name, rounds, kept):
+    """vLLM's has a line for each of its replicas, and counts that were there before."""
+    if name == "llamacpp":
+        lines = [
+            f'llamacpp:spec_decode_num_accepted_tokens_per_pos_total{{position="{at}"}} {n}'
+            for at, n in enumerate(kept)
+        ]
+        return "\n".join([f"llamacpp:spec_decode_num_drafts_total {rounds}", *(lines if rounds else [])])
+    lines = ["# HELP vllm:spec_decode_num_drafts_total Number of spec decoding drafts."]
+    for replica, (count, each) in enumerate([(f"{rounds + 50}.0", kept), ("1e+03", [70] * len(kept))] * bool(kept)):
+        labels = f'engine="{replica}",model_name="a b"'
+        lines += [f"vllm:spec_decode_num_drafts_{kind}{{{labels}}} {count}" for kind in ("total", "created")]
+        lines += [
+            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0'
+            for at, n in enumerate(each)
+        ]
+    return "\n".join(lines)
+
+
+@contextmanager
+def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None):
+    """It gives the target's answers, and keeps `accepts` drafts in each round."""
+    answers = {tuple(prompt): answer for turns in kept_ids(run) for prompt, answer in turns}
+    asked, histogram = [], [0] * (drafts + 1)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            counts = page(name, sum(histogram), [sum(histogram[at + 1 :]) for at in range(drafts)])
+            self.answer(counts if self.path == "/metrics" else json.dumps({"data": [{"id": "it", "owned_by": name}]}))
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            asked.append((self.path, body))
+            said = answers[tuple(body.get("prompt") or body["input_ids"])]
+            rounds = -(-(len(said) - 1) // (accepts + 1)) * bool(drafts)
+            histogram[accepts] += rounds
+            counts = {"spec_verify_ct": rounds, "spec_num_proposed_drafts": rounds * drafts}
+            counts |= {"spec_correct_drafts_histogram": [0] * accepts + [rounds]}
+            replies = {"/v1/completions": {"choices": [{"token_ids": said}]}, "/completion": {"tokens": said}}
+            replies["/generate"] = {"output_ids": said, "meta_info": counts if drafts else {}}
+            tick()
+            self.answer(json.dumps(replies[self.path]))
+
+        def answer(self, text):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
