@@ -5,6 +5,7 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.distributed.groups import make_groups
@@ -64,6 +65,7 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
 def _suites_for(settings: Settings, drafter: str | Path) -> list[Suite]:
     read_spec(drafter, load_facts(settings.target))
     read_results(settings.run_dir)  # One that cannot be read should not wait for the work.
+    refuse_foreign_files(settings.run_dir, settings.run_dir.report)
     _name_another_target(settings, locate(drafter, weights=False))
     return suites_for_drafter(settings, drafter)
 

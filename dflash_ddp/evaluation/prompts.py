@@ -236,7 +236,11 @@ def _sampled(
         except Unusable as error:
             log.warning(f"Skipping {chat.origin}: {error}")
             return None
-        whole = {"messages": chat.messages[: ends[-1]], "tools": chat.tools, "variables": chat.variables}
+        whole: dict[str, Any] = {
+            "messages": chat.messages[: ends[-1]],
+            "tools": chat.tools,
+            "variables": chat.variables,
+        }
         whole |= {"left_out": skipped} if skipped else {}
         return Case(0, None, ids, whole if len(ends) > 1 else None)
 

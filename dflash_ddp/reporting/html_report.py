@@ -12,6 +12,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import printable
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json, write_text
+from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.reporting.charts import COLOURS, Chart, Series, chart
 from dflash_ddp.reporting.evaluations import Result, read_results, results_of_export
@@ -68,6 +69,7 @@ class RunFiles:
 
 def write_report(settings: Settings, others: list[RunDir]) -> Path:
     folder = settings.run_dir
+    refuse_foreign_files(folder, folder.report)
     runs = [RunFiles.read(each) for each in (folder, *others)]
     results = [result for run in runs for result in run.results if result["rounds"]]
 

@@ -78,6 +78,7 @@ def test_a_result_on_another_target_is_not_the_exports_and_one_on_a_copy_of_its_
     assert api.train(api.load_settings(f"output_dir={run}")).evaluation == own
 
 
+@pytest.mark.long
 def test_a_copy_with_another_config_is_another_drafter(run, tmp_path):
     own, copy = evaluate(run), shutil.copytree(run / "drafter", tmp_path / "copy")
     (copy / "config.json").write_text(
@@ -91,6 +92,7 @@ def test_a_copy_with_another_config_is_another_drafter(run, tmp_path):
     ("name", "text"),
     [
         ("evaluation.json", "{}"),
+        ("report.html", "<h1>Mine</h1>"),
         ("evaluation.previous.json", '{"format_version": 2}'),
         ("evaluations/mine.json", "[1]"),
     ],

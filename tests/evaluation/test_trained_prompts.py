@@ -173,6 +173,7 @@ def test_a_fine_tune_of_a_strangers_drafter_does_not_claim_to_know_it_all(small,
     assert "Only a part of what the drafter was trained on is known" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_fine_tune_of_an_earlier_release_is_followed_to_the_run_that_it_started_from(small, run, seen, tmp_path):
     data = write_jsonl(tmp_path / "new.jsonl", [chat(NEW[0], "The Po.")])
     tuned = train_here(tmp_path / "tuned", *small, *QUICK, f"drafter.init={run / 'drafter'}", f"data.path={data}")
@@ -186,6 +187,13 @@ def test_the_export_holds_neither_the_prompts_nor_their_hashes(unbroken):
     recorded = json.loads((unbroken / "run_prompts.json").read_text())["trained"]
     published = b"".join(contents(unbroken / "drafter").values())
     assert recorded[:32].encode() not in published and b"Count " not in published
+
+
+def test_another_programs_file_is_not_replaced_by_the_record(small, tmp_path):
+    (file := tmp_path / "run_prompts.json").write_text('["Mine"]')
+    with pytest.raises(UserError, match=r"run_prompts\.json"):
+        train_here(tmp_path, *small)
+    assert file.read_text() == '["Mine"]'
 
 
 @pytest.fixture
