@@ -1,4 +1,4 @@
-"""Ask the train or regenerate job in output_dir to save and end, and wait until it has. Nothing restarts it.
+"""Ask the train, regenerate or capture job in output_dir to save and end, and wait until it has. Nothing restarts it.
 
 python -m dflash_ddp.stop
 python -m dflash_ddp.stop output_dir=runs/mine

@@ -47,7 +47,7 @@ def listening(run: RunDir, before_launch: str, on_request: Callable[[], None]) -
 
 @contextmanager
 def stoppable(job: Job, run: RunDir) -> Iterator[None]:
-    """For `regenerate`, which writes elsewhere. Such jobs may share an output_dir, even with one that trains."""
+    """For `regenerate` and `capture`, which write elsewhere and so may share an output_dir with any other job."""
 
     def stop() -> None:
         job.watchdog.stop = Stop("request", 0)
@@ -62,7 +62,7 @@ def stoppable(job: Job, run: RunDir) -> Iterator[None]:
                 log.warning(f"Only a signal can stop this job, since output_dir={run} cannot take requests: {error}")
             else:
                 held.enter_context(listening(run, request, stop))
-                log.info(f"To stop it and keep the answers so far: {command_line('stop', {'output_dir': str(run)})}")
+                log.info(f"To stop it and keep its work so far: {command_line('stop', {'output_dir': str(run)})}")
         yield
 
 
@@ -88,7 +88,7 @@ def ask_to_stop(run: RunDir) -> None:
     if saved := run.saved_checkpoints():
         log.info(f"{outcome}. The newest checkpoint is {saved[-1]}.")
     else:
-        log.info(f"{outcome}. There is no checkpoint; any answers that were generated are kept.")
+        log.info(f"{outcome}. There is no checkpoint; any answers or hidden states are kept.")
 
 
 def _shared_lock(run: RunDir) -> Path:
