@@ -12,7 +12,9 @@ from dflash_ddp.config.keys import walk
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
+from dflash_ddp.features.outside import store_folder
 from dflash_ddp.features.ring import drafter_buffers
+from dflash_ddp.features.state_store import MANIFEST, Manifest
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.training.compile_warmup import planned_spec, why_not_fp8
 from dflash_ddp.training.memory import fitted_sizes
@@ -51,7 +53,8 @@ def auto_values(
         choose("train.loss", "dspark")
     for name, value in METHOD.items():
         choose(name, value)
-    taps = choose("drafter.target_layer_ids", deep_taps(facts.layers)) or range(settings.drafter.layers)
+    usual_taps = stored_taps(settings, facts) or deep_taps(facts.layers)
+    taps = choose("drafter.target_layer_ids", usual_taps) or range(settings.drafter.layers)
 
     # Rows follow the GPU only where they must, so a corpus that was prepared on another machine mostly fits.
     longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
@@ -82,6 +85,13 @@ def rows_for(settings: Settings, world: int) -> int:
     """The fewest that give all drafters the same number."""
     drafters = (not settings.features.external and settings.topology.drafters) or usual_drafters(settings, world)
     return math.ceil(FEWEST_ROWS / drafters) * drafters
+
+
+def stored_taps(settings: Settings, facts: TargetFacts) -> list[int]:
+    """Those that a capture has put in features.path, since a drafter can be trained on no others from there."""
+    if settings.features.path is None or not (store_folder(settings) / MANIFEST).is_file():
+        return []
+    return [layer for layer in Manifest.read(store_folder(settings)).layers if layer < facts.layers - 1]
 
 
 def deep_taps(layers: int) -> list[int]:
