@@ -2,7 +2,8 @@
 
 run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 and was exported there. losses.json is
 from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
-run_v3 is another run on that target, by recipe=auto, with losses of its own. So is run_v4, with YaRN and chunks.
+run_v3 is another run on that target, by recipe=auto, with losses of its own. So is run_v4, with YaRN and chunks,
+and run_v5, which started from a drafter with attention biases and llama3 RoPE.
 """
 
 import json
@@ -115,8 +116,8 @@ def test_a_key_that_came_after_a_run_began_cannot_change_it():
         train_here("run", "train.initialization=target")
 
 
-@pytest.mark.parametrize("fixture", ["run_v3", "run_v4"])
-def test_a_later_checkpoint_resumes_with_its_feature_scale_optimizer_state_and_yarn(fixture, capsys):
+@pytest.mark.parametrize("fixture", ["run_v3", "run_v4", "run_v5"])
+def test_a_later_checkpoint_resumes_with_its_feature_scale_optimizer_state_and_rope(fixture, capsys):
     shutil.copytree(ROOT / "tests/fixtures" / fixture, "third")
     train_here("third")
     assert "Resuming from step 2" in capsys.readouterr().out
