@@ -12,6 +12,7 @@ from families import edit_config
 from harness import train_here
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
+from tiny import write_jsonl
 from transformers import Qwen3Config
 
 from dflash_ddp.config.target_keys import TargetSettings
@@ -252,6 +253,18 @@ def test_speculators_keys_are_checked_in_its_layer_config_too_and_vllms_departur
     edit_config(tmp_path, transformer_layer_config=layers | {"mlp_bias": True})
     with pytest.raises(UserError, match="mlp_bias=true"):
         logits(tmp_path)
+
+
+def test_a_drafter_that_training_cannot_start_from_is_refused_before_any_answer_is_generated(small, tmp_path):
+    start = saved(tmp_path / "start", hidden_size=64, vocab_size=272)
+    edit_tensors(start, **{"embed_tokens.weight": torch.ones(272, 64)})
+    prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Question {number}?"} for number in range(8)])
+    keys = [key for key in small if not key.startswith("drafter.")]
+    with pytest.raises(UserError, match=r"own embed_tokens\.weight"):
+        train_here(
+            tmp_path / "run", *keys, f"drafter.init={start}", f"data.path={prompts}", "regenerate.max_new_tokens=8"
+        )
+    assert not (tmp_path / "run/answers.jsonl").exists()
 
 
 def test_a_fine_tuned_export_keeps_the_window_rope_and_biases_of_its_start(small, tiny_target, tmp_path):

@@ -195,6 +195,8 @@ def test_vllm_counts_as_we_do_for_a_target_that_scales_its_embedding(kind, relea
     keys = [f"drafter.kind={kind}", "drafter.causal=false", "drafter.full_layers=0"]
     if kind == "dspark":
         keys += ["train.loss=dspark", "train.steps=130"]
+    if release == "earlier":  # With the scaled embedding it learns more slowly.
+        keys += ["train.steps=200"]
     with counting_every_token():
         with with_the_targets_scales() if release == "earlier" else nullcontext():
             run = overfit(granite, f"{kind}_{release}", *keys)
