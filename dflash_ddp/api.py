@@ -5,7 +5,7 @@ the random generators, the environment and the settings of torch and of logging 
 
     from dflash_ddp import api
 
-    settings = api.load_settings("recipe=auto", "target.name=./my-model", "data.path=answers.jsonl")
+    settings = api.load_settings("target.name=./my-model", "data.path=answers.jsonl")
     print(api.train(settings).drafter)
 """
 

@@ -1,6 +1,6 @@
 """Store the target's hidden states for data.path, so that `train` with the same keys loads no target. It resumes.
 
-python -m dflash_ddp.capture recipe=auto target.name=Qwen/Qwen3-8B data.path=answers.jsonl features.path=states
+python -m dflash_ddp.capture target.name=Qwen/Qwen3-8B data.path=answers.jsonl features.path=states
 torchrun --nproc_per_node 8 -m dflash_ddp.capture recipe=qwen3_8b data.path=a.jsonl features.path=states
 """
 

@@ -1,7 +1,7 @@
 """Check a new cluster in under two minutes, with the launch and the keys of the run that you mean to pay for.
 
-COMMAND=check NODES=2 HEAD=first-host:29400 launch/nodes.sh recipe=auto target.name=Qwen/Qwen3-8B output_dir=/shared/run
-torchrun --nproc_per_node 8 -m dflash_ddp.check recipe=auto target.name=Qwen/Qwen3-8B
+COMMAND=check NODES=2 HEAD=first-host:29400 launch/nodes.sh target.name=Qwen/Qwen3-8B output_dir=/shared/run
+torchrun --nproc_per_node 8 -m dflash_ddp.check target.name=Qwen/Qwen3-8B
 """
 
 from dflash_ddp.cli.arguments import Reads

@@ -1,6 +1,6 @@
 """Measure on one GPU, with random weights, and project the best split, its memory and the whole job's GPU-hours.
 
-python -m dflash_ddp.plan recipe=auto target.name=Qwen/Qwen3-8B plan.gpus=8 data.path=prompts.jsonl plan.gpu_hours=20
+python -m dflash_ddp.plan target.name=Qwen/Qwen3-8B plan.gpus=8 data.path=prompts.jsonl plan.gpu_hours=20
 python -m dflash_ddp.plan recipe=qwen3_6_27b plan.nodes=2 plan.tokens=1e9 target.precision=fp8 train.replay=2
 """
 

@@ -1,7 +1,7 @@
 """Generate any missing answers, prepare the data, warm up, train, export and evaluate. Run it again to resume.
 
-torchrun --nproc_per_node 8 -m dflash_ddp.train recipe=auto target.name=Qwen/Qwen3-8B data.path=prompts.jsonl
-python -m dflash_ddp.train recipe=auto target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
+torchrun --nproc_per_node 8 -m dflash_ddp.train target.name=Qwen/Qwen3-8B data.path=prompts.jsonl
+python -m dflash_ddp.train target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
 """
 
 from dflash_ddp.cli.arguments import Reads

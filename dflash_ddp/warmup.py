@@ -1,6 +1,6 @@
 """Fill the compile cache ahead of a run, for any split. It needs the target's config.json, and no weights or data.
 
-python -m dflash_ddp.warmup recipe=auto target.name=Qwen/Qwen3-8B
+python -m dflash_ddp.warmup target.name=Qwen/Qwen3-8B
 python -m dflash_ddp.warmup recipe=qwen3_8b compile.cache_dir=/scratch/compiled
 """
 

@@ -10,7 +10,12 @@ from tiny import ROOT
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "dflash_ddp/embedded/README.md"]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "dflash_ddp/embedded/README.md",
+]
 KEYS = {name: (value, declared.metadata) for name, value, declared in walk(Settings())}
 SECTIONS = "|".join({name.split(".")[0] for name in KEYS if "." in name})
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,6 +1,6 @@
 """Start vLLM servers that hand out hidden states on some of this node's GPUs, and a job on the others.
 
-launch/vllm.sh recipe=auto target.name=openai/gpt-oss-120b data.path=answers.jsonl target.gpus=2 topology.drafters=4
+launch/vllm.sh target.name=openai/gpt-oss-120b data.path=answers.jsonl target.gpus=2 topology.drafters=4
 """
 
 import json

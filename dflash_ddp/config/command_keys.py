@@ -26,7 +26,7 @@ class RegenerateSettings:
         most=1,
     )
     in_train: bool | None = key(
-        None, "Whether train generates first. Unset: if the data has prompts alone. Giving a share turns it on."
+        None, "Whether train generates first. Unset: if any prompt has no answer. Giving a share turns it on."
     )
     engine: str = key("transformers", "What generates, unless url is set.", among=("transformers", "vllm"))
     vllm_args: list[str] = key([], "Further arguments for each vllm serve. They override ours.")
