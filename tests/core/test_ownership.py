@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import contents, settings_from, train_here
 
-from dflash_ddp import api, export
+from dflash_ddp import api, export, report
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.ownership import own_file
@@ -96,11 +96,12 @@ def test_a_previous_export_is_not_removed_with_the_users_files(beside_ours, run)
     assert json.loads((run / "drafter.previous.2/provenance.json").read_text())["step"] == 2
 
 
-def test_export_keeps_another_programs_report(run):
+@pytest.mark.parametrize("command", [export, report])
+def test_a_later_command_keeps_another_programs_report(command, run):
     put(run, {"report.html": THEIRS["report.html"]})
     before = contents(run)
     with pytest.raises(UserError, match=r"report\.html"):
-        export_step(run, 1)
+        command.main(settings_from(f"output_dir={run}", "export.checkpoint=1"))
     assert contents(run) == before
 
 
