@@ -1,6 +1,7 @@
 """The `prepare` command: what became of the data, and what its loss mask covers."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -10,6 +11,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import atomic_file
+from dflash_ddp.core.ownership import own_file
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.corpus import Corpus
@@ -36,10 +38,11 @@ def prepare(settings: Settings) -> PrepareResult:
         raise UserError(f"prepare.out={out} is one of the data files, which it would overwrite; choose another.")
     if out:
         refuse_to_write_into(data_path(settings), "prepare.out", out)
-    corpus = prepare_corpus(settings, tokenizer, inputs)
-    show(corpus, tokenizer, settings.prepare.show)
-    if out:
-        write_tokens(corpus, out)
+    with own_file(out, "prepare.out") if out else nullcontext():
+        corpus = prepare_corpus(settings, tokenizer, inputs)
+        show(corpus, tokenizer, settings.prepare.show)
+        if out:
+            write_tokens(corpus, out)
     report = corpus.manifest["report"]
     skipped = report["read"] - report["kept"]
     return PrepareResult(corpus.folder, report["kept"], report["held_out"], skipped, corpus.tokens, len(corpus))

@@ -10,7 +10,6 @@ from harness import contents, settings_from, train_here
 from dflash_ddp import api, export, report
 from dflash_ddp.config.saving import to_yaml
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.ownership import own_file
 from dflash_ddp.features.state_store import shard_files
 
 THEIRS = {
@@ -114,12 +113,15 @@ def test_capture_removes_only_its_own_half_written_shards(small, tmp_path):
     assert left == {*files, "states.json", ".capture.lock"} and held(states, files) == files
 
 
-def test_a_file_that_the_user_names_is_replaced_only_as_we_left_it(tmp_path):
+def test_prepare_replaces_only_an_output_that_is_as_it_left_it(small, tmp_path):
     path = tmp_path / "tokens.jsonl"
-    for text in ("first", "second"):
-        with own_file(path, "prepare.out"):
-            path.write_text(text)
-    path.write_text("Edited.")
-    with pytest.raises(UserError, match=r"prepare\.out=.*Remove it"), own_file(path, "prepare.out"):
-        path.write_text("third")
-    assert path.read_text() == "Edited."
+
+    def prepare(*keys):
+        api.prepare(api.load_settings(*small, f"output_dir={tmp_path / 'run'}", f"prepare.out={path}", *keys))
+        return path.read_text()
+
+    assert prepare() != prepare("data.max_length=48")
+    path.write_text(theirs := '{"input_ids": [1], "loss_mask": [1]}\n')
+    with pytest.raises(UserError, match=r"prepare\.out=.*Remove it"):
+        prepare()
+    assert path.read_text() == theirs
