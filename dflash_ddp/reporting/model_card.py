@@ -1,18 +1,22 @@
 """The export's README.md."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.saving import read_config
 from dflash_ddp.core.files import read_json, write_text
-from dflash_ddp.drafter.exporting import Provenance, is_hub_name
+from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.drafter.exporting import Provenance
 from dflash_ddp.reporting.evaluations import Result, results_of_export
 from dflash_ddp.reporting.instructions import instructions
 from dflash_ddp.reporting.result_tables import caveats, sampling_of, server_tables, suite_table
-from dflash_ddp.reporting.trained_for import own_provenance, upgrade_exports
+from dflash_ddp.reporting.trained_for import newest_state, own_provenance, upgrade_exports
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
 
@@ -65,11 +69,11 @@ def _training(settings: Settings, made: Provenance) -> dict[str, Any]:
     facts = {
         "target": made.target,
         "target_fingerprint": made.target_fingerprint,
-        "data": [_public(source) if source else "embedded in dflash_ddp, model-written" for source in sources],
+        "data": _data_names(settings.run_dir, sources) if any(sources) else ["embedded in dflash_ddp, model-written"],
         "thinking": "the template's default" if made.thinking is None else made.thinking,
         "template_kwargs": made.template_kwargs,
         "drafter": {"kind": drafter.get("kind"), "layers": config["num_hidden_layers"]} | config["dflash_config"],
-        "init": drafter.get("init") and _public(drafter["init"]),
+        "init": drafter.get("init") and _drafter_name(drafter["init"]),
         "step": made.step,
         "train": {name: value for name, value in train.items() if value is not None},
     }
@@ -101,11 +105,20 @@ def _described(result: Result) -> str:
     return "\n\n".join([text, *caveats(result), _code("\n\n".join(table.text() for table in tables))])
 
 
-def _public(name: str) -> str:
-    """A hub name stays whole; of a file or folder, only its own name. A relative path may not exist from here."""
-    path = Path(str(name))
-    is_file = path.suffix[1:].isalpha() or "*" in str(name)
-    return str(name) if is_hub_name(str(name)) and not is_file else path.name
+def _data_names(run: RunDir, sources: list[str]) -> list[str]:
+    """A hub name stays whole. Of a path only the last part does, though "private/chats" may look like a hub name."""
+    state = newest_state(run)
+    inputs = state["generated"]["prompts"] if state.get("generated") else state.get("data")
+    on_hub = {source["name"] for source in inputs["sources"] if source["on_hub"]} if inputs else set()
+    return [name if name in on_hub else Path(name).name for name in map(str, sources)]
+
+
+def _drafter_name(name: str) -> str:
+    """Likewise. One that came from the hub is in the hub's cache."""
+    with suppress(HFValidationError):
+        if isinstance(try_to_load_from_cache(name, "config.json"), str):
+            return name
+    return Path(name).name
 
 
 def _yaml(value: dict[str, Any]) -> str:

@@ -169,12 +169,14 @@ def test_a_result_on_another_target_stays_off_the_card_and_out_of_the_commands(r
 
 
 def test_an_export_holds_no_path_and_the_run_around_it_says_where_its_target_is(
-    small, tiny_target, tiny_chats, tmp_path, monkeypatch
+    small, unbroken, tiny_target, tiny_chats, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_target, "private/model")
-    shutil.copy(tiny_chats, "private/chats.jsonl")
-    train_here("run", *small, "train.steps=1", "target.name=private/model", "data.path=private/chats.jsonl")
+    shutil.copytree(tiny_chats.parent, "private/chats")
+    shutil.copytree(unbroken / "drafter", "private/start")
+    named = "target.name=private/model", "data.path=private/chats", "drafter.init=private/start"
+    train_here("run", *small, "train.steps=1", *named)
     monkeypatch.chdir(shutil.copytree("run/drafter", tmp_path / "copy"))
     export.main(settings_from("output_dir=../run"))
     assert_no_path_in("../run/drafter", "private")
