@@ -78,3 +78,12 @@ def test_the_generator_of_every_gpu_is_put_back(small, tmp_path, monkeypatch):
     monkeypatch.setattr("dflash_ddp.training.run.train", lambda _: states.update({0: "seeded", 1: "seeded"}))
     api.train(settings)
     assert states == {0: "first", 1: "second"}
+
+
+@pytest.mark.gpu
+def test_training_on_a_gpu_leaves_its_generator(small, tmp_path):
+    seed_all()
+    expected = torch.rand(8, device="cuda")
+    seed_all()
+    train_here(tmp_path, *small, "device=cuda", "train.steps=1")
+    assert torch.rand(8, device="cuda").equal(expected)

@@ -43,9 +43,12 @@ def test_compiled_kernels_agree_on_a_scale_that_rounding_would_halve():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kind", "loss"), [("dflash", "ce"), ("dflash2", "kl")])
-def test_loss_and_gradients_in_fp8_are_close_to_float32s(kind, loss, device):
-    spec, on_gpu = make_spec(**KINDS[kind], hidden_size=64, vocab_size=112, candidates=112), device == "cuda"
+@pytest.mark.parametrize(
+    ("kind", "loss", "biased"), [("dflash", "ce", False), ("dflash2", "kl", False), ("dflash", "ce", True)]
+)
+def test_loss_and_gradients_in_fp8_are_close_to_float32s(kind, loss, biased, device):
+    spec = make_spec(**KINDS[kind], hidden_size=64, vocab_size=112, candidates=112, attention_bias=biased)
+    on_gpu = device == "cuda"
     dtype, row = torch.bfloat16 if on_gpu else torch.float32, make_row([(9, 60), (5, 40)], 123)
     ours = make_learner(spec, 51, dtype, device, compiled=on_gpu, loss=loss, precision="fp8")
     exact = make_learner(spec, 51, torch.float32, device, loss=loss)
