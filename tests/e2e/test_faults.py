@@ -26,7 +26,8 @@ from tiny import ROOT
 
 TIMEOUT_S = 10
 WATCHFUL = f"distributed.timeout_s={TIMEOUT_S}"
-DEADLINE_S = TIMEOUT_S + 40
+GRACE_S = 40
+DEADLINE_S = TIMEOUT_S + GRACE_S
 PACED = {"slow_rank": 0, "slow_s": 0.04}  # So that the run is still going when the test acts.
 
 
@@ -52,14 +53,15 @@ def test_a_fault_is_blamed_on_the_right_rank(probe, said, small, tmp_path):
     assert re.search(said, the_error(output))
 
 
-def break_then_resume(folder, run, ranks, breaks, probe):
+def break_then_resume(folder, run, ranks, breaks, probe, timeout_s=TIMEOUT_S):
     """Each break is a signal, the rank that gets it (None for torchrun), and what the job must say."""
     for i, (number, rank, said) in enumerate(breaks):
-        with Launched(folder, *run, WATCHFUL, "checkpoint.every=2", ranks=ranks, probe=probe) as job:
+        watchful = f"distributed.timeout_s={timeout_s}"
+        with Launched(folder, *run, watchful, "checkpoint.every=2", ranks=ranks, probe=probe) as job:
             pids = job.reach(max(4 * i + 3, len(column(folder, "step")) + 1 if i else 0))
             os.kill(job.process.pid if rank is None else pids[rank], number)
             sent = time.monotonic()
-            output = job.finish(fails=True, limit_s=DEADLINE_S)
+            output = job.finish(fails=True, limit_s=timeout_s + GRACE_S)
         print(f"{number.name} to rank {rank}: ended after {time.monotonic() - sent:.1f} s")
         assert len(re.findall(said, output)) == 1, output
         assert not i or "Resuming from step" in output
@@ -97,7 +99,9 @@ def test_ctrl_c_saves_a_run_of_one_process(small, unbroken, tmp_path):
 )
 def test_eight_nccl_ranks_end_at_a_fault_and_resume(fault, small, tmp_path):
     run = (*small, "device=cuda", "distributed.share_gpu=true", "train.steps=10")
-    break_then_resume(tmp_path / "run", run, 8, [fault], {"slow_rank": 0, "slow_s": 0.3})
+    # NCCL takes long to connect beside the other tests, and only a frozen rank is found by waiting.
+    timeout_s = 30 if fault[0] == signal.SIGSTOP else 120
+    break_then_resume(tmp_path / "run", run, 8, [fault], {"slow_rank": 0, "slow_s": 0.3}, timeout_s)
     assert "Resuming from step" in Launched(tmp_path / "run", *run, "distributed.timeout_s=99", ranks=8).finish()
     assert_close_runs(tmp_path / "run", train_here(tmp_path / "unbroken", *run), 10)
 

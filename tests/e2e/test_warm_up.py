@@ -24,7 +24,8 @@ def varied(small, tmp_path_factory):
     letters = random.Random(0)
     rows = [chat(f"{n}?", "".join(letters.choices("aab ", k=1 + 2 * n))) for n in range(50)]
     path = write_jsonl(tmp_path_factory.mktemp("varied") / "chats.jsonl", rows)
-    return (*small, f"data.path={path}", "drafter.sliding_window=9", "train.steps=14", "evaluate.max_new_tokens=5")
+    data = f"data.path={path}", "regenerate.in_train=false"  # One answer is blank, and generating would warm the cache.
+    return (*small, *data, "drafter.sliding_window=9", "train.steps=14", "evaluate.max_new_tokens=5")
 
 
 @pytest.fixture(scope="module")
