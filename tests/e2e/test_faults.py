@@ -27,7 +27,6 @@ from tiny import ROOT
 TIMEOUT_S = 10
 WATCHFUL = f"distributed.timeout_s={TIMEOUT_S}"
 GRACE_S = 40
-DEADLINE_S = TIMEOUT_S + GRACE_S
 PACED = {"slow_rank": 0, "slow_s": 0.04}  # So that the run is still going when the test acts.
 
 

@@ -136,10 +136,8 @@ def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, n
 def test_a_padded_batch_samples_all_but_its_greedy_rows():
     sampled, greedy = requests = requests_of([(8, 12)] * 2)
     greedy.greedy = True
-    answer_all(new_batch(build("gemma2", "lfm2"), RegenerateSettings(temperature=5.0), STOPS, 0), requests)
-    assert (
-        shortfalls(build("gemma2", "lfm2"), [sampled]).any() and not shortfalls(build("gemma2", "lfm2"), [greedy]).any()
-    )
+    answer_all(new_batch(build("gemma2"), RegenerateSettings(temperature=5.0), STOPS, 0), requests)
+    assert shortfalls(build("gemma2"), [sampled]).any() and not shortfalls(build("gemma2"), [greedy]).any()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from harness import lines_in, settings_from, train_here, until
 from regenerating import asked, echo, echoed, numbered_prompts, words_in
 
 from dflash_ddp import api
+from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import Stopped
 from dflash_ddp.distributed.stop_requests import ask_to_stop
 from dflash_ddp.generation.regeneration import regenerate
@@ -28,13 +29,14 @@ def stopped_after(answers, command, settings, out):
 
 
 @pytest.mark.parametrize("command", [regenerate, api.train], ids=["regenerate", "train"])
-def test_a_job_stops_while_a_server_is_silent_and_then_goes_on_where_it_was(command, small, server, tmp_path, said):
+def test_a_job_stops_while_a_server_is_silent_and_then_goes_on_where_it_was(command, small, server, tmp_path, capsys):
     released, out = threading.Event(), tmp_path / "answers.jsonl"
     server.script = lambda body: echo(body) if asked(body) != "q5" or released.wait(120) else (400, {})
     keys = (*small, f"data.path={numbered_prompts(tmp_path, 12)}", f"regenerate.out={out}", "train.steps=1")
     keys += (f"regenerate.url={server.url}", "regenerate.concurrency=1", f"output_dir={tmp_path}/run")
-    stopped_after(5, command, settings_from(*keys), out)
-    assert words_in(out) == echoed(5) and "The job has ended" in said.text
+    with console():  # The asking thread may speak before or after the job has given the logger back.
+        stopped_after(5, command, settings_from(*keys), out)
+    assert words_in(out) == echoed(5) and "The job has ended" in capsys.readouterr().out
     released.set()
     server.bodies.clear()
     command(settings_from(*keys))
