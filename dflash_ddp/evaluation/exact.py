@@ -65,7 +65,7 @@ def evaluate_by_server(
     settings: Settings, drafter: str | Path, suites: list[Suite], device: torch.device
 ) -> Evaluation:
     """The servers of features.url answer the prompts."""
-    configs, answered = SimpleNamespace(config=load_config(settings.target), generation_config=None), []
+    configs, answered = SimpleNamespace(config=load_config(settings.target)), []
     store = AnswerStore(settings)
     with open_states(settings, read_spec(drafter, load_facts(settings.target)), rank=0) as states:
         for suite in map(store.with_kept, suites):

@@ -13,7 +13,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.files import digest
-from dflash_ddp.core.pretrained import load_facts, load_tokenizer
+from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.evaluation.prompts import Case, Turn
 from dflash_ddp.generation.continuous import Capacity, ContinuousBatch
@@ -21,7 +21,7 @@ from dflash_ddp.generation.local import Chat, room_to_batch
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.turns import Question
-from dflash_ddp.target.loading import stop_token_ids
+from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.sampling import Sampler
 
 
@@ -37,7 +37,7 @@ def draws_for(purpose: str, settings: Settings, case: Case, prompt: list[int], c
 def answer_with_model(settings: Settings, model: Any, cases: Sequence[Case]) -> list[Case]:
     if not (missing := sum(not case.turns for case in cases)):
         return list(cases)
-    sampler, stops = sampler_of(settings), stop_token_ids(model, load_tokenizer(settings.target))
+    sampler, stops = sampler_of(settings), stop_tokens(settings.target)
     asked = RegenerateSettings(
         max_new_tokens=settings.evaluate.max_new_tokens, batch_size=settings.regenerate.batch_size
     )

@@ -15,7 +15,8 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.evaluation.decoding import Answer, decode_plainly, decode_speculatively
 from dflash_ddp.evaluation.kept_answers import draws_for, sampler_of
 from dflash_ddp.evaluation.prompts import Case
-from dflash_ddp.target.loading import stop_token_ids, vocabulary_of
+from dflash_ddp.target.identity import stop_tokens
+from dflash_ddp.target.loading import vocabulary_of
 
 SAMPLE_PROMPT_TOKENS = 400  # that the report shows
 
@@ -38,7 +39,7 @@ def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequen
     if not cases:
         return []
     facts, tokenizer = load_facts(settings.target), load_tokenizer(settings.target)
-    vocabulary, stops = vocabulary_of(model, facts), stop_token_ids(model, tokenizer)
+    vocabulary, stops = vocabulary_of(model, facts), stop_tokens(settings.target)
 
     def both_ways(case: Case, limit: int) -> tuple[Answer, Answer]:
         seed = int(draws_for("decoding", settings, case, case.prompt, 1)[0] * 2**53)

@@ -74,21 +74,16 @@ def stop_tokens(target: TargetSettings) -> list[int]:
 
     Answers depend on them, whereas hidden states do not, so a record of answers keeps them beside the identity.
     """
-    found = {load_tokenizer(target).eos_token_id}
-    for named in (generation_config(target), vars(load_config(target).get_text_config())):
+    config, found = load_config(target), {load_tokenizer(target).eos_token_id}
+    file = fetch(target, "generation_config.json") or fetch(base_of(target), "generation_config.json")
+    for named in (read_json(file) if file else vars(config), vars(config.get_text_config())):
         ids = named.get("eos_token_id")
         found.update(ids if isinstance(ids, list) else [ids])
     return sorted(found - {None})
 
 
-def generation_config(target: TargetSettings) -> dict[str, Any]:
-    """The target's generation_config.json, which engines take their defaults from. Empty where it has none."""
-    file = fetch(target, "generation_config.json") or fetch(base_of(target), "generation_config.json")
-    return read_json(file) if file else {}
-
-
 def version_of(target: TargetSettings) -> str:
-    """It changes whenever the target does, and reads no weights. So it also changes when a folder is copied."""
+    """What kept answers of format 1 knew their target by. It changes with the files, and when a folder is copied."""
     plain = merged(pinned(target))
     is_folder = Path(plain.name).expanduser().is_dir()
     return digest([checksum(_config_file(plain)), stamp_of(weight_files(plain)) if is_folder else plain.revision])

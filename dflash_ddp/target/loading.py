@@ -113,12 +113,3 @@ def _dequantizing(config: Any) -> dict[str, Any]:
 def vocabulary_of(model: Any, facts: TargetFacts) -> Vocabulary:
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     return Vocabulary(embedding.detach(), head.detach(), facts.embedding_scale, facts.logit_scale, facts.logit_cap)
-
-
-def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    """Every token that ends an answer. Chat models often name their end of turn in only one of these places."""
-    found: set[int] = set()
-    for source in (model.generation_config, model.config.get_text_config(), tokenizer):
-        ids = getattr(source, "eos_token_id", None)
-        found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
-    return sorted(found)

@@ -103,7 +103,7 @@ def test_sampled_answers_depend_on_the_seed_and_not_on_the_batch(run, monkeypatc
 
 def test_answers_of_one_token_give_no_result(run, monkeypatch, capsys):
     for module in ("kept_answers", "spot_check"):
-        monkeypatch.setattr(f"dflash_ddp.evaluation.{module}.stop_token_ids", lambda *_: range(272))
+        monkeypatch.setattr(f"dflash_ddp.evaluation.{module}.stop_tokens", lambda *_: range(272))
     assert evaluate(run).acceptance_length is None and "nothing was drafted" in capsys.readouterr().out
     report.main(settings_from(f"output_dir={run}"))
 

@@ -16,13 +16,13 @@ from families import (
     saved,
 )
 from safetensors.torch import load_file, save_file
-from tiny import make_tokenizer
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import from_pretrained, load_facts, load_tokenizer
 from dflash_ddp.engines.support import serving_notes
-from dflash_ddp.target.loading import load_model, stop_token_ids
+from dflash_ddp.target.identity import stop_tokens
+from dflash_ddp.target.loading import load_model
 
 
 def described(folder, model_type, **sizes):
@@ -176,7 +176,7 @@ def test_a_target_over_several_ranks_is_refused_in_one_process():
         load_model(dataclasses.replace(saved("qwen3"), gpus=2), CPU)
 
 
-def test_stop_tokens_are_gathered_from_model_and_tokenizer():
+def test_stop_tokens_are_gathered_from_model_and_tokenizer(tmp_path):
     model = build("qwen3", eos_token_id=0)
     model.generation_config.eos_token_id = [7, 0]
-    assert stop_token_ids(model, make_tokenizer()) == [0, 2, 7]
+    assert stop_tokens(save(model, tmp_path)) == [0, 2, 7]
