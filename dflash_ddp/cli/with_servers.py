@@ -5,7 +5,6 @@ launch/vllm.sh target.name=openai/gpt-oss-120b data.path=answers.jsonl target.gp
 
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -28,12 +27,10 @@ PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signa
 
 def main(settings: Settings) -> None:
     from dflash_ddp.core.files import write_json
-    from dflash_ddp.engines.endpoints import KEY_VARIABLE
     from dflash_ddp.engines.hidden_states import RECORD, layer_ids
     from dflash_ddp.engines.vllm_process import vllm_server
 
     layers, (own_gpus, replicas) = _layers(settings), _divide_gpus(settings)
-    key = os.environ.get(KEY_VARIABLE, "").strip() or secrets.token_hex()
     with tempfile.TemporaryDirectory(prefix="dflash-", dir="/dev/shm") as folder, ExitStack() as servers:
         write_json(Path(folder, RECORD), {"layer_ids": layer_ids(layers)})
         arguments = _serve_arguments(settings, layers, Path(folder))
@@ -41,14 +38,13 @@ def main(settings: Settings) -> None:
         def start(number: int, gpus: list[str]) -> str:
             log_path = settings.run_dir.path / f".vllm.{socket.gethostname()}.{number}.log"
             log.info(f"Starting vLLM server {number}, whose log is {log_path}.")
-            server = vllm_server(arguments, log_path, settings.regenerate.timeout_s, key, _visible(gpus), "features")
+            server = vllm_server(arguments, log_path, settings.regenerate.timeout_s, _visible(gpus), "features")
             return servers.enter_context(server).url
 
         with ThreadPoolExecutor(len(replicas)) as pool:
             urls = list(pool.map(start, range(len(replicas)), replicas))
         ranks = {"train": len(own_gpus), "capture": len(replicas), "evaluate": 1}[COMMAND]
-        direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
-        changes = _visible(own_gpus) | {"NPROC": str(ranks), KEY_VARIABLE: key, "no_proxy": direct}
+        changes = _visible(own_gpus) | {"NPROC": str(ranks)}
         code = _run_job([os.environ["NODE_SCRIPT"], *sys.argv[1:], f"features.url={json.dumps(urls)}"], changes)
     sys.exit(code)
 

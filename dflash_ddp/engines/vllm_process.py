@@ -1,13 +1,12 @@
-"""A vLLM server that belongs to this process: it listens on loopback only, and ends when this process does."""
+"""A vLLM server that belongs to this process: it listens on a private socket, and ends when this process does."""
 
 import io
 import os
-import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,18 +23,19 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
 from dflash_ddp.core.redaction import HIDDEN, secrets_in
+from dflash_ddp.engines.endpoints import client_options, socket_address
 from dflash_ddp.target.merging import merged
 
 # When our end of the pipe closes, as it does however we end, this kills the server's whole process group.
 _TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
 # With these, vLLM's own process group would try to join torchrun's.
 _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "NCCL_HOSTID")
+_OF_TORCHRUN += ("VLLM_API_KEY",)
 
 
 @dataclass(frozen=True)
 class VllmServer:
-    url: str  # its root
-    key: dict[str, str]  # the header that it wants, so that no other user of this machine can use it
+    url: str  # its root: a Unix socket, which no other user of this machine can reach
 
 
 def vllm_program() -> str:
@@ -62,12 +62,19 @@ def target_arguments(target: TargetSettings, on_cpu: bool) -> list[str]:
     ]
 
 
+def capacity_arguments(requests: int) -> list[str]:
+    """For a server that has at most so many `requests` in flight, all of them text.
+
+    vLLM refuses a hybrid unless its cache has a state for each of --max-num-seqs requests, 1,024 by default.
+    """
+    return ["--max-num-seqs", str(requests), "--language-model-only"]
+
+
 @contextmanager
 def vllm_server(
     arguments: list[str],
     log_path: Path,
     patience_s: float,
-    key: str | None = None,
     environment: dict[str, str] | None = None,
     section: str = "regenerate",
     while_starting: Callable[[], None] = lambda: None,
@@ -76,10 +83,6 @@ def vllm_server(
 
     `section` is that of the key by which the user adds arguments. `while_starting` may raise, to give up the start.
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    key = key or secrets.token_hex()
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
     hidden = secrets_in(arguments)
     if HIDDEN in hidden:
@@ -93,22 +96,23 @@ def vllm_server(
         log_path.parent.mkdir(parents=True, exist_ok=True)
         log_file = log_path.open("ab", buffering=0)
     first = log_path.stat().st_size
-    line = [vllm_program(), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    line = [vllm_program(), "serve", *arguments]
     with (
         log_file,
+        tempfile.TemporaryDirectory(prefix="dflash-", dir="/tmp") as folder,
         subprocess.Popen(
-            ["sh", "-c", _TIED_TO_US, "sh", *line],
+            ["sh", "-c", _TIED_TO_US, "sh", *line, "--uds", f"{folder}/vllm.sock"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if hidden else log_file,
             stderr=subprocess.STDOUT,
-            env=inherited | (environment or {}) | {"VLLM_API_KEY": key},
+            env=inherited | (environment or {}),
             start_new_session=True,
         ) as process,
     ):
         copier = threading.Thread(target=_copy_hiding, args=(process.stdout, log_file, hidden), daemon=True)
         copier.start()
         try:
-            server = VllmServer(f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"})
+            server = VllmServer(socket_address(Path(folder, "vllm.sock")))
             if not (failure := _await_start(process, server, log_path, patience_s, section, while_starting)):
                 yield server
         finally:
@@ -150,7 +154,7 @@ def _await_start(
     """Why it did not start, if it did not."""
     size = log_path.stat().st_size
     spoke = time.monotonic()
-    with httpx.Client(headers=server.key, trust_env=False) as client:
+    with httpx.Client(**client_options(server.url)) as client:
         while process.poll() is None:
             while_starting()
             with suppress(httpx.TransportError):

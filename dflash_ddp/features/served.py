@@ -18,7 +18,7 @@ from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.core.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
 from dflash_ddp.distributed.health import Pace
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, completions_endpoint, key_header, quoted
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, client_options, completions_endpoint, key_header, quoted
 from dflash_ddp.engines.hidden_states import RECORD, RequestFiles, layer_ids, written
 from dflash_ddp.features.read_ahead import Staged
 from dflash_ddp.features.server_pool import BadReply, ServerPool
@@ -51,7 +51,10 @@ class ServedStates:
         self._vocabulary, self._norm = read_vocabulary(self._target, self._facts), read_final_norm(self._target)
         self._files, self._requests, self._lock = RequestFiles(owner), count(), threading.Lock()
         self._client = httpx.Client(
-            headers=key_header(), timeout=self._keys.timeout_s, limits=httpx.Limits(max_connections=None)
+            headers=key_header(),
+            timeout=self._keys.timeout_s,
+            limits=httpx.Limits(max_connections=None),
+            **client_options(*urls),
         )
         self._columns: Columns | None = None
         self._folders: dict[str, Path] = {}  # where each server wrote when it was last checked

@@ -6,6 +6,7 @@ Run as a script, it is the `vllm` command, and writes what it was started with t
 import fcntl
 import json
 import os
+import socket
 import sys
 import threading
 import uuid
@@ -23,17 +24,25 @@ class StatesServer(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, target, ids, folder, port=0, record=True, fault=lambda _: None):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, target, ids, folder, port=0, record=True, fault=lambda _: None, uds=None):
+        self.address_family = socket.AF_UNIX if uds else socket.AF_INET
+        super().__init__(str(uds) if uds else ("127.0.0.1", port), Handler)
         self.name, self.ids, self.folder, self.fault = str(target), ids, Path(folder), fault
         self.model, self.turn = (
             AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32, attn_implementation="eager"),
             threading.Lock(),
         )
-        self.url, self.asked, self.released = f"http://127.0.0.1:{self.server_port}", [], threading.Event()
+        self.url = f"unix:{uds}" if uds else f"http://127.0.0.1:{self.server_port}"
+        self.asked, self.released = [], threading.Event()
         self.folder.mkdir(exist_ok=True)
         if record:
             (self.folder / "layers.json").write_text(json.dumps({"layer_ids": ids}))
+
+    def server_bind(self):
+        if self.address_family == socket.AF_UNIX:
+            self.socket.bind(self.server_address)
+        else:
+            super().server_bind()
 
     @property
     def files(self):
@@ -126,5 +135,5 @@ if __name__ == "__main__":
     ids = json.loads(given["--speculative-config"])["draft_model_config"]["hf_config"]
     folder = json.loads(given["--kv-transfer-config"])["kv_connector_extra_config"]["shared_storage_path"]
     Path(os.environ["MOCK_FOLDER"], f"{os.getpid()}.json").write_text(json.dumps([folder, sys.argv[1:]]))
-    port = int(given["--port"])
-    StatesServer(given["serve"], ids["eagle_aux_hidden_state_layer_ids"], folder, port, record=False).serve_forever()
+    ids = ids["eagle_aux_hidden_state_layer_ids"]
+    StatesServer(given["serve"], ids, folder, record=False, uds=given["--uds"]).serve_forever()

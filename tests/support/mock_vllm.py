@@ -10,8 +10,9 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
-from regenerating import asked, echo, serving
+from regenerating import _Handler, asked, echo
 
 FOLDER = Path(os.environ["MOCK_FOLDER"])
 
@@ -34,5 +35,7 @@ if "--mistake" in sys.argv:
     sys.exit("vllm: error: unrecognized arguments: --mistake")
 if "--hang" in sys.argv:
     threading.Event().wait()
-with serving(script, int(sys.argv[sys.argv.index("--port") + 1])):
-    threading.Event().wait()
+ThreadingUnixStreamServer.request_queue_size = 128
+server = ThreadingUnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], _Handler)
+server.script, server.bodies, server.keys = script, [], set()
+server.serve_forever()
