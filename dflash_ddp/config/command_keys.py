@@ -29,6 +29,7 @@ class RegenerateSettings:
         None, "Whether train generates first. Unset: if any prompt has no answer. Giving a share turns it on."
     )
     engine: str = key("transformers", "What generates, unless url is set.", among=("transformers", "vllm"))
+    precision: str = key("bf16", "Of the target's weights and KV cache while it generates.", among=("bf16", "fp8"))
     vllm_args: list[str] = key([], "Further arguments for each vllm serve. They override ours.")
     vllm_concurrency: int = key(256, "Requests in flight to each vLLM server that is started for you.", least=1)
     max_new_tokens: int = key(2048, "Longest answer in tokens.", least=1)

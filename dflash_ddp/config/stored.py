@@ -36,6 +36,7 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "regenerate.share": None,
     "regenerate.in_train": None,
     "regenerate.engine": "transformers",
+    "regenerate.precision": "bf16",
     "regenerate.vllm_args": [],
     "regenerate.vllm_concurrency": 256,
     "evaluate.name": None,

@@ -17,6 +17,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.templates.chat_template import Template, template_variables
 from dflash_ddp.engines.vllm_process import last_words, target_arguments, vllm_server
+from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation.servers import NoAnswer, Servers
 from dflash_ddp.generation.turns import Dialogue
 from dflash_ddp.target.checkpoint_files import stamp_of, weight_files
@@ -92,7 +93,6 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
     target, asked = settings.target, settings.regenerate
     template = Template(load_tokenizer(target), template_variables(settings.data))
     options = {
-        "--max-model-len": "auto",  # the target's, or as much of it as the memory holds
         "--chat-template-content-format": "string",  # as training renders it
         "--seed": str(settings.seed),
         "--generation-config": "vllm",
@@ -104,6 +104,7 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
     }
     return [
         *target_arguments(target, device.type == "cpu"),
+        *engine_arguments(settings, GpuMemory.of(device)),
         *(word for name, value in options.items() if value for word in (name, value)),
         *["--enable-auto-tool-choice"] * has_tools,
         *asked.vllm_args,
