@@ -64,7 +64,7 @@ def answer_through_vllm(
     stamp = _stamp(settings)
     while True:
         with vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop) as server:
-            servers = Servers(client, [f"{server.url}/v1/chat/completions"], server.key, check_stop, ours=True)
+            servers = Servers(client, [f"{server.url}/v1/chat/completions"], {}, check_stop, ours=True)
             try:
                 with closing(servers.answer(chain(list(unfinished), fresh()))) as finished:
                     for _ in finished:

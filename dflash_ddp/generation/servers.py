@@ -18,7 +18,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Outage, UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.journals import EMPTY, REFUSED
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_options, key_header, quoted
 from dflash_ddp.generation.protocol import Failure, read_reply, request_body
 from dflash_ddp.generation.served_ids import ServedIds
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question
@@ -99,7 +99,8 @@ class Servers:
         timeout, tls = httpx.Timeout(None, connect=10), httpx.create_ssl_context()
         async with AsyncExitStack() as clients:
             for _ in range(self.asked.concurrency):
-                client = httpx.AsyncClient(headers=self._headers, timeout=timeout, verify=tls, trust_env=not self._ours)
+                options = client_options(*(server.url for server in self._servers))
+                client = httpx.AsyncClient(headers=self._headers, timeout=timeout, verify=tls, **options)
                 idle.append(await clients.enter_async_context(client))
             yield idle
 
