@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dflash_ddp.core.errors import UserError
 
+NO_FP8 = "this GPU has no FP8 arithmetic of the kind that NVIDIA's have from Ada and Hopper on"
 _ASK = "import torch; gpu = torch.cuda.get_device_properties(0); print(gpu.major, gpu.minor, gpu.total_memory)"
 
 
@@ -21,6 +22,16 @@ class Gpu(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         return cls(torch.cuda.get_device_capability(device), torch.cuda.get_device_properties(device).total_memory)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Ada, Hopper and later. AMD's MI200 and MI300 report a capability of 9 too, but lack these FP8 types."""
+        return is_nvidia() and self.capability >= (8, 9)
+
+
+def is_nvidia() -> bool:
+    """torch's ROCm build calls AMD's GPUs "cuda" too."""
+    return torch.version.hip is None
 
 
 @cache

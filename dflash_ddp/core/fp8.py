@@ -43,6 +43,12 @@ def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3
     return Scaled((x * scale.reciprocal().to(x.dtype)).to(dtype), scale)
 
 
+def saturated(x: Tensor) -> Tensor:
+    """With no scale. What is too large becomes the largest number, where a plain cast could give NaN."""
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return x.clamp(-largest, largest).to(torch.float8_e4m3fn)
+
+
 def cast_within_one(x: Tensor) -> Scaled:
     """For probabilities, in float32. The wide format keeps them down to 3e-10.
 

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.config.command_keys import RegenerateSettings
-from dflash_ddp.core.devices import free_memory, to_device
+from dflash_ddp.core.devices import free_memory, is_nvidia, to_device
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.generation.request import FEW, Request, coming_draws, next_tokens
 from dflash_ddp.generation.static_cache import Span, StaticCache, cache_bytes
-from dflash_ddp.target.checking import relative_error, tolerance
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.sampling import Sampler
-from dflash_ddp.target.taps import any_length_attention
 
 MOST_SLOTS = 256  # Past this a step's time grows with its tokens.
 USUAL_PROMPT, LONG_PROMPT = 512, 2048  # tokens that the cache has for each slot's prompt: at least, and if it can
@@ -30,42 +28,28 @@ WIDTHS = 32  # Slots are decoded in multiples of this, with a CUDA graph for eac
 class Capacity(NamedTuple):
     slots: int
     tokens: int
+    in_fp8: bool = False  # the cache's keys and values
 
 
 def capacity(
     asked: RegenerateSettings, decoder: Any, free_bytes: int | None, most: int = MOST_SLOTS
 ) -> Capacity | None:
     """None if one answer does not fit. `free_bytes` is the GPU's memory beside the weights, and None on a CPU."""
-    (for_token, for_slot), context = cache_bytes(decoder), decoder.config.max_position_embeddings
+    in_fp8, context = asked.precision == "fp8", decoder.config.max_position_embeddings
+    for_token, for_slot = cache_bytes(decoder, in_fp8)
     usual, long = (min(context, prompt + asked.max_new_tokens) for prompt in (USUAL_PROMPT, LONG_PROMPT))
     if free_bytes is None:
         slots = asked.batch_size or min(FEW, most)
-        return Capacity(slots, max(context, slots * long))
+        return Capacity(slots, max(context, slots * long), in_fp8)
     budget = int(CACHE_SHARE * free_bytes)
     slots = asked.batch_size or max(1, min(MOST_SLOTS, most, budget // (for_slot + usual * for_token)))
     tokens = min(max(context, slots * long), (budget - slots * for_slot) // max(1, for_token))
-    return Capacity(slots, tokens) if tokens >= usual else None
+    return Capacity(slots, tokens, in_fp8) if tokens >= usual else None
 
 
 def free_bytes(device: torch.device) -> int | None:
     free_memory()
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-
-
-@torch.no_grad()
-def decodes_as_the_reference(model: Any) -> bool:
-    """Two sequences that are read and then decoded side by side, against the model's plain pass over each."""
-    decoder, device, steps = model.get_decoder(), model.device, 3
-    tokens = torch.randint(decoder.config.vocab_size, (2, 16), generator=torch.Generator().manual_seed(0))
-    cache, spans, read = StaticCache(decoder, 2, 32, device), [Span(0, 17, 33), Span(1, 1, 17)], [13, 6]
-    cache.prefill([ids[:count] for ids, count in zip(tokens.tolist(), read, strict=True)], spans)
-    tokens, rows = tokens.to(device), torch.arange(2, device=device)
-    start, position = torch.tensor([[span.start for span in spans], read], device=device)
-    ours = torch.cat([cache.decode(tokens[rows, position + step], position + step, start) for step in range(steps)])
-    with any_length_attention():
-        states = decoder(tokens, use_cache=False).last_hidden_state
-    theirs = torch.cat([states[rows, position + step] for step in range(steps)])
-    return float(relative_error(ours, theirs)) <= tolerance(model.dtype, len(decoder.layers))
 
 
 class ContinuousBatch:
@@ -74,7 +58,7 @@ class ContinuousBatch:
     def __init__(self, model: Any, room: Capacity, sampler: Sampler, stops: Collection[int]) -> None:
         self.size, self.sampler, self.stops, self.device = room.slots, sampler, set(stops), model.device
         self.vocabulary = vocabulary_of(model, facts_of(model.config))
-        self.cache = StaticCache(model.get_decoder(), room.slots, room.tokens, self.device)
+        self.cache = StaticCache(model.get_decoder(), room.slots, room.tokens, self.device, room.in_fp8)
         self.running: dict[Request, Span] = {}
         self._inputs = torch.zeros(3, room.slots, dtype=torch.int64, device=self.device)  # token, position, start
         self._said: list[Tensor] = []  # by the steps that are under way, each [width]
@@ -82,7 +66,7 @@ class ContinuousBatch:
         # Only Hopper's and Blackwell's grouped matmul keeps the experts' token counts on the GPU.
         self._graphed = self.device.type == "cuda" and (
             not any(hasattr(each, "experts") for each in model.modules())
-            or torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+            or (is_nvidia() and torch.cuda.get_device_capability(self.device)[0] in (9, 10))
         )
 
     @torch.no_grad()

@@ -45,7 +45,9 @@ def _attend(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
     start, length = tl.load(starts + slot), tl.load(lengths + slot).to(tl.int32)
     row, column = tl.arange(0, rows)[:, None], tl.arange(0, columns)[None, :]
     own, real = (tl.program_id(0) * group + row) * size + column, (row < group) & (column < size)
-    asking = tl.load(query + own, real, 0.0)
+    # An FP8 cache is multiplied in float16, which the GPU converts it to in one instruction for each pair.
+    dtype: tl.constexpr = tl.float16 if keys.dtype.element_ty == tl.float8e4nv else keys.dtype.element_ty
+    asking = tl.load(query + own, real, 0.0).to(dtype)
     peak, total = tl.full([rows], -float("inf"), tl.float32), tl.zeros([rows], tl.float32)
     mixed = tl.zeros([rows, columns], tl.float32)
     for first in range(0, length, tile):
@@ -54,10 +56,10 @@ def _attend(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
             ((start + token[:, None]) * heads + head) * size + column,
             (token[:, None] < length) & (column < size),
         )
-        scores = tl.dot(asking, tl.trans(tl.load(keys + place, seen, 0.0))) * scale
+        scores = tl.dot(asking, tl.trans(tl.load(keys + place, seen, 0.0).to(dtype))) * scale
         scores = tl.where(token[None, :] < length, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, faded = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        mixed = mixed * faded[:, None] + tl.dot(weights.to(asking.dtype), tl.load(values + place, seen, 0.0))
+        mixed = mixed * faded[:, None] + tl.dot(weights.to(dtype), tl.load(values + place, seen, 0.0).to(dtype))
         peak, total = higher, total * faded + tl.sum(weights, 1)
-    tl.store(output + own, (mixed / total[:, None]).to(asking.dtype), real)
+    tl.store(output + own, (mixed / total[:, None]).to(output.dtype.element_ty), real)

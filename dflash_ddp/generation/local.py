@@ -12,25 +12,21 @@ import xxhash
 from dflash_ddp.config import Settings
 from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import log
+from dflash_ddp.core.devices import NO_FP8, Gpu
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.data.conversation import GENERATED, Unusable
 from dflash_ddp.data.generated import AnswerKeys
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
-from dflash_ddp.generation.continuous import (
-    MOST_SLOTS,
-    Capacity,
-    ContinuousBatch,
-    capacity,
-    decodes_as_the_reference,
-    free_bytes,
-)
+from dflash_ddp.generation.continuous import MOST_SLOTS, Capacity, ContinuousBatch, capacity, free_bytes
+from dflash_ddp.generation.decoding_check import checked_change_to_fp8, decoding_fault
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
+from dflash_ddp.target.quantized import quantization_of
 from dflash_ddp.target.sampling import Sampler
 
 
@@ -40,6 +36,7 @@ def answer_locally(
     """`check_stop` raises once the job has been asked to stop."""
     if not (first := next(dialogues, None)):
         return
+    check_fp8(settings, device)
     model, dialogues = load_model(settings.target, device), chain([first], dialogues)
     chat = Chat(settings, model)
     # The first dialogue names the draws, so no two replicas make the same.
@@ -73,13 +70,33 @@ def answer_locally(
             yield window.popleft()
 
 
+def check_fp8(settings: Settings, device: torch.device) -> None:
+    """Refuses regenerate.precision=fp8 where this engine cannot follow it, from config.json alone."""
+    if settings.regenerate.precision != "fp8":
+        return
+    config = load_config(settings.target)
+    if device.type == "cuda" and not Gpu.of(device).has_fp8:
+        raise _no_fp8(NO_FP8)
+    if (method := quantization_of(config).get("quant_method", "fp8")) != "fp8":
+        raise _no_fp8(f"this target is already quantized with {method}")
+    if reason := why_no_static_cache(config, device):
+        raise _no_fp8(f"there is no continuous batching, since {reason}")
+
+
+def _no_fp8(reason: str) -> UserError:
+    return UserError(f"regenerate.precision=fp8 is not possible: {reason}. Set regenerate.precision=bf16.")
+
+
 def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int) -> Batch:
-    """A continuous one, if the model and the memory allow it."""
+    """A continuous one, if the model and the memory allow it. In FP8, `model` loses its bf16 weights for good."""
     sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
     room = room_to_batch(model, asked)
     if isinstance(room, Capacity):
-        log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.")
+        rounded = " The layers' weights and the cache are in FP8." if room.in_fp8 else ""
+        log.info(f"Generating up to {room.slots} answers at once, in a cache of {room.tokens:,} tokens.{rounded}")
         return ContinuousBatch(model, room, sampler, stops)
+    if asked.precision == "fp8":
+        raise _no_fp8(f"there is no continuous batching, since {room}")
     log.warning(
         f"There is no continuous batching, since {room}. Padded batches are correct, but many times slower "
         "on a GPU; regenerate.engine=vllm is the fast way."
@@ -93,8 +110,10 @@ def room_to_batch(
     """That of a continuous batch of up to `most` answers, or else why there is none, naming `section`'s key."""
     if reason := why_no_static_cache(model.config, model.device):
         return reason
-    if not decodes_as_the_reference(model):
-        return "it failed the self-check on this target"
+    if fault := decoding_fault(model):
+        return f"it failed the self-check on this target ({fault})"
+    if asked.precision == "fp8" and (fault := checked_change_to_fp8(model)):
+        return f"it failed the self-check in FP8 ({fault})"
     room = capacity(asked, model.get_decoder(), free_bytes(model.device), most)
     return room or f"the GPU has no room to reserve {section}.max_new_tokens={asked.max_new_tokens}"
 

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.target.packed_forward import packed_attention, rope_follows_length
 from dflash_ddp.target.taps import any_length_attention
@@ -46,21 +47,22 @@ class Span(NamedTuple):
 class StaticCache:
     """Token 0 belongs to no sequence: idle slots write there."""
 
-    def __init__(self, decoder: Any, slots: int, tokens: int, device: torch.device) -> None:
+    def __init__(self, decoder: Any, slots: int, tokens: int, device: torch.device, in_fp8: bool = False) -> None:
         self.decoder, self.tokens, self.device = decoder, tokens, device
         self.keys_values: dict[nn.Module, Tensor] = {}  # [2, tokens, kv heads, head size]
         self.states: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # of the convolution and the delta rule, by slot
+        dtype = torch.float8_e4m3fn if in_fp8 else decoder.dtype
         with device:
             for layer in decoder.layers:
                 if net := getattr(layer, "linear_attn", None):
                     self.states[net] = (
-                        torch.zeros(slots, net.conv_dim, net.conv_kernel_size, dtype=decoder.dtype),
+                        torch.zeros(slots, net.conv_dim, net.conv_kernel_size - 1, dtype=decoder.dtype),
                         torch.zeros(slots, net.num_v_heads, net.head_k_dim, net.head_v_dim, dtype=torch.float32),
                     )
                 else:
                     own = layer.self_attn
                     heads = decoder.config.num_attention_heads // own.num_key_value_groups
-                    self.keys_values[own] = torch.empty(2, 1 + tokens, heads, own.head_dim, dtype=decoder.dtype)
+                    self.keys_values[own] = torch.empty(2, 1 + tokens, heads, own.head_dim, dtype=dtype)
 
     def prefill(self, prompts: Sequence[list[int]], spans: Sequence[Span]) -> None:
         """Start a sequence in each span, all in one packed row."""
@@ -86,9 +88,9 @@ class StaticCache:
             return self.decoder(token_ids, position_ids=position, use_cache=False, work=work).last_hidden_state
 
 
-def cache_bytes(decoder: Any) -> tuple[int, int]:
+def cache_bytes(decoder: Any, in_fp8: bool = False) -> tuple[int, int]:
     """For each token, and for each slot."""
-    least = StaticCache(decoder, slots=1, tokens=0, device=torch.device("meta"))
+    least = StaticCache(decoder, slots=1, tokens=0, device=torch.device("meta"), in_fp8=in_fp8)
     states = chain.from_iterable(least.states.values())
     return sum(each.nbytes for each in least.keys_values.values()), sum(each.nbytes for each in states)
 
@@ -129,8 +131,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """In transformers' attention interface: [batch, heads, tokens, head size] in, with those two axes swapped out."""
     keys, values = work.cache.keys_values[module]
-    keys[work.places], values[work.places] = (each.transpose(1, 2).flatten(0, 1) for each in (key, value))
+    key, value = _store(key, keys, work.places), _store(value, values, work.places)
     if isinstance(work, _Prefill):
+        key, value = key.to(query.dtype), value.to(query.dtype)  # A prompt sees itself as its answer will see it.
         return packed_attention(module, query, key, value, mask, conversation_lengths=work.lengths, **options)
     starts, lengths = work.starts, work.lengths
     if window := options.get("sliding_window"):
@@ -138,6 +141,16 @@ def _attend(
     # Heads that share a key head stand in for positions, so that its keys are read once.
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
     return _spans_attention(grouped, keys, values, starts, lengths, options["scaling"]).flatten(1, 2)[:, None], None
+
+
+def _store(new: Tensor, cached: Tensor, places: Tensor) -> Tensor:
+    """Returns `new` as the cache holds it."""
+    if cached.dtype == torch.float8_e4m3fn:
+        new = fp8.saturated(new)
+    # Moved as bytes where it is FP8, which not every indexing kernel takes.
+    moved = torch.uint8 if cached.itemsize == 1 else cached.dtype
+    cached.view(moved)[places] = new.view(moved).transpose(1, 2).flatten(0, 1)
+    return new
 
 
 def _spans_attention(
@@ -150,43 +163,62 @@ def _spans_attention(
         return attend(query, keys, values, starts, lengths, scale)
     outputs = []
     for asking, start, length in zip(query.split(1), starts.tolist(), lengths.tolist(), strict=True):
-        seen = (each[None, start : start + length].transpose(1, 2) for each in (keys, values))
+        seen = (each[None, start : start + length].to(query.dtype).transpose(1, 2) for each in (keys, values))
         outputs.append(F.scaled_dot_product_attention(asking, next(seen), next(seen), scale=scale))
     return torch.cat(outputs)
 
 
 class _LinearAttention(nn.Module):
-    """Runs a DeltaNet on the states of the right slots."""
+    """A DeltaNet's weights, run on the states of the right slots.
+
+    Its own forward would need a stand-in for transformers' cache, whose methods change from release to release.
+    """
 
     def __init__(self, net: Any) -> None:
         super().__init__()
         self.net = net
 
     def forward(self, hidden_states: Tensor, work: _Prefill | _Step, **_: Any) -> Tensor:
-        def run(hidden: Tensor, first: int) -> Tensor:
-            states = (each[first : first + len(hidden)] for each in work.cache.states[self.net])
-            return self.net(hidden, cache_params=_States(self.net.layer_idx, *states))
-
+        net, (convolution, recurrent) = self.net, work.cache.states[self.net]
+        projected = net.in_proj_qkv(hidden_states)
+        log_decay = -net.A_log.float().exp() * F.softplus(net.in_proj_a(hidden_states).float() + net.dt_bias)
+        step_size = net.in_proj_b(hidden_states).sigmoid()
         if isinstance(work, _Step):
-            return run(hidden_states, 0)
-        return torch.cat(list(map(run, hidden_states.split(work.lengths, 1), work.slots)), 1)
+            slots = slice(len(hidden_states))
+            output = self._recur(projected, log_decay, step_size, convolution[slots], recurrent[slots])
+        else:
+            parts = [each.split(work.lengths, 1) for each in (projected, log_decay, step_size)]
+            states = [[each[slot : slot + 1] for slot in work.slots] for each in (convolution, recurrent)]
+            output = torch.cat(list(map(self._recur, *parts, *states)), 1)
+        gate = net.in_proj_z(hidden_states)
+        normed = net.norm(output.reshape(-1, net.head_v_dim), gate.reshape(-1, net.head_v_dim))
+        return net.out_proj(normed.reshape(gate.shape))
 
+    def _recur(self, projected: Tensor, log_decay: Tensor, step_size: Tensor, earlier: Tensor, state: Tensor) -> Tensor:
+        """The convolution and the delta rule, on [sequences, tokens, ...]. Both states are updated in place."""
+        # These two have the signatures of fla's kernels, and call them where fla is installed.
+        from transformers.models.qwen3_5.modeling_qwen3_5 import (
+            torch_chunk_gated_delta_rule,
+            torch_recurrent_gated_delta_rule,
+        )
 
-class _States:
-    """What a DeltaNet asks of transformers' cache. It updates in place."""
-
-    record_past = False
-
-    def __init__(self, layer: int, convolution: Tensor, recurrent: Tensor) -> None:
-        self.layers, self.conv_states, self.recurrent_states = {layer: self}, [convolution], [recurrent]
-
-    def has_previous_state(self, *_: Any, **__: Any) -> bool:
-        return True  # A new sequence's is zero.
-
-    def update_conv_state(self, new: Tensor, *_: Any, **__: Any) -> Tensor:
-        joined = torch.cat([self.conv_states[0], new], -1)
-        self.conv_states[0].copy_(joined[..., new.shape[-1] :])
-        return joined
-
-    def update_recurrent_state(self, new: Tensor, *_: Any, **__: Any) -> Tensor:
-        return self.recurrent_states[0].copy_(new)
+        net, tokens = self.net, projected.shape[1]
+        joined = torch.cat([earlier, projected.mT], -1)
+        earlier.copy_(joined[..., tokens:])
+        convolved = F.silu(F.conv1d(joined, net.conv1d.weight, groups=net.conv_dim)).mT
+        query, key, value = convolved.split([net.key_dim, net.key_dim, net.value_dim], -1)
+        group = net.num_v_heads // net.num_k_heads
+        query, key = (each.unflatten(2, (net.num_k_heads, -1)).repeat_interleave(group, 2) for each in (query, key))
+        rule = torch_recurrent_gated_delta_rule if tokens == 1 else torch_chunk_gated_delta_rule
+        output, new_state = rule(
+            query,
+            key,
+            value.unflatten(2, (net.num_v_heads, -1)),
+            g=log_decay,
+            beta=step_size,
+            initial_state=state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        state.copy_(new_state)
+        return output

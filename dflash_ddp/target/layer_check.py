@@ -47,10 +47,10 @@ class LongReading:
         before = torch.zeros(())
 
         def compare(layer: int, ours: Tensor) -> None:
-            """`ours` is of the whole row, or of its next conversation."""
+            """`ours` is of the row's next tokens, however many."""
             nonlocal before
-            both = self._states[layer :: self._layers]
-            theirs = (torch.cat(both) if len(ours) == self.row.tokens else both[len(errors[layer])]).to(ours.device)
+            done = sum(map(len, errors[layer]))
+            theirs = torch.cat(self._states[layer :: self._layers])[done : done + len(ours)].to(ours.device)
             added = theirs.float() - (before if layer else 0)
             size = added.norm(dim=1) + STREAM_SHARE * theirs.float().norm(dim=1)
             errors[layer].append(((ours.float() - theirs).norm(dim=1) / size.clamp_min(1e-12)).cpu())

@@ -66,7 +66,7 @@ def auto_values(
     held = row_bytes * drafter_buffers(replace(settings.train, rows_per_step=rows, replay=2), Split(1, 1))
     choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory and longest <= row_tokens else 1)
 
-    if gpu and not why_not_fp8(facts, gpu.capability):
+    if gpu and not why_not_fp8(facts, gpu):
         choose("train.precision", "fp8")
         if not why_not_fast(config, settings, torch.device("cuda")):
             choose("target.precision", "fp8")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
-from dflash_ddp.core.devices import compute_dtype, synchronize
+from dflash_ddp.core.devices import NO_FP8, Gpu, compute_dtype, synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import write_text
 from dflash_ddp.core.fp8 import ALIGNMENT
@@ -50,9 +50,9 @@ def check_init(settings: Settings) -> None:
         check_can_start_from(settings.drafter.init, facts, partial(read_vocabulary, settings.target, facts))
 
 
-def why_not_fp8(sizes: DrafterSpec | TargetFacts, capability: tuple[int, int]) -> str | None:
-    if capability < (8, 9):
-        return "this GPU has no FP8 arithmetic"
+def why_not_fp8(sizes: DrafterSpec | TargetFacts, gpu: Gpu) -> str | None:
+    if not gpu.has_fp8:
+        return NO_FP8
     if any(size % ALIGNMENT for size in (sizes.hidden_size, sizes.mlp_size, sizes.vocab_size)):
         return f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
     return None
@@ -65,7 +65,7 @@ def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device,
         if getattr(settings, name).precision != "fp8":
             continue
         slow = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
-        if reason := why_not_fp8(spec, torch.cuda.get_device_capability(device)) or slow:
+        if reason := why_not_fp8(spec, Gpu.of(device)) or slow:
             raise UserError(f"{name}.precision=fp8 is not possible: {reason}. Set {name}.precision=bf16.")
 
 

@@ -17,6 +17,7 @@ from dflash_ddp.benchmarks.source_costs import compare_sources
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console
+from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
@@ -105,7 +106,7 @@ def test_the_benchmarks_have_the_real_shapes(shape, billions, teraflops):
     ],
 )
 def test_fp8_is_refused_where_it_cannot_run(capability, overrides, said, small, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 80 * GIB))
     settings = settings_from(*small, *overrides)
     with pytest.raises(UserError, match=said):
         check_precision(settings, planned_spec(settings), torch.device("cuda"))

@@ -1,5 +1,6 @@
 """Both kinds of batch against transformers' plain pass over each sequence alone."""
 
+import re
 from collections import deque
 
 import numpy as np
@@ -74,15 +75,19 @@ def test_cuda_graphs_give_the_greedy_answers_but_for_near_ties(family):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize(("heads", "group", "size"), [(8, 4, 128), (4, 6, 256), (2, 1, 80), (1, 32, 64), (2, 8, 512)])
-def test_the_decoding_kernel_reads_its_span_and_nothing_else(heads, group, size):
+def test_the_decoding_kernel_reads_its_span_and_nothing_else(heads, group, size, dtype):
     from dflash_ddp.generation.decode_kernel import attend
 
     torch.manual_seed(0)
     starts, lengths = [700, 0, 130, 5], [1500, 1, 128, 65]
     query = torch.randn(4, heads, group, size).bfloat16()
     cache = torch.full((2, 2300, heads, size), torch.nan).bfloat16()
-    spans = [cache[:, start : start + length].normal_() for start, length in zip(starts, lengths, strict=True)]
+    for start, length in zip(starts, lengths, strict=True):
+        cache[:, start : start + length].normal_()
+    cache = cache.to(dtype)
+    spans = [cache[:, start : start + length] for start, length in zip(starts, lengths, strict=True)]
     ours = attend(query.cuda(), *cache.cuda(), *torch.tensor([starts, lengths]).cuda(), 0.2).cpu()
     for asking, (keys, values), got in zip(query.double(), (each.double() for each in spans), ours, strict=True):
         weights = (0.2 * torch.einsum("hgd,thd->hgt", asking, keys)).softmax(-1)
@@ -117,10 +122,14 @@ def test_a_prompt_that_the_cache_can_never_hold_is_an_error(llama):
         answer_all(ContinuousBatch(llama, Capacity(2, 48), Sampler(), STOPS), requests_of([(40, 9)]))
 
 
+def forgetting(recur):
+    return lambda *given: recur(*given[:-1], given[-1].clone())
+
+
 @pytest.mark.parametrize(
     ("family", "owner", "name", "fault"),
     [
-        ("qwen3_5", static_cache._States, "update_recurrent_state", lambda *_: None),
+        ("qwen3_5", static_cache._LinearAttention, "_recur", forgetting(static_cache._LinearAttention._recur)),
         ("llama", static_cache, "_spans_attention", lambda query, *_: query),
     ],
 )
@@ -133,6 +142,28 @@ def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, n
     assert not shortfalls(build(family), requests).any()
 
 
+def raising(error):
+    def fault(*_):
+        raise error
+
+    return fault
+
+
+def test_an_exception_in_the_self_check_fails_it_and_is_told_with_its_cause(monkeypatch, said):
+    monkeypatch.setattr(static_cache._LinearAttention, "_recur", raising(AttributeError("a method was renamed")))
+    requests = requests_of(SIZES[:2])
+    answer_all(new_batch(build("qwen3_5"), RegenerateSettings(), STOPS, 0), requests)
+    assert re.search(r"self-check .*AttributeError at .*test_batches.py:\d+: a method was renamed", said.text)
+    assert not shortfalls(build("qwen3_5"), requests).any()
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUDA error: out of memory")])
+def test_a_full_gpu_is_no_failed_self_check(llama, error, monkeypatch):
+    monkeypatch.setattr(static_cache, "_spans_attention", raising(error))
+    with pytest.raises(type(error)):
+        new_batch(llama, RegenerateSettings(), STOPS, 0)
+
+
 def test_a_padded_batch_samples_all_but_its_greedy_rows():
     sampled, greedy = requests = requests_of([(8, 12)] * 2)
     greedy.greedy = True
@@ -142,13 +173,13 @@ def test_a_padded_batch_samples_all_but_its_greedy_rows():
 
 @pytest.mark.parametrize(
     ("shape", "for_token", "for_slot"),
-    [("8b", 36 * 2 * 8 * 128 * 2, 0), ("27b", 16 * 2 * 4 * 256 * 2, 48 * (48 * 128 * 128 * 4 + 10240 * 4 * 2))],
+    [("8b", 36 * 2 * 8 * 128 * 2, 0), ("27b", 16 * 2 * 4 * 256 * 2, 48 * (48 * 128 * 128 * 4 + 10240 * 3 * 2))],
 )
 def test_the_batch_is_sized_from_memory(shape, for_token, for_slot):
     with torch.device("meta"):
         decoder = AutoModelForCausalLM.from_config(WORKLOADS[shape].config(), dtype=torch.bfloat16).get_decoder()
     for free in (2 * GIB, 25 * GIB, 60 * GIB):
-        slots, tokens = capacity(RegenerateSettings(), decoder, free)
+        slots, tokens, _ = capacity(RegenerateSettings(), decoder, free)
         assert 0.8 * free < tokens * for_token + slots * for_slot < 0.9 * free
         assert 2560 <= tokens / slots < 2 * 2560
     assert capacity(RegenerateSettings(), decoder, 1000 * GIB).slots == 256

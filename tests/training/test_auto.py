@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from harness import assert_same_run, crash_after, settings_from, train_here
 from omegaconf import OmegaConf
 from transformers import LlamaConfig, MistralConfig, Qwen3Config
@@ -15,6 +16,7 @@ from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.target.checking import accept_fp8
 from dflash_ddp.training import auto
+from dflash_ddp.training.compile_warmup import check_precision, planned_spec
 from dflash_ddp.training.schedule import total_steps
 
 H100, A100, RTX_4090 = Gpu((9, 0), 79 * 2**30), Gpu((8, 0), 79 * 2**30), Gpu((8, 9), 23 * 2**30)
@@ -35,6 +37,18 @@ def chosen(monkeypatch):
         return {name: value for name, value, _ in walk(settings_from("recipe=auto", "target.name=model", *overrides))}
 
     return values
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (9, 4)], ids=["MI200", "MI300"])
+def test_an_amd_gpu_gets_bf16_and_is_refused_fp8(chosen, capability, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 128 * 2**30))
+    got = chosen(gpu=Gpu.of("cuda"))
+    assert (got["target.precision"], got["train.precision"]) == ("bf16", "bf16")
+    for key in ("target.precision", "train.precision"):
+        settings = settings_from("recipe=auto", "target.name=model", f"{key}=fp8")
+        with pytest.raises(UserError, match=f"{key}=fp8 .* no FP8 .* Set {key}=bf16"):
+            check_precision(settings, planned_spec(settings), torch.device("cuda"))
 
 
 @pytest.mark.parametrize(

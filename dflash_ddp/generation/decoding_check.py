@@ -1,0 +1,88 @@
+"""The self-check of continuous batching: whether the static cache gives what the model's plain pass gives."""
+
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_ddp.core.row import Row
+from dflash_ddp.generation.fp8_layers import change_to_fp8
+from dflash_ddp.generation.static_cache import Span, StaticCache
+from dflash_ddp.target.checking import relative_error, tolerance
+from dflash_ddp.target.layer_check import LongReading, layer_tolerance
+from dflash_ddp.target.taps import any_length_attention, watched
+
+TOKENS = 16  # in each of the two sequences
+Check = Callable[[Any], str | None]  # from a model to its fault, if it has one
+
+
+def _exceptions_as_faults(check: Check) -> Check:
+    """A release of transformers or of a kernel that does not suit us fails the check. A full GPU ends the job."""
+
+    @wraps(check)
+    def guarded(model: Any) -> str | None:
+        try:
+            return check(model)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or _says_out_of_memory(error):
+                raise
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return f"{type(error).__name__} at {place.filename}:{place.lineno}: {error}"
+
+    return guarded
+
+
+def _says_out_of_memory(error: Exception) -> bool:
+    """The driver, cuBLAS and the CPU's allocator raise a plain RuntimeError."""
+    return any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+
+
+@_exceptions_as_faults
+@torch.no_grad()
+def decoding_fault(model: Any) -> str | None:
+    """Two sequences that are read and then decoded side by side, against the model's plain pass over each."""
+    decoder, device, steps = model.get_decoder(), model.device, 3
+    tokens = torch.randint(decoder.config.vocab_size, (2, TOKENS), generator=torch.Generator().manual_seed(0))
+    cache, spans, read = StaticCache(decoder, 2, 2 * TOKENS, device), [Span(0, 17, 33), Span(1, 1, 17)], [13, 6]
+    cache.prefill([ids[:count] for ids, count in zip(tokens.tolist(), read, strict=True)], spans)
+    tokens, rows = tokens.to(device), torch.arange(2, device=device)
+    start, position = torch.tensor([[span.start for span in spans], read], device=device)
+    ours = torch.cat([cache.decode(tokens[rows, position + step], position + step, start) for step in range(steps)])
+    with any_length_attention():
+        states = decoder(tokens, use_cache=False).last_hidden_state
+    theirs = torch.cat([states[rows, position + step] for step in range(steps)])
+    error = float(relative_error(ours, theirs))
+    if error <= tolerance(model.dtype, len(decoder.layers)):
+        return None
+    return f"its hidden states differ from the reference model's by {error:.2%}"
+
+
+@_exceptions_as_faults
+@torch.no_grad()
+def checked_change_to_fp8(model: Any) -> str | None:
+    """Changes the model's layers to FP8, and holds each of them alone to what it gave before.
+
+    Over many layers FP8's rounding can grow as large as a fault's error, so the last hidden states would tell nothing.
+    """
+    decoder, device = model.get_decoder(), model.device
+    token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=TOKENS)
+    reference = LongReading(decoder, len(decoder.layers), token_ids, room=2 * TOKENS)
+    change_to_fp8(decoder)
+    cache = StaticCache(decoder, 1, TOKENS, device, in_fp8=True)
+
+    def read(row: Row, after_layer: Callable[[int, Tensor], None]) -> None:
+        """The first sequence is decoded token by token, and the second is read as a prompt."""
+        decoded, prompt = (each.tolist() for each in row.token_ids.split(row.lengths))
+        with watched(decoder, after_layer):
+            for position, token in enumerate(decoded):
+                cache.decode(*torch.tensor([[token], [position], [1]], device=device))
+            cache.prefill([prompt], [Span(0, 1, 1 + TOKENS)])
+
+    for layer, error in enumerate(reference.errors(read)):
+        if not error <= layer_tolerance(model.dtype, in_fp8=True):
+            return f"its layer {layer} differs from the reference model's by {error:.2%}"
+    return None
