@@ -59,6 +59,7 @@ class EvaluateSettings:
     drafts: list[int] = key([1, 2, 3, 5, 7, 11, 15], "Numbers of draft tokens to score, beside the whole block's.")
     decoded: int = key(4, "Prompts that are also really decoded, with the drafter and without, as a check.", least=0)
     url: str | None = key(None, "A vLLM, SGLang or llama.cpp server with the drafter, to be counted and timed.")
+    variant: str | None = key(None, "Your name for what evaluate.url's server adds to the printed command, as in fp8.")
     baseline_url: str | None = key(None, "A server of the same engine without a drafter, to be timed.")
     concurrency: list[int] = key([1, 4, 16], "Requests in flight at which a server is timed; [] only counts.")
     requests_per_client: int = key(8, "A timing sends this many requests for each one in flight.", least=1)

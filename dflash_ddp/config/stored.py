@@ -45,6 +45,7 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "evaluate.group_by": None,
     "evaluate.drafts": [1, 2, 3, 5, 7, 11, 15],
     "evaluate.decoded": 4,
+    "evaluate.variant": None,
     "evaluate.baseline_url": None,
     "evaluate.concurrency": [1, 4, 16],
     "evaluate.requests_per_client": 8,
