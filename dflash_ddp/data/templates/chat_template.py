@@ -22,6 +22,11 @@ _RENDERED = re.compile(
 )
 
 
+def is_rendered(text: str) -> bool:
+    """Whether it has been through the chat template of some well-known family."""
+    return bool(_RENDERED.fullmatch(text))
+
+
 def template_variables(data: DataSettings) -> dict[str, Any]:
     return ({} if data.thinking is None else dict.fromkeys(SWITCHES, data.thinking)) | data.template_kwargs
 
@@ -88,7 +93,7 @@ class Template:
 
     def adapt(self, messages: list[dict]) -> list[dict]:
         """The same turns, with reasoning and calls in the form that this template takes."""
-        if any(turn["role"] == "user" and _RENDERED.fullmatch(turn["content"]) for turn in messages[:2]):
+        if any(turn["role"] == "user" and is_rendered(turn["content"]) for turn in messages[:2]):
             raise Unusable("its prompt is already rendered, for another model or inside a chat; give its messages")
         calls = any("tool_calls" in turn for turn in messages)
         if calls and self.habits.call_style is None:
