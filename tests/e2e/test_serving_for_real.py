@@ -1,4 +1,4 @@
-"""Each kind of drafter in vLLM's CPU build and in llama.cpp, started by the commands that we print."""
+"""Each kind of drafter in vLLM and in llama.cpp, started by the commands that we print."""
 
 import json
 import os
@@ -16,8 +16,8 @@ import pytest
 from chatter import assert_counts_as_we_do, counting_every_token, evaluate, make_chatterer, overfit, printed, vllm
 from drafters import KINDS, make_spec
 from families import edit_config
+from real_vllm import ENVIRONMENT, FOR_DRAFTING, use
 from tiny import ROOT, read_jsonl, write_jsonl
-from vllm_cpu import ENVIRONMENT
 
 from dflash_ddp.core.files import write_json
 from dflash_ddp.core.run_dir import ExportDir
@@ -48,9 +48,8 @@ DRAFTERS = {
 
 
 @pytest.fixture(autouse=True)
-def cpu_builds(monkeypatch):
-    for name, value in (ENVIRONMENT | {"TRITON_INTERPRET": "1", "OPENAI_API_KEY": "a-key"}).items():
-        monkeypatch.setenv(name, value)
+def environment(monkeypatch):
+    use(monkeypatch, ENVIRONMENT | FOR_DRAFTING)
     monkeypatch.setenv("PATH", str(LLAMA_CPP / "build/bin"), prepend=os.pathsep)
 
 
@@ -91,12 +90,17 @@ def test_vllm_is_timed_with_fewer_drafts_and_with_none_and_another_drafter_is_no
     assert [(each["engine"], each["concurrency"], each["drafts"]) for each in found.speedups] == [("vLLM", 4, 4)]
 
 
-def test_both_engines_know_the_arguments_for_a_large_target(tmp_path):
-    export, variables = ExportDir(tmp_path), {"enable_thinking": False}
+@pytest.fixture
+def for_a_large_target(tmp_path):
+    export = ExportDir(tmp_path)
     write_json(export.config, serving_config(make_spec(**KINDS["dflash2"])))
     write_json(export.provenance, {"revision": "abc", "thinking": False, "hybrid": True})
-    found = serving_commands(export, Deployment("a/b", "D", 16384, True, gpus=2, remote_code=True, sampled=True))
-    words = shlex.split(found["vLLM"].commands[0])[2:]
+    return serving_commands(export, Deployment("a/b", "D", 16384, True, gpus=2, remote_code=True, sampled=True))
+
+
+def test_vllm_knows_the_arguments_for_a_large_target(for_a_large_target):
+    variables = {"enable_thinking": False}
+    words = shlex.split(for_a_large_target["vLLM"].commands[0])[2:]
     parsed = subprocess.run(["python", "-c", VLLM_PARSER, *words], capture_output=True, text=True, check=True).stdout
     expected = dict(
         max_model_len=16384, tensor_parallel_size=2, trust_remote_code=True, revision="abc", max_num_seqs=64
@@ -104,9 +108,12 @@ def test_both_engines_know_the_arguments_for_a_large_target(tmp_path):
     assert (
         json.loads(parsed.splitlines()[-1]).items() >= (expected | {"default_chat_template_kwargs": variables}).items()
     )
-    refused = subprocess.run(
-        f"{found['llama.cpp'].commands[-1]} --port 0", shell=True, cwd=tmp_path, capture_output=True, text=True
-    )
+
+
+@pytest.mark.llama_cpp
+def test_llama_cpp_knows_the_arguments_for_a_large_target(for_a_large_target, tmp_path):
+    command = for_a_large_target["llama.cpp"].commands[-1]
+    refused = subprocess.run(f"{command} --port 0", shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert "loading model './b.gguf'" in refused.stderr  # It has read its arguments, and lacks only the files.
 
 
@@ -141,6 +148,7 @@ def converted(run, folder):
     return command
 
 
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])
 def test_llama_cpp_counts_as_we_do_with_all_drafts_and_with_three(name, overfitted, tmp_path):
     run, drafts = shutil.copytree(overfitted(name), tmp_path / "run"), 7 + (name == "dspark")
@@ -154,18 +162,26 @@ def test_llama_cpp_counts_as_we_do_with_all_drafts_and_with_three(name, overfitt
     assert {each["drafts"] for each in found.speedups} == {3, drafts} and len(found.recommended) == 1
 
 
-def test_both_engines_count_as_we_do_with_yarn_past_its_original_length(overfitted, tmp_path):
-    run = shutil.copytree(overfitted("yarn"), tmp_path / "run")
+def printed_vllm(run, folder):
     (command,) = printed((run / "train.log").read_text(), "vLLM")
-    with vllm(shlex.split(command), tmp_path / "vllm.log") as url:
-        assert_counts_as_we_do(evaluate(run, f"evaluate.url={url}"), 7)
-    with llama_server(converted(run, tmp_path), tmp_path) as url:
+    return vllm(shlex.split(command), folder / "vllm.log")
+
+
+def printed_llama_cpp(run, folder):
+    return llama_server(converted(run, folder), folder)
+
+
+@pytest.mark.parametrize("engine", [printed_vllm, pytest.param(printed_llama_cpp, marks=pytest.mark.llama_cpp)])
+def test_an_engine_counts_as_we_do_with_yarn_past_its_original_length(engine, overfitted, tmp_path):
+    run = shutil.copytree(overfitted("yarn"), tmp_path / "run")
+    with engine(run, tmp_path) as url:
         assert_counts_as_we_do(found := evaluate(run, f"evaluate.url={url}"), 7)
     edit_config(run / "drafter", rope_scaling=None, rope_parameters=None)
     print(f"without its YaRN: {(plain := evaluate(run).acceptance_length):.3f}")
     assert plain < 0.95 * found.acceptance_length
 
 
+@pytest.mark.llama_cpp
 def test_llama_cpp_counts_as_we_do_on_many_answers_at_temperature_1(overfitted, target, tmp_path):
     """Chance moves the two apart by about 1%."""
     run = shutil.copytree(overfitted("dflash2"), tmp_path / "run")
@@ -177,6 +193,7 @@ def test_llama_cpp_counts_as_we_do_on_many_answers_at_temperature_1(overfitted, 
     assert found.served["acceptance_length"] == pytest.approx(found.acceptance_length, rel=0.04)
 
 
+@pytest.mark.llama_cpp
 def test_llama_cpp_does_serve_causal_sliding_layers_worse_as_we_warn(overfitted, tmp_path):
     run = shutil.copytree(overfitted("dflash, mixed"), tmp_path / "run")
     assert "Warning: llama.cpp lets every layer see the whole block" in (run / "train.log").read_text()

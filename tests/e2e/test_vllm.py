@@ -1,4 +1,4 @@
-"""A real vLLM on the CPU: its answers against a plain greedy loop, and its count of a scaled target's drafts."""
+"""A real vLLM: its answers against a plain greedy loop, and its count of a scaled target's drafts."""
 
 import json
 import re
@@ -18,18 +18,33 @@ from greedy import TURNS, data, greedy_rows
 from harness import SMALL, Launched, all_end, lines_in
 from preparing import answers_in, sequences_of
 from real_templates import TEMPLATES, agent_trace, tokenizer_for
+from real_vllm import (
+    ARGUMENTS,
+    DEVICE,
+    ENVIRONMENT,
+    FLOAT32,
+    FOR_DRAFTING,
+    FOR_FLOAT32,
+    ON_GPU,
+    PROGRAMS,
+    SHAPES,
+    USUAL_DTYPE,
+    make_shaped,
+    use,
+)
 from regenerating import answer_file, assistant, user, words_in
 from tiny import make_target, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
-from vllm_cpu import ARGUMENTS, ENVIRONMENT, PROGRAMS
 
+from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.templates.calls import as_served
+from dflash_ddp.engines.endpoints import client_options
 from dflash_ddp.engines.vllm_process import vllm_server
 from dflash_ddp.generation import own_server
+from dflash_ddp.generation.regeneration import regenerate
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
-KEYS = ("device=cpu", "regenerate.engine=vllm", f"regenerate.vllm_args={json.dumps(ARGUMENTS)}")
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"day": 1}}, "id": "call00000"}
 LINES = {
@@ -39,19 +54,23 @@ LINES = {
 
 
 @pytest.fixture(autouse=True)
-def cpu_build(monkeypatch):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+def environment(monkeypatch):
+    use(monkeypatch, ENVIRONMENT)
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    """Its generation_config would change every answer. It says only ASCII: vLLM holds back half a character."""
-    folder = make_target(tmp_path_factory.mktemp("target"), "llama", num_hidden_layers=2, max_position_embeddings=256)
+def keep_to_ascii(folder):
+    """vLLM holds back half a character."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), make_tokenizer()
     said = tokenizer.encode(string.ascii_letters + string.digits)
     model.lm_head.weight.data[[token for token in range(model.vocab_size) if token not in said]] = 0
     model.save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    """Its generation_config would change every answer."""
+    folder = make_target(tmp_path_factory.mktemp("target"), "llama", num_hidden_layers=2, max_position_embeddings=256)
+    keep_to_ascii(folder)
     opinions = {"temperature": 5.0, "repetition_penalty": 5.0, "presence_penalty": 2.0, "frequency_penalty": 2.0}
     (folder / "generation_config.json").write_text(json.dumps(opinions | {"do_sample": True, "eos_token_id": 2}))
     return folder
@@ -80,6 +99,35 @@ def rehearsed(tmp_path_factory):
     return folder, write_jsonl(tmp_path_factory.mktemp("questions") / "in.jsonl", rows)
 
 
+def through_vllm(arguments):
+    return f"device={DEVICE}", "regenerate.engine=vllm", f"regenerate.vllm_args={json.dumps(arguments)}"
+
+
+def answered(prompts, out, target, arguments, limit):
+    """By a server that is started for it."""
+    keys = f"target.name={target}", f"data.path={prompts}", f"regenerate.out={out}", f"output_dir={out}.run"
+    keys += f"regenerate.max_new_tokens={limit}", "regenerate.temperature=0", "data.holdout=0"
+    regenerate(api.load_settings("recipe=smollm2", *keys, *through_vllm(arguments)))
+    return words_in(out)
+
+
+@torch.no_grad()
+def assert_greedy_but_for_rounding(rows, target, turns, limit):
+    """bf16 may take the second of two close tokens. A token at random is over two deviations below the best."""
+    model, tokenizer, losses = AutoModelForCausalLM.from_pretrained(target), make_tokenizer(), []
+    assert [[turn["content"] for turn in row["messages"][::2]] for row in rows] == turns
+    for messages in (row["messages"] for row in rows):
+        for place in range(1, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:place], add_generation_prompt=True)["input_ids"]
+            answer = tokenizer.encode(messages[place]["content"])
+            assert len(answer) == limit
+            logits = model(torch.tensor([prompt + answer[:-1]]), use_cache=False).logits[0, -limit:]
+            deviation = logits[logits != 0].std()
+            losses.append((logits.amax(-1) - logits[range(limit), answer]) / deviation)
+    print(f"mean loss {torch.cat(losses).mean():.4f} deviations")
+    assert torch.cat(losses).mean() < 0.03
+
+
 def engine_cores(job):
     cores = []
     for each in psutil.Process(job.process.pid).children(recursive=True):
@@ -88,15 +136,24 @@ def engine_cores(job):
     return cores
 
 
-def test_the_answers_are_a_plain_loops_and_are_cut_at_the_context(tmp_path, target):
-    turns, keys = [*TURNS, ["x" * 232], ["x" * 300]], dict(max_new_tokens=12, engine="vllm", vllm_args=ARGUMENTS)
-    rows = answer_file(data(tmp_path, turns), tmp_path / "out.jsonl", target, **keys)
+def test_the_answers_are_a_plain_loops_and_are_cut_at_the_context(tmp_path, target, monkeypatch):
+    use(monkeypatch, FOR_FLOAT32)
+    turns = [*TURNS, ["x" * 232], ["x" * 300]]
+    rows = answered(data(tmp_path, turns), tmp_path / "out.jsonl", target, [*ARGUMENTS, *FLOAT32], 12)
     assert rows == greedy_rows(target, TURNS, 12, [2]) + greedy_rows(target, turns[-2:-1], 5, [2])
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_our_server_starts_and_answers_for_a_target_that_is_not_dense(tmp_path, shape):
+    target, arguments = make_shaped(tmp_path / "target", shape)
+    keep_to_ascii(target)
+    rows = answered(data(tmp_path), tmp_path / "out.jsonl", target, arguments, 12)
+    assert_greedy_but_for_rounding(rows, target, TURNS, 12)
+
+
 def test_a_server_that_we_are_given_applies_none_of_the_models_penalties(tmp_path, target, monkeypatch):
-    with vllm_server([str(target), "--dtype=float32", *ARGUMENTS], tmp_path / "log", 600) as server:
-        monkeypatch.setenv("OPENAI_API_KEY", server.key["Authorization"].removeprefix("Bearer "))
+    use(monkeypatch, FOR_FLOAT32)
+    with vllm_server([str(target), *FLOAT32, *ARGUMENTS], tmp_path / "log", 600) as server:
         rows = answer_file(data(tmp_path), tmp_path / "out.jsonl", target, url=server.url, max_new_tokens=12)
         assert rows == greedy_rows(target, TURNS, 12, [2])
         with_tools = write_jsonl(tmp_path / "tools.jsonl", [{"prompt": "Tide?", "tools": TOOLS}])
@@ -106,10 +163,10 @@ def test_a_server_that_we_are_given_applies_none_of_the_models_penalties(tmp_pat
 
 def test_reasoning_and_calls_are_parsed_as_without_vllm(tmp_path, rehearsed):
     target, prompts = rehearsed
-    rows = answer_file(prompts, tmp_path / "vllm.jsonl", target, engine="vllm", vllm_args=ARGUMENTS, max_new_tokens=99)
+    rows = answered(prompts, tmp_path / "vllm.jsonl", target, ARGUMENTS, 99)
     said = [assistant("Blue.", reasoning_content="Hm."), assistant("", reasoning_content="Ask.", tool_calls=[CALL])]
     assert [row["messages"][1] for row in rows] == said
-    answer_file(prompts, tmp_path / "local.jsonl", target, max_new_tokens=99)
+    answer_file(prompts, tmp_path / "local.jsonl", target, engine="transformers", max_new_tokens=99)
     assert read_jsonl(tmp_path / "vllm.jsonl") == read_jsonl(tmp_path / "local.jsonl")  # The generated ids too.
 
 
@@ -132,7 +189,7 @@ def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path, conte
     turns = [place for place, turn in enumerate(wire) if turn["role"] == "assistant"]
     more = ["--trust-request-chat-template", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     more.append(f"--chat-template-content-format={content_format}")
-    with vllm_server([str(folder), "--dtype=float32", *ARGUMENTS, *more], tmp_path / "log", 600) as server:
+    with vllm_server([str(folder), *USUAL_DTYPE, *ARGUMENTS, *more], tmp_path / "log", 600) as server:
         for name in names:
             tokenizer.chat_template, variables = TEMPLATES[name], {"enable_thinking": True}
             sequences, _ = sequences_of(tokenizer, [row | {"chat_template_kwargs": variables}])
@@ -140,7 +197,8 @@ def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path, conte
                 body = {"messages": wire[:place], "tools": row["tools"], "chat_template_kwargs": variables}
                 body |= {"chat_template": TEMPLATES[name], "max_tokens": 1, "return_token_ids": True}
                 url = f"{server.url}/v1/chat/completions"
-                reply = httpx.post(url, json=body, headers=server.key, timeout=120, trust_env=False)
+                with httpx.Client(timeout=120, **client_options(url)) as client:
+                    reply = client.post(url, json=body)
                 assert reply.json()["prompt_token_ids"] == ours, (name, place)
 
 
@@ -157,7 +215,8 @@ def test_one_command_survives_a_servers_death_and_leaves_nothing_behind_when_kil
     turns, run = [[f"Question {number}?"] for number in range(400)], tmp_path / "run"
     keys = [
         *SMALL,
-        *KEYS,
+        *through_vllm(ARGUMENTS),
+        "distributed.share_gpu=true",
         f"target.name={target}",
         f"data.path={data(tmp_path, turns)}",
         "drafter.target_layer_ids=[0]",
@@ -176,7 +235,10 @@ def test_one_command_survives_a_servers_death_and_leaves_nothing_behind_when_kil
         all_end(job.seen)
     assert lines_in(answers) < len(turns)
     assert re.search(r"Resuming after \d+ of 400", Launched(run, *keys).finish(limit_s=600))
-    assert words_in(answers) == greedy_rows(target, turns, 12, [2])
+    if ON_GPU:
+        assert_greedy_but_for_rounding(words_in(answers), target, turns, 12)
+    else:
+        assert words_in(answers) == greedy_rows(target, turns, 12, [2])
     assert (run / "evaluation.json").exists()
 
 
@@ -190,8 +252,7 @@ def granite(tmp_path_factory):
     ("kind", "release"), [("dflash", "this"), ("dflash2", "this"), ("dspark", "this"), ("dflash", "earlier")]
 )
 def test_vllm_counts_as_we_do_for_a_target_that_scales_its_embedding(kind, release, granite, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setenv("OPENAI_API_KEY", "a-key")
+    use(monkeypatch, FOR_DRAFTING)
     keys = [f"drafter.kind={kind}", "drafter.causal=false", "drafter.full_layers=0"]
     if kind == "dspark":
         keys += ["train.loss=dspark", "train.steps=130"]

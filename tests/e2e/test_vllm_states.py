@@ -1,4 +1,4 @@
-"""Hidden states from a real vLLM on the CPU, and what we say of its formats and families."""
+"""Hidden states from a real vLLM, and what we say of its formats and families."""
 
 import json
 import subprocess
@@ -6,13 +6,16 @@ import sys
 
 import pytest
 import torch
+from families import features_alone
 from harness import SMALL, Launched, column, startup, train_here
-from huggingface_hub import snapshot_download
+from real_vllm import ARGUMENTS, DEVICE, ENVIRONMENT, ON_GPU, PROGRAMS, SHAPES, make_shaped
 from tiny import ROOT
-from vllm_cpu import ARGUMENTS, ENVIRONMENT, PROGRAMS
+from transformers import AutoModelForCausalLM
 
-from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.engines.support import _ENGINES
+from dflash_ddp.features.read_ahead import states_of
+from dflash_ddp.features.state_store import StateStore, shard_files
 from dflash_ddp.target.quantized import read_matrix
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
@@ -48,21 +51,42 @@ def in_vllm(script, *arguments):
     return subprocess.check_output([PROGRAMS / "python", "-c", script, *arguments], text=True)
 
 
+def with_servers(folder, keys, arguments, **variables):
+    """What launch/vllm.sh printed."""
+    keys = *keys, "distributed.share_gpu=true", f"features.vllm_args={json.dumps(arguments)}"
+    env = ENVIRONMENT | {"PYTHON": sys.executable} | variables
+    return Launched(folder, *keys, line=[ROOT / "launch/vllm.sh"], env=env).finish(limit_s=900)
+
+
 @pytest.mark.parametrize("loss", ["ce", "kl"])
-def test_smollm2_trains_with_no_target_rank_and_has_the_streamed_runs_losses(tmp_path, loss):
-    keys = (*SMALL, f"target.name={snapshot_download(DEFAULT_TARGET, allow_patterns=['*.json', '*.safetensors'])}")
-    keys += (f"data.path={ROOT}/dflash_ddp/embedded/conversations.jsonl",)
-    keys += ("data.max_length=256", "data.row_tokens=256", "train.rows_per_step=2", "train.steps=6")
+def test_it_trains_with_no_target_rank_and_has_the_streamed_runs_losses(tmp_path, small, loss):
+    keys = (*small, f"device={DEVICE}", "train.rows_per_step=2", "train.steps=6")
     keys += (f"train.loss={loss}", "evaluate.prompts=2", "evaluate.max_new_tokens=16")
-    served, env = tmp_path / "served", ENVIRONMENT | {"PYTHON": sys.executable, "NPROC": "3"}
-    more = "topology.drafters=2", f"features.vllm_args={json.dumps(ARGUMENTS)}"
-    output = Launched(served, *keys, *more, line=[ROOT / "launch/vllm.sh"], env=env).finish(limit_s=900)
+    served = tmp_path / "served"
+    output = with_servers(served, (*keys, "topology.drafters=2"), ARGUMENTS, NPROC="3")
     assert [rank["role"] for rank in startup(served)] == ["drafter"] * 2 and "unverified" not in output
     streamed = train_here(tmp_path / "streamed", *keys)
     print(column(served, "loss"), column(streamed, "loss"))
-    assert column(served, "loss") == pytest.approx(column(streamed, "loss"), abs=1e-3)
+    assert column(served, "loss") == pytest.approx(column(streamed, "loss"), abs=1e-3, rel=0.01 * ON_GPU)
     ours, theirs = (json.loads((each / "evaluation.json").read_text()) for each in (served, streamed))
-    assert ours["rounds"] == theirs["rounds"]
+    assert ours["rounds"] == pytest.approx(theirs["rounds"], abs=3 * ON_GPU)  # bf16 may choose other tokens.
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_our_server_gives_transformers_states_for_a_target_that_is_not_dense(tmp_path, tiny_chats, shape):
+    target, arguments = make_shaped(tmp_path / "target", shape)
+    keys = *SMALL, f"device={DEVICE}", f"target.name={target}", f"data.path={tiny_chats}"
+    keys += "drafter.target_layer_ids=[0,2]", f"features.path={tmp_path / 'states'}"
+    assert "unverified" not in with_servers(tmp_path / "run", keys, arguments, NPROC="1", COMMAND="capture")
+    model, store = AutoModelForCausalLM.from_pretrained(target), StateStore(tmp_path / "states")
+    for path in shard_files(store.folder):
+        store.open_shard(path)
+    chats = list(Corpus(*(tmp_path / "run/corpus").glob("*/")).kept())
+    ours = torch.cat([states_of(store, [0, 2, 3], torch.zeros(model.config.hidden_size), ids) for ids, _ in chats])
+    theirs = features_alone(model, chats, [0, 2, 3]).view_as(ours)
+    errors = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)
+    print(f"mean errors {errors.mean(0)}")
+    assert errors.mean(0).max() < 0.06  # Rounding gives a few tokens other experts.
 
 
 def test_matrices_that_vllm_packed_are_read(tmp_path):

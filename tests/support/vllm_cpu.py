@@ -1,24 +1,10 @@
 """What vLLM's CPU build needs beyond pip. `make test-engines` runs this file once, in that build's environment."""
 
-import os
 import subprocess
 import sys
 import sysconfig
 from importlib.metadata import version
 from pathlib import Path
-
-PROGRAMS = Path(__file__).parents[2] / ".venv-vllm/bin"
-ENVIRONMENT = {
-    "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
-ARGUMENTS = ["--enforce-eager", "--max-num-seqs=4"]
 
 
 def change(file, old, new):
