@@ -145,9 +145,9 @@ def test_the_answers_are_a_plain_loops_and_are_cut_at_the_context(tmp_path, targ
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_our_server_starts_and_answers_for_a_target_that_is_not_dense(tmp_path, shape):
-    target, arguments = make_shaped(tmp_path / "target", shape)
+    target = make_shaped(tmp_path / "target", shape)
     keep_to_ascii(target)
-    rows = answered(data(tmp_path), tmp_path / "out.jsonl", target, arguments, 12)
+    rows = answered(data(tmp_path), tmp_path / "out.jsonl", target, ARGUMENTS, 12)
     assert_greedy_but_for_rounding(rows, target, TURNS, 12)
 
 

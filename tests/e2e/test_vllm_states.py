@@ -51,9 +51,9 @@ def in_vllm(script, *arguments):
     return subprocess.check_output([PROGRAMS / "python", "-c", script, *arguments], text=True)
 
 
-def with_servers(folder, keys, arguments, **variables):
+def with_servers(folder, keys, **variables):
     """What launch/vllm.sh printed."""
-    keys = *keys, "distributed.share_gpu=true", f"features.vllm_args={json.dumps(arguments)}"
+    keys = *keys, "distributed.share_gpu=true", f"features.vllm_args={json.dumps(ARGUMENTS)}"
     env = ENVIRONMENT | {"PYTHON": sys.executable} | variables
     return Launched(folder, *keys, line=[ROOT / "launch/vllm.sh"], env=env).finish(limit_s=900)
 
@@ -63,7 +63,7 @@ def test_it_trains_with_no_target_rank_and_has_the_streamed_runs_losses(tmp_path
     keys = (*small, f"device={DEVICE}", "train.rows_per_step=2", "train.steps=6")
     keys += (f"train.loss={loss}", "evaluate.prompts=2", "evaluate.max_new_tokens=16")
     served = tmp_path / "served"
-    output = with_servers(served, (*keys, "topology.drafters=2"), ARGUMENTS, NPROC="3")
+    output = with_servers(served, (*keys, "topology.drafters=2"), NPROC="3")
     assert [rank["role"] for rank in startup(served)] == ["drafter"] * 2 and "unverified" not in output
     streamed = train_here(tmp_path / "streamed", *keys)
     print(column(served, "loss"), column(streamed, "loss"))
@@ -74,10 +74,10 @@ def test_it_trains_with_no_target_rank_and_has_the_streamed_runs_losses(tmp_path
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_our_server_gives_transformers_states_for_a_target_that_is_not_dense(tmp_path, tiny_chats, shape):
-    target, arguments = make_shaped(tmp_path / "target", shape)
+    target = make_shaped(tmp_path / "target", shape)
     keys = *SMALL, f"device={DEVICE}", f"target.name={target}", f"data.path={tiny_chats}"
     keys += "drafter.target_layer_ids=[0,2]", f"features.path={tmp_path / 'states'}"
-    assert "unverified" not in with_servers(tmp_path / "run", keys, arguments, NPROC="1", COMMAND="capture")
+    assert "unverified" not in with_servers(tmp_path / "run", keys, NPROC="1", COMMAND="capture")
     model, store = AutoModelForCausalLM.from_pretrained(target), StateStore(tmp_path / "states")
     for path in shard_files(store.folder):
         store.open_shard(path)

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from tiny import ROOT, make_target
 
@@ -58,10 +59,10 @@ SHAPES = {
 
 
 def make_shaped(folder, shape):
-    """The target, and the further arguments of its server. The CPU build runs linear attention only in bf16."""
+    if shape == "hybrid" and not ON_GPU:
+        pytest.skip("vLLM's Qwen3.5 imports torchvision, which does not work beside the CPU build of torch")
     hide_gpu_kernels()  # In this process the target is the oracle, which runs on the CPU.
-    in_bf16 = ["--dtype=bfloat16"] * (shape == "hybrid" and not ON_GPU)
-    return make_target(folder, **SHAPES[shape]), [*ARGUMENTS, *in_bf16]
+    return make_target(folder, **SHAPES[shape])
 
 
 def use(monkeypatch, variables):
