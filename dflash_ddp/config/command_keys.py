@@ -28,7 +28,11 @@ class RegenerateSettings:
     in_train: bool | None = key(
         None, "Whether train generates first. Unset: if any prompt has no answer. Giving a share turns it on."
     )
-    engine: str = key("transformers", "What generates, unless url is set.", among=("transformers", "vllm"))
+    engine: str = key(
+        "auto",
+        "What generates, unless url is set. auto is vllm where that is installed and suits the job.",
+        among=("auto", "transformers", "vllm"),
+    )
     precision: str = key("bf16", "Of the target's weights and KV cache while it generates.", among=("bf16", "fp8"))
     vllm_args: list[str] = key([], "Further arguments for each vllm serve. They override ours.")
     vllm_concurrency: int = key(256, "Requests in flight to each vLLM server that is started for you.", least=1)
@@ -40,7 +44,7 @@ class RegenerateSettings:
     url: Any = key(None, "An OpenAI-compatible server, or a list of them. Unset: load the target here.")
     model: str | None = key(None, "The name under which the servers know the target. Unset: target.name.")
     concurrency: int = key(64, "Requests in flight, over all servers in url.", least=1)
-    timeout_s: float = key(900.0, "How long to wait for one answer from a server.", above=0)
+    timeout_s: float = key(900.0, "How long to wait for an answer from a server that shows no progress.", above=0)
     retries: int = key(12, "Further tries of a failed request, after pauses that double up to 30 s.", least=0)
 
 

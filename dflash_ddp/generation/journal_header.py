@@ -11,8 +11,9 @@ from dflash_ddp.data.journals import header_of, journal_of
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.generation.authors import Author, change_of_author
 
-FORMAT = 2
+FORMAT = 3
 SHARE = "regenerate.share"
+BEFORE_FORMAT_3 = {"regenerate.precision": "bf16"}
 SHARE_OF_AUTO = 0.5  # what recipe=auto chose while journals had format 1
 
 
@@ -37,6 +38,8 @@ class JournalHeader:
         try:
             if version == 1:
                 return _from_format_1(rest, target)
+            if version == 2:
+                rest["settings"] = BEFORE_FORMAT_3 | rest["settings"]
             return replace(cls(**rest), target=Author.from_json(rest["target"]))
         except (KeyError, TypeError):
             raise refusal(answers, f"cannot be continued, since {journal_of(answers).name} is damaged") from None
@@ -50,8 +53,8 @@ def stored_header(answers: Path, target: TargetSettings) -> JournalHeader | None
 
 def what_decides_answers(settings: Settings, share: float) -> dict[str, Any]:
     """Beside the target and the data. Where and how fast they are generated may change at any time."""
-    sampling = ("max_new_tokens", "temperature", "top_p", "top_k")
-    return {f"regenerate.{name}": getattr(settings.regenerate, name) for name in sampling} | {SHARE: share}
+    names = ("max_new_tokens", "temperature", "top_p", "top_k", "precision")
+    return {f"regenerate.{name}": getattr(settings.regenerate, name) for name in names} | {SHARE: share}
 
 
 def recorded_settings(settings: Settings, share: float) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def refusal(answers: Path, why: str) -> UserError:
 
 def _from_format_1(fields: dict[str, Any], target: TargetSettings) -> JournalHeader:
     """It named the target and the revision as they were given. Before there was a share, all answers were replaced."""
-    settings: dict[str, Any] = {SHARE: 1.0} | fields
+    settings: dict[str, Any] = {SHARE: 1.0} | BEFORE_FORMAT_3 | fields
     name, revision = settings.pop("target.name (or regenerate.model)"), settings.pop("target.revision")
     author = Author(str(name), commit=None if revision in (target.revision, "main") else revision)
     unset_share = SHARE_OF_AUTO if settings[SHARE] == SHARE_OF_AUTO else None

@@ -4,16 +4,14 @@ import json
 import shlex
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
-
-import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log, warn_from_any_rank
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.templates.chat_template import Template, template_variables
 from dflash_ddp.engines.vllm_process import last_words, target_arguments, vllm_server
@@ -41,15 +39,20 @@ _CALL_PARSERS = {
 _REASONING_PARSERS = {"<|channel|>": "openai_gptoss", "<|channel>": "gemma4", "<arg_key>": "glm45"}
 
 
+class DidNotStart(UserError):
+    """The first start failed, before any dialogue was read."""
+
+
 def answer_through_vllm(
     settings: Settings,
-    device: torch.device,
+    memory: GpuMemory | None,
     rank: int,
     has_tools: bool,
     check_stop: Callable[[], None],
     dialogues: Iterator[Dialogue],
 ) -> Generator[Dialogue, None, None]:
-    asked, arguments = settings.regenerate, serve_arguments(settings, device, has_tools)
+    """`memory` is None on a CPU."""
+    asked, arguments = settings.regenerate, serve_arguments(settings, memory, has_tools)
     out = Path(str(asked.out)).expanduser()
     log_path = out.with_name(f".{out.name}.vllm{rank}.log")
     client = replace(settings, regenerate=replace(asked, model=None, concurrency=asked.vllm_concurrency, retries=1))
@@ -62,8 +65,16 @@ def answer_through_vllm(
 
     log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
     stamp = _stamp(settings)
-    while True:
-        with vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop) as server:
+    for restarts in count():
+        with ExitStack() as stack:
+            try:
+                server = stack.enter_context(
+                    vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop)
+                )
+            except UserError as error:
+                if restarts or isinstance(error, Stopped):
+                    raise
+                raise DidNotStart(str(error)) from error
             servers = Servers(client, [f"{server.url}/v1/chat/completions"], {}, check_stop, ours=True)
             try:
                 with closing(servers.answer(chain(list(unfinished), fresh()))) as finished:
@@ -89,7 +100,7 @@ def _stamp(settings: Settings) -> str:
     return stamp_of(weight_files(merged(settings.target)))
 
 
-def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -> list[str]:
+def serve_arguments(settings: Settings, memory: GpuMemory | None, has_tools: bool) -> list[str]:
     target, asked = settings.target, settings.regenerate
     template = Template(load_tokenizer(target), template_variables(settings.data))
     options = {
@@ -103,12 +114,21 @@ def serve_arguments(settings: Settings, device: torch.device, has_tools: bool) -
         else None,
     }
     return [
-        *target_arguments(target, device.type == "cpu"),
-        *engine_arguments(settings, GpuMemory.of(device)),
+        *target_arguments(target, memory is None),
+        *engine_arguments(settings, memory),
         *(word for name, value in options.items() if value for word in (name, value)),
         *["--enable-auto-tool-choice"] * has_tools,
         *asked.vllm_args,
     ]
+
+
+def reads_calls(settings: Settings) -> bool:
+    """Whether a parser for the target's calls is known, or named by the user."""
+    try:
+        _call_parser(str(load_tokenizer(settings.target).chat_template), settings.regenerate.vllm_args)
+    except UserError:
+        return False
+    return True
 
 
 def _reasoning_parser(template: Template) -> str | None:

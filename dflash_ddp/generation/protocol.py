@@ -11,6 +11,7 @@ from dflash_ddp.generation.turns import Question, assistant_message
 
 # Values of finish_reason by which the target itself ended its answer. After any other, the answer counts as cut.
 REAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "tool_use")
+_OF_CHAT = ("messages", "tools", "chat_template_kwargs", "reasoning_effort")
 
 
 class Failure(Exception):
@@ -43,6 +44,12 @@ def request_body(question: Question, settings: Settings, as_transformers: bool) 
     return body | {name: value for name, value in optional.items() if value}
 
 
+def as_completion(body: dict, prompt: list[int] | str, as_transformers: bool) -> dict:
+    """The same request for the completions endpoint, where no template is applied."""
+    kept = {name: value for name, value in body.items() if name not in _OF_CHAT}
+    return kept | {"prompt": prompt} | ({} if as_transformers else {"add_special_tokens": False})
+
+
 def _on_the_wire(message: dict) -> dict:
     """The protocol wants arguments as a string, and knows neither of our marks."""
     sent = {name: value for name, value in message.items() if name not in ("finish_reason", "weight")}
@@ -60,10 +67,11 @@ def _on_the_wire(message: dict) -> dict:
 
 
 def read_reply(reply: str) -> dict | Unusable | None:
-    """None if it is no chat completion."""
+    """None if it is no completion, of a chat or of a prompt."""
     try:
         choice = json.loads(reply)["choices"][0]
-        said, finish = choice["message"], choice.get("finish_reason")
+        said = choice["message"] if "message" in choice else {"content": choice["text"]}
+        finish = choice.get("finish_reason")
         content, reasoning = said.get("content") or "", said.get("reasoning_content") or said.get("reasoning") or ""
         calls = [
             {name: call["function"][name] for name in ("name", "arguments")} for call in said.get("tool_calls") or []

@@ -16,17 +16,28 @@ from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.authors import Author, at_commit, change_of_author, local_author, served_author
+from dflash_ddp.generation.engine_choice import (
+    Choice,
+    Circumstances,
+    check_fp8_is_possible,
+    check_replicas,
+    check_transformers,
+    check_vllm,
+    choose_engine,
+    has_vllm,
+    shares_gpus,
+)
 from dflash_ddp.generation.journal import AnswerFile
 from dflash_ddp.generation.journal_header import JournalHeader, continued, recorded_settings, stored_header
-from dflash_ddp.generation.replicas import Replicas, check_replicas
+from dflash_ddp.generation.replicas import Replicas
 from dflash_ddp.generation.scope import Scope, conversations_of, out_of, scope_of, trainability_check
 from dflash_ddp.generation.selection import EARLIER_STAGE, Selection, select
 from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
-from dflash_ddp.target.quantized import check_loadable
 
-Announce = Callable[[Selection], None]
+Announce = Callable[[Settings, Selection], None]
 _TOPIC = "the data"
+_INSTALLED = "whether vLLM is installed"
 
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
@@ -68,23 +79,29 @@ def answer_together(job: Job, settings: Settings, announce: Announce | None = No
     job.watchdog.enter("reading the data", "slow")
     job.watchdog.after_stop = f"The answers in {out_of(settings)} are kept, and the same command goes on."
     check_engine(settings, job.launch)
+    check_fp8_is_possible(settings)
+    job.post(_INSTALLED, has_vllm())
     if job.rank == 0:
         _lead(job, settings, announce)
     elif settings.regenerate.url is None:
         _follow(job, settings)
+    job.gather("the engines to end")  # A server may hold another rank's GPU until then.
     job.watchdog.after_stop = ""
 
 
 def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
     selection = _survey(settings, for_training=announce is not None)
+    choice = _choose(job, settings, selection) if settings.regenerate.url is None else None
+    if choice:
+        settings = _with_engine(settings, choice)
     job.watchdog.enter("fingerprinting the target", "slow")
     header = _header(settings, selection.scope, len(selection.asked))
     if announce:
-        announce(selection)
+        announce(settings, selection)
     pinned = replace(settings, target=at_commit(settings.target, header.target))
-    if settings.regenerate.url is None:
-        job.post(_TOPIC, [asdict(header.target), selection.has_tools, selection.scope.max_length])
-        engine = Replicas(job, pinned, selection.has_tools, selection.check).answer
+    if choice:
+        job.post(_TOPIC, [asdict(header.target), selection.has_tools, selection.scope.max_length, choice])
+        engine = Replicas(job, pinned, selection.has_tools, selection.check, choice.may_fall_back).answer
     else:
         job.watchdog.enter("generating", "patient")
         engine = given_servers(pinned, job.watchdog.check_stop).answer
@@ -93,17 +110,41 @@ def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
     _conclude(output, settings)
 
 
+def _choose(job: Job, settings: Settings, selection: Selection) -> Choice:
+    answer_tokens = min(settings.plan.answer_tokens, settings.regenerate.max_new_tokens)
+    circumstances = Circumstances(
+        device=job.device,
+        has_vllm=all(job.read(_INSTALLED, range(job.launch.world))),
+        shares_gpus=shares_gpus(job.launch, job.device),
+        has_tools=selection.has_tools,
+        tokens_per_rank=int(selection.asked.sum()) * answer_tokens / job.launch.world,
+    )
+    job.watchdog.enter("choosing the engine", "slow")
+    choice = choose_engine(settings, circumstances)
+    if choice.engine == "transformers":
+        check_transformers(settings, job.device)
+    else:
+        check_vllm(settings, circumstances)
+    log.info(f"The engine is {choice.engine}, since {choice.why}.")
+    return choice
+
+
+def _with_engine(settings: Settings, choice: Choice) -> Settings:
+    return replace(settings, regenerate=replace(settings.regenerate, engine=choice.engine))
+
+
 def _follow(job: Job, settings: Settings) -> None:
     """Every rank answers with the target that rank 0 has recorded."""
-    ((fields, has_tools, max_length),) = job.read(_TOPIC, [0])
+    ((fields, has_tools, max_length, chosen),) = job.read(_TOPIC, [0])
+    choice = Choice(*chosen)
     job.watchdog.enter("checking its copy of the target", "slow")
     author = Author.from_json(fields)
     target = at_commit(settings.target, author)
     on_another_node = job.node_of[job.rank] != job.node_of[0]
     if on_another_node and (change := change_of_author(author, local_author(target, author), target)):
         raise UserError(f"target.name={target.name} on node {job.launch.node} is not the first node's: {change}.")
-    pinned = replace(settings, target=target)
-    Replicas(job, pinned, has_tools, trainability_check(pinned, max_length)).serve()
+    pinned = _with_engine(replace(settings, target=target), choice)
+    Replicas(job, pinned, has_tools, trainability_check(pinned, max_length), choice.may_fall_back).serve()
 
 
 def _survey(settings: Settings, for_training: bool) -> Selection:
@@ -123,8 +164,6 @@ def _header(settings: Settings, scope: Scope, conversations: int | None) -> Jour
     stored = stored_header(out, target)
     earlier = stored.target if stored else None
     if asked.url is None:
-        if asked.engine == "transformers":
-            check_loadable(target)  # before its weights are downloaded
         author = local_author(target, earlier)
     else:
         author = served_author(settings, earlier, needs_weights=scope.for_training)

@@ -11,46 +11,37 @@ from functools import partial
 from itertools import chain, count
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.mailbox import Mailbox
-from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.engines.vllm_process import vllm_program
 from dflash_ddp.generation.continuous import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
-from dflash_ddp.generation.own_server import answer_through_vllm
+from dflash_ddp.generation.own_server import DidNotStart, answer_through_vllm
+from dflash_ddp.generation.server_sizing import GpuMemory
 from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
 
+_MEMORY = "the free memory"
 _TOLD = ("messages", "tools", "origin", "held_out", "variables", "generated")  # of a conversation, to its replica
 
 
-def check_replicas(settings: Settings, launch: Launch) -> None:
-    gpus = settings.target.gpus
-    if settings.regenerate.engine == "vllm":
-        vllm_program()
-        if launch.world > 1 and launch.local_world % gpus:
-            raise UserError(f"target.gpus={gpus} must divide the {launch.local_world} ranks of a node for vLLM.")
-    elif gpus > 1:
-        raise UserError(
-            f"regenerate.engine=transformers loads a whole target on each GPU, but target.gpus={gpus}. "
-            "Set regenerate.engine=vllm, or serve the target and set regenerate.url."
-        )
-
-
 class Replicas:
-    def __init__(self, job: Job, settings: Settings, has_tools: bool, check: Check | None = None) -> None:
+    def __init__(
+        self, job: Job, settings: Settings, has_tools: bool, check: Check | None = None, may_fall_back: bool = False
+    ) -> None:
+        """All ranks make one. With `may_fall_back`, a replica whose vLLM does not start uses transformers."""
         asked, gpus = settings.regenerate, settings.target.gpus
         self._job, self._count = job, max(1, job.launch.world // gpus)
         self._own = None if job.rank % gpus else job.rank // gpus  # The other ranks only lend their GPUs.
         self._questions, self._answers = Mailbox(job.store, "questions"), Mailbox(job.store, "answers")
         self._check, check_stop = check, job.watchdog.check_stop
-        self._engine: Engine
+        local = partial(answer_locally, settings, job.device, check_stop)
+        self._engine: Engine = local
+        in_flight = asked.batch_size or MOST_SLOTS
         if asked.engine == "vllm":
-            self._engine = partial(answer_through_vllm, settings, job.device, job.rank, has_tools, check_stop)
-        else:
-            self._engine = partial(answer_locally, settings, job.device, check_stop)
-        in_flight = asked.vllm_concurrency if asked.engine == "vllm" else asked.batch_size or MOST_SLOTS
+            served = partial(answer_through_vllm, settings, _least_memory(job, gpus), job.rank, has_tools, check_stop)
+            self._engine = partial(_falling_back, served, local) if may_fall_back else served
+            in_flight = max(in_flight, asked.vllm_concurrency) if may_fall_back else asked.vllm_concurrency
         self._window = WINDOW * self._count * in_flight
 
     def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
@@ -106,3 +97,27 @@ class Replicas:
                 return
             fields, place, keeps_answers = told
             yield Dialogue(Conversation(**fields), place, keeps_answers, self._check)
+
+
+def _least_memory(job: Job, gpus: int) -> GpuMemory | None:
+    """Of the GPUs of this rank's replica. The self-check leaves a context and NCCL's buffers on some of them."""
+    if (own := GpuMemory.of(job.device)) is None:
+        return None
+    job.post(_MEMORY, own)
+    first = job.rank - job.rank % gpus
+    ranks = range(first, min(first + gpus, job.launch.world))
+    least = min(GpuMemory(*each) for each in job.read(_MEMORY, ranks))
+    job.watchdog.enter("starting its engine", "slow")
+    return least
+
+
+def _falling_back(served: Engine, local: Engine, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
+    """vLLM lacks some families, and an installed one may not suit the machine. It has then read no dialogue."""
+    try:
+        yield from served(dialogues)
+    except DidNotStart as failure:
+        warn_from_any_rank(
+            f"{failure}\nThis replica generates through transformers instead, which may be slower. With "
+            "regenerate.engine=vllm the job would have ended here."
+        )
+        yield from local(dialogues)

@@ -22,9 +22,11 @@ from dflash_ddp.data.readers.sources import data_path
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.authors import change_of_author, local_author
-from dflash_ddp.generation.journal_header import SHARE, JournalHeader, what_decides_answers
+from dflash_ddp.generation.engine_choice import check_fp8_is_possible
+from dflash_ddp.generation.journal_header import BEFORE_FORMAT_3, SHARE, JournalHeader, what_decides_answers
 from dflash_ddp.generation.regeneration import answer_together, check_engine, check_output
 from dflash_ddp.generation.scope import conversations_of, scope_of, trainability_check
+from dflash_ddp.generation.server_sizing import GIB, GpuMemory
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
 from dflash_ddp.training.forecast import announce
 from dflash_ddp.training.resume import START_ANEW
@@ -60,6 +62,7 @@ def check_can_answer(settings: Settings) -> None:
             f"data.path={data_path(settings)} needs answers, but {why_not} With regenerate.in_train=false the "
             "prompts that have no answers are skipped."
         )
+    check_fp8_is_possible(settings)
     check_something_is_trainable(settings)
     check_output(generating(settings), scope_of(generating(settings), for_training=True))
 
@@ -142,10 +145,11 @@ def on_answers(settings: Settings) -> Settings:
 def check_same_prompts(then: Generated, settings: Settings, tokenizer: Any) -> None:
     """Once a run has a checkpoint its answers are final, so what asks for others is refused."""
     share = then.keys.get(SHARE, 0.0) if settings.regenerate.share is None else settings.regenerate.share
+    keys = BEFORE_FORMAT_3 | then.keys
     changes = [
-        f"{name} has changed from {then.keys[name]} to {value}"
+        f"{name} has changed from {keys[name]} to {value}"
         for name, value in what_decides_answers(settings, share).items()
-        if then.keys.get(name, value) != value
+        if keys.get(name, value) != value
     ]
     if not _reads_the_answers(settings):
         changes += filter(None, [change_since(then.prompts, settings.data, tokenizer)])
@@ -158,9 +162,11 @@ def check_same_prompts(then: Generated, settings: Settings, tokenizer: Any) -> N
 
 def _answer(job: Job, settings: Settings, tokenizer: Any = None) -> None:
     """Only rank 0 has use for the tokenizer."""
-    answer_together(job, generating(settings), partial(announce, job, settings, tokenizer))
+    answer_together(job, generating(settings), partial(announce, job, tokenizer))
     job.watchdog.enter("going on to training", "slow")
     free_memory()
+    if memory := GpuMemory.of(job.device):
+        log.info(f"After generating, {memory.free / GIB:.1f} of the GPU's {memory.total / GIB:.1f} GiB are free.")
 
 
 def generating(settings: Settings) -> Settings:

@@ -62,7 +62,7 @@ def _sizes(conversation: Conversation, tokenizer: Any, answer: int, new_answers:
     return tokens, answers, read
 
 
-def announce(job: Job, settings: Settings, tokenizer: Any, selection: Selection) -> None:
+def announce(job: Job, tokenizer: Any, settings: Settings, selection: Selection) -> None:
     if not selection.asked.any() or settings.features.external:
         return
     work, split = work_of(settings, selection, tokenizer), Split.choose(settings, job.launch.world)

@@ -14,6 +14,7 @@ from harness import Launched, all_end, lines_in, train_here, until
 from regenerating import answer_file, echoed, numbered_prompts
 from tiny import ROOT, command_line, make_target, read_jsonl, write_jsonl
 
+from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.stop_requests import ask_to_stop
@@ -142,3 +143,24 @@ def test_a_job_in_this_process_stops_while_its_server_starts(tmp_path, small, mo
     with ThreadPoolExecutor(1) as pool, pytest.raises(Stopped):
         pool.submit(lambda: until(lambda: mocks.starts, "the server") and ask_to_stop(RunDir(tmp_path / "run")))
         train_here(tmp_path / "run", *small, *keys)
+
+
+def test_an_internal_error_on_one_prompt_costs_only_that_prompt_and_no_restart(tmp_path, tiny_target, mocks):
+    prompts = write_jsonl(tmp_path / "in.jsonl", [{"prompt": each} for each in ("q0", "unparsable", "q1")])
+    assert answer_file(prompts, tmp_path / "out.jsonl", tiny_target, engine="vllm") == echoed(2)
+    assert len(mocks.starts) == 1
+
+
+def test_a_vllm_that_was_chosen_for_the_user_and_does_not_start_gives_way_to_transformers(
+    tmp_path, tiny_target, mocks, monkeypatch, caplog
+):
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr("dflash_ddp.generation.engine_choice._why_not_vllm", lambda *_: None)  # as on a GPU
+    prompts = numbered_prompts(tmp_path, 3)
+    assert answer_file(prompts, tmp_path / "served.jsonl", tiny_target) == echoed(3)
+    assert "The engine is vllm, since it is installed" in caplog.text
+
+    (mocks.folder / "vllm").write_text("#!/bin/sh\necho 'ValueError: no such family'; exit 1\n")
+    local = answer_file(prompts, tmp_path / "local.jsonl", tiny_target, engine="transformers", max_new_tokens=4)
+    assert answer_file(prompts, tmp_path / "instead.jsonl", tiny_target, max_new_tokens=4) == local
+    assert "no such family" in caplog.text and "through transformers instead" in caplog.text

@@ -16,6 +16,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.authors import local_author
+from dflash_ddp.generation.journal_header import stored_header
 from dflash_ddp.generation.regeneration import answer_together
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -184,10 +185,33 @@ def test_a_stored_file_of_format_2_goes_on_with_its_own_target_alone(tiny_target
     assert sorted(map(asked, server.bodies)) == ["q2", "q3"]
 
 
+@pytest.mark.parametrize("stored", ["answers_v1", "answers_v2"])
+def test_answers_from_before_there_was_a_precision_count_as_bf16(stored):
+    header = stored_header(FIXTURES / stored / "answers.jsonl", Settings().target)
+    assert header.settings["regenerate.precision"] == "bf16"
+
+
+def test_a_stored_file_of_format_3_goes_on_in_its_own_precision_alone(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / "answers_v3", tmp_path / "stored")
+    given, before = (folder / "prompts.jsonl", folder / "answers.jsonl", FIXTURES / "run_v1/target"), contents(folder)
+    with pytest.raises(UserError, match=r"regenerate\.precision=fp8, not bf16"):
+        answer_file(*given)
+    assert contents(folder) == before
+
+    def echoing(settings, device, check_stop, dialogues):
+        for dialogue in dialogues:
+            dialogue.hear(assistant(f"re: {dialogue.question.messages[0]['content']}"))
+            yield dialogue
+
+    monkeypatch.setattr("dflash_ddp.generation.regeneration.check_fp8_is_possible", lambda _: None)
+    monkeypatch.setattr("dflash_ddp.generation.replicas.answer_locally", echoing)
+    assert answer_file(*given, precision="fp8") == echoed(4)
+
+
 def test_a_journal_of_a_later_format_is_left_alone(tmp_path, server):
     folder = shutil.copytree(FIXTURES / "answers_v2", tmp_path / "stored")
     journal = folder / ".answers.jsonl.journal"
-    journal.write_text(journal.read_text().replace('"format": 2', '"format": 3'))
+    journal.write_text(journal.read_text().replace('"format": 2', '"format": 4'))
     before = contents(folder)
     with pytest.raises(UserError, match="newer dflash_ddp"):
         answer_file(folder / "prompts.jsonl", folder / "answers.jsonl", url=server.url)

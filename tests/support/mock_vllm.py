@@ -1,7 +1,8 @@
 """A stand-in for the `vllm` command: it echoes, and has a worker that would outlive it.
 
 Each start writes its arguments and environment to a file in MOCK_FOLDER. A question that is the name of a file there
-is not answered, and the file is renamed "held" and the question. And "poison" kills the server.
+is not answered, and the file is renamed "held" and the question. And "poison" kills the server, while
+"unparsable" gets an internal error.
 """
 
 import json
@@ -21,6 +22,8 @@ def script(body):
     if asked(body) == "poison":
         print("RuntimeError: poisoned", flush=True)
         os._exit(1)
+    if asked(body) == "unparsable":
+        return 500, {"error": "the parser failed"}
     if (FOLDER / asked(body)).exists():
         (FOLDER / asked(body)).rename(FOLDER / f"held {asked(body)}")
         threading.Event().wait()

@@ -58,7 +58,7 @@ def words_in(answers):
 
 
 def asked(body):
-    return body["messages"][-1]["content"]
+    return body["messages"][-1]["content"] if "messages" in body else str(body["prompt"])
 
 
 def completion(content, finish="stop", **more):
@@ -74,7 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.keys.add(self.headers["Authorization"])
-        status, reply, *headers = self.server.script(body) if self.path == "/v1/chat/completions" else (404, {})
+        route = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
+        status, reply, *headers = self.server.script(body) if self.path == route else (404, {})
         with suppress(ConnectionError):  # The client may have given up.
             self.send_response(status)
             for header in headers:
@@ -84,8 +85,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode())
 
     def do_GET(self):
-        self.send_response(200 if self.path == "/v1/models" else 404)
-        self.end_headers()
+        """The server's `pages` give a function for each path."""
+        page = ({"/v1/models": str} | getattr(self.server, "pages", {})).get(self.path)
+        with suppress(ConnectionError):
+            self.send_response(200 if page else 404)
+            self.end_headers()
+            self.wfile.write(page().encode() if page else b"")
 
     def log_message(self, *_):
         pass

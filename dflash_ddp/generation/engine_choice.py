@@ -1,0 +1,133 @@
+"""Which engine generates, and what refuses an engine or a precision before anything is loaded."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.devices import first_gpu
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.pretrained import load_config
+from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.engines.vllm_process import vllm_program
+from dflash_ddp.generation.local import check_fp8
+from dflash_ddp.generation.own_server import reads_calls
+from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.target.quantized import check_loadable
+
+# Tokens to generate on each GPU, below which vLLM's start costs more than its speed saves. Both are assumptions.
+FEWEST_TOKENS = 1_000_000
+FEWEST_TOKENS_IF_PADDED = 50_000
+
+
+class Choice(NamedTuple):
+    engine: str
+    why: str
+    may_fall_back: bool = False  # to transformers, if vLLM does not start
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    device: torch.device
+    has_vllm: bool  # on every node
+    shares_gpus: bool
+    has_tools: bool
+    tokens_per_rank: float  # an estimate, for the whole file, so that a job which resumes makes the same choice
+
+
+def choose_engine(settings: Settings, job: Circumstances) -> Choice:
+    asked = settings.regenerate
+    if asked.engine != "auto":
+        return Choice(asked.engine, f"regenerate.engine={asked.engine}")
+    if not job.has_vllm:
+        return Choice("transformers", "vLLM is not installed, or not on every node")
+    if reason := _why_only_vllm(settings, job.device):
+        return Choice("vllm", reason)
+    if reason := _why_not_vllm(settings, job):
+        return Choice("transformers", reason)
+    # A mistake in vllm_args is the user's to fix.
+    return Choice("vllm", "it is installed, and the job has GPUs", may_fall_back=not asked.vllm_args)
+
+
+def _why_only_vllm(settings: Settings, device: torch.device) -> str | None:
+    if settings.target.gpus > 1:
+        return f"target.gpus={settings.target.gpus}"
+    try:
+        check_transformers(settings, device)
+    except UserError:
+        return f"transformers cannot run this target in {settings.regenerate.precision}"
+    return None
+
+
+def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
+    if job.device.type != "cuda":
+        return "the job has no GPU"
+    if job.shares_gpus:
+        return "ranks share a GPU"
+    if job.has_tools and not reads_calls(settings):
+        return "the data has tools, and no parser of vLLM's is known to read this target's calls"
+    if settings.regenerate.vllm_args:
+        return None
+    if settings.regenerate.batch_size:
+        return "regenerate.batch_size is set"
+    padded = why_no_static_cache(load_config(settings.target), job.device)
+    if job.tokens_per_rank < (FEWEST_TOKENS_IF_PADDED if padded else FEWEST_TOKENS):
+        return "the job is too small to repay vLLM's start"
+    return None
+
+
+def has_vllm() -> bool:
+    with suppress(UserError):
+        return bool(vllm_program())
+    return False
+
+
+def shares_gpus(launch: Launch, device: torch.device) -> bool:
+    return device.type == "cuda" and launch.local_world > torch.cuda.device_count()
+
+
+def check_transformers(settings: Settings, device: torch.device) -> None:
+    """From config.json alone, and so before the weights are downloaded."""
+    check_loadable(settings.target)
+    check_fp8(settings, device)
+
+
+def check_vllm(settings: Settings, job: Circumstances) -> None:
+    given = [word.replace("_", "-") for word in settings.regenerate.vllm_args]
+    if job.shares_gpus and not any(word.startswith("--gpu-memory-utilization") for word in given):
+        raise UserError(
+            "Ranks share a GPU, and each rank's vLLM would take all its memory. Set regenerate.engine=transformers, or "
+            "give each server its share, as in 'regenerate.vllm_args=[\"--gpu-memory-utilization=0.4\"]'."
+        )
+
+
+def check_replicas(settings: Settings, launch: Launch) -> None:
+    engine, gpus = settings.regenerate.engine, settings.target.gpus
+    if engine == "vllm" or (engine == "auto" and gpus > 1 and has_vllm()):
+        vllm_program()
+        if launch.world > 1 and launch.local_world % gpus:
+            raise UserError(f"target.gpus={gpus} must divide the {launch.local_world} ranks of a node for vLLM.")
+    elif gpus > 1:
+        raise UserError(
+            f"regenerate.engine=transformers loads a whole target on each GPU, but target.gpus={gpus}. "
+            "Install vLLM and set regenerate.engine=vllm, or serve the target and set regenerate.url."
+        )
+
+
+def check_fp8_is_possible(settings: Settings) -> None:
+    """What holds for both engines."""
+    if settings.regenerate.precision != "fp8":
+        return
+    if settings.regenerate.url is not None:
+        raise UserError(
+            "regenerate.precision=fp8 cannot change the servers in regenerate.url. Start them in the precision that "
+            "you want, and set regenerate.precision=bf16."
+        )
+    gpu = None if settings.device == "cpu" else first_gpu()
+    if gpu is None or not gpu.has_fp8:
+        raise UserError(
+            "regenerate.precision=fp8 needs an NVIDIA GPU of compute capability 8.9 or later, and this job has none. "
+            "Set regenerate.precision=bf16."
+        )
