@@ -26,7 +26,7 @@ def _cast_row(x, data, scales, width: tl.constexpr, columns: tl.constexpr):  # t
     """One program for each row, which it reads once. The scale is rounded up to a power of two, on its bits."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, columns)
     entries = tl.load(x + row * width + column, column < width, 0.0).to(tl.float32)
-    exact = tl.div_rn(tl.maximum(tl.max(tl.abs(entries), 0), 1e-20), 448.0)
+    exact = tl.div_rn(tl.max(tl.abs(entries), 0) + 1e-20, 448.0)
     scale = ((exact.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     tl.store(scales + row, scale)
     tl.store(data + row * width + column, (entries * tl.div_rn(1.0, scale)).to(tl.float8e4nv), column < width)

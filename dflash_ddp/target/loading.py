@@ -83,6 +83,7 @@ def _read(
 ) -> Any:
     config = load_config(target)
     options = _dequantizing(config) | {"dtype": dtype, "device_map": {"": device}, "ignore_mismatched_sizes": True}
+    options["use_kernels"] = False  # Newer releases would download kernels from the hub, and run those unasked.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The default, SDPA, leaves out the cap that serving engines apply.
     if smaller:
@@ -98,6 +99,10 @@ def _read(
             f"The weights of target.name={target.name} do not match its config.json: {len(unread)} tensors are "
             f"missing, misshapen or quantized in an unknown way, such as {min(unread)}. Use the original checkpoint."
         )
+    # Newer releases may copy each token's experts, to save the host launches that our CUDA graphs do not make.
+    text_config = model.config.get_text_config()
+    if text_config._experts_implementation == "auto":
+        text_config._experts_implementation = "grouped_mm"
     # MXFP4 dequantizes to bf16, whatever was asked for.
     return model.float() if dtype == torch.float32 and not isinstance(smaller, KeptInFp8) else model
 

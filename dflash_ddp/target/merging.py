@@ -56,7 +56,8 @@ def _merge(target: TargetSettings, base: TargetSettings, copy: Path) -> None:
         adapter, names = PeftConfig.from_pretrained(folder), list(load_peft_weights(folder, device="cpu"))
     # Its names say whether it was trained inside a multimodal wrapper.
     auto_class = AutoModelForImageTextToText if "language_model." in " ".join(names) else AutoModelForCausalLM
-    model, report = read_piecewise(auto_class, base, lambda _: {}, dtype=load_config(base).dtype or torch.float32)
+    dtype = load_config(base).dtype or torch.float32
+    model, report = read_piecewise(auto_class, base, lambda _: {}, dtype=dtype, use_kernels=False)
     try:
         tuned = PeftModel(model, adapter)
         loaded = tuned.load_adapter(folder, "default", torch_device="cpu")

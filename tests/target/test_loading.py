@@ -180,3 +180,11 @@ def test_stop_tokens_are_gathered_from_model_and_tokenizer(tmp_path):
     model = build("qwen3", eos_token_id=0)
     model.generation_config.eos_token_id = [7, 0]
     assert stop_tokens(save(model, tmp_path)) == [0, 2, 7]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_a_target_runs_the_same_kernels_with_any_release_of_transformers(family, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    model = load_model(saved(family), CPU)
+    assert not model.use_kernels
+    assert model.get_decoder().layers[0].mlp.experts.config._experts_implementation == "grouped_mm"
