@@ -18,8 +18,9 @@ from dflash_ddp.cli.compose import Composer
 from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
+from dflash_ddp.core.environment import environment_restored
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.process_state import compiler_settings_restored, environment_restored, generators_restored
+from dflash_ddp.core.process_state import compiler_settings_restored, generators_restored
 from dflash_ddp.data import inspection
 from dflash_ddp.data.inspection import PrepareResult
 from dflash_ddp.evaluation import acceptance

@@ -11,6 +11,7 @@ from dflash_ddp.cli.arguments import Flags, Reads
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.core.console import SignOfLife, console, framed, log, printable, speak
+from dflash_ddp.core.environment import environment_restored
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.signals import Torchrun
 
@@ -23,8 +24,8 @@ def run(command: Command, usage: str | None, keys: tuple[str, ...], reads: Reads
         print(_help(usage, keys))
         return
     first_rank, several = os.environ.get("RANK", "0") == "0", int(os.environ.get("WORLD_SIZE", 1)) > 1
-    _set_up_process(first_rank)
-    with console():
+    with environment_restored(), console():
+        _set_up_process(first_rank)
         speak(first_rank)
         try:
             _dispatch(command, sys.argv[1:], reads, first_rank, several)

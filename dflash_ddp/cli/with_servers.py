@@ -6,19 +6,16 @@ launch/vllm.sh target.name=openai/gpt-oss-120b data.path=answers.jsonl target.gp
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections import Counter
 from dataclasses import replace
-from pathlib import Path
+from itertools import chain
 
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import log
+from dflash_ddp.core.environment import users_environment
 from dflash_ddp.core.errors import UserError
 
 COMMAND = os.environ.get("COMMAND", "train")
@@ -26,25 +23,21 @@ PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signa
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.core.files import write_json
-    from dflash_ddp.engines.hidden_states import RECORD, layer_ids
-    from dflash_ddp.engines.vllm_process import vllm_server
+    from dflash_ddp.core.devices import first_gpu
+    from dflash_ddp.features.state_servers import ServerMemory, only_gpus, state_servers
+    from dflash_ddp.target.loading import hide_gpu_kernels
 
-    layers, (own_gpus, replicas) = _layers(settings), _divide_gpus(settings)
-    with tempfile.TemporaryDirectory(prefix="dflash-", dir="/dev/shm") as folder, ExitStack() as servers:
-        write_json(Path(folder, RECORD), {"layer_ids": layer_ids(layers)})
-        arguments = _serve_arguments(settings, layers, Path(folder))
-
-        def start(number: int, gpus: list[str]) -> str:
-            log_path = settings.run_dir.path / f".vllm.{socket.gethostname()}.{number}.log"
-            log.info(f"Starting vLLM server {number}, whose log is {log_path}.")
-            server = vllm_server(arguments, log_path, settings.regenerate.timeout_s, _visible(gpus), "features")
-            return servers.enter_context(server).url
-
-        with ThreadPoolExecutor(len(replicas)) as pool:
-            urls = list(pool.map(start, range(len(replicas)), replicas))
+    hide_gpu_kernels()  # This process runs no model, and importing them may start CUDA on a drafter's GPU.
+    layers = _layers(settings)
+    own_gpus, replicas = _divide_gpus(settings)
+    if COMMAND == "capture":
+        settings = settings.with_values({"evaluate.prompts": 0})  # So the servers need no room for answers.
+    gpu = None if settings.device == "cpu" else first_gpu()
+    most_sharing = max(Counter(chain(own_gpus, *replicas)).values())
+    memory = ServerMemory(gpu.memory, 1 / most_sharing) if gpu else None
+    with state_servers(settings, layers, replicas, memory) as urls:
         ranks = {"train": len(own_gpus), "capture": len(replicas), "evaluate": 1}[COMMAND]
-        changes = _visible(own_gpus) | {"NPROC": str(ranks)}
+        changes = only_gpus(own_gpus) | {"NPROC": str(ranks)}
         code = _run_job([os.environ["NODE_SCRIPT"], *sys.argv[1:], f"features.url={json.dumps(urls)}"], changes)
     sys.exit(code)
 
@@ -83,35 +76,33 @@ def _divide_gpus(settings: Settings) -> tuple[list[str], list[list[str]]]:
             f"{len(real)} here. COMMAND=capture needs only the server's, and stores the states for a later train."
         )
     names = [real[place % len(real)] if real else "" for place in range(count)]
-    drafters = (
-        count % each
-        if COMMAND == "capture"
-        else Split.choose(replace(settings, features=FeatureSettings()), count).drafters
-    )
+    if COMMAND == "capture":
+        drafters = count % each
+    else:
+        on_this_node = replace(settings.topology, drafters=_drafters_on_each_node(settings.topology.drafters, count))
+        drafters = Split.choose(replace(settings, features=FeatureSettings(), topology=on_this_node), count).drafters
     return names[:drafters], [names[first : first + each] for first in range(drafters, count, each)]
 
 
-def _visible(gpus: list[str]) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(gpus))}
-
-
-def _serve_arguments(settings: Settings, layers: list[int], folder: Path) -> list[str]:
-    from dflash_ddp.core.pretrained import load_facts
-    from dflash_ddp.engines.hidden_states import extraction_arguments
-    from dflash_ddp.engines.vllm_process import target_arguments
-
-    longest = min(
-        settings.data.max_length + settings.evaluate.max_new_tokens + 1, load_facts(settings.target).max_positions
-    )
-    return [
-        *target_arguments(settings.target, on_cpu=settings.device == "cpu"),
-        *("--max-model-len", str(longest), *extraction_arguments(layers, folder), *settings.features.vllm_args),
-    ]
+def _drafters_on_each_node(drafters: int | None, gpus: int) -> int | None:
+    """topology.drafters counts those of the whole job, as in any launch."""
+    nodes = os.environ.get("NODES") or "1"
+    if not drafters or nodes == "1":
+        return drafters
+    if not nodes.isdecimal() or not int(nodes):
+        raise UserError(f"NODES={nodes} must be the number of machines.")
+    share, left_over = divmod(drafters, int(nodes))
+    if left_over or share >= gpus:
+        raise UserError(
+            f"topology.drafters={drafters} counts the drafters of all NODES={nodes}, and each node has its own "
+            f"servers. So it must be a multiple of {nodes} that leaves some of a node's {gpus} GPUs to those."
+        )
+    return share
 
 
 def _run_job(line: list[str], changes: dict[str, str]) -> int:
     """It gets each signal once, through us, and the servers stay until it has saved."""
-    job = subprocess.Popen(line, env=os.environ | changes, start_new_session=True)
+    job = subprocess.Popen(line, env=users_environment() | changes, start_new_session=True)
     for number in PASSED_ON:
         signal.signal(number, lambda heard, _: job.send_signal(heard))
     return job.wait()

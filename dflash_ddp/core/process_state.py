@@ -1,23 +1,11 @@
 """What a call into this package must leave as the calling program had it."""
 
-import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-
-
-@contextmanager
-def environment_restored() -> Iterator[None]:
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before.items() - os.environ.items())
 
 
 @contextmanager

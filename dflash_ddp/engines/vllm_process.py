@@ -20,17 +20,21 @@ import psutil
 
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import log
+from dflash_ddp.core.environment import users_environment
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
 from dflash_ddp.core.redaction import HIDDEN, secrets_in
 from dflash_ddp.engines.endpoints import client_options, socket_address
+from dflash_ddp.engines.vllm_arguments import last_value
 from dflash_ddp.target.merging import merged
 
-# When our end of the pipe closes, as it does however we end, this kills the server's whole process group.
-_TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
-# With these, vLLM's own process group would try to join torchrun's.
-_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "NCCL_HOSTID")
-_OF_TORCHRUN += ("VLLM_API_KEY",)
+# When our end of the pipe closes, as it does however we end, this removes the server's folder, which is the first
+# argument, and kills its whole process group.
+_TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; rm -rf -- "$1"; kill -s KILL 0) & shift; exec "$@" 3<&-'
+# A server's processes are all on this machine. Without these, they listen for each other on its public address.
+_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+LONGEST_TEMPORARY_PATH = 48  # A socket's path has at most 107 bytes, and we and vLLM add 53.
+IDLE_RATE = 0.02  # Waiting takes less than this, each second: in seconds of a processor, or MiB read and written.
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,6 @@ def target_arguments(target: TargetSettings, on_cpu: bool) -> list[str]:
     ]
 
 
-def capacity_arguments(requests: int) -> list[str]:
-    """For a server that has at most so many `requests` in flight, all of them text.
-
-    vLLM refuses a hybrid unless its cache has a state for each of --max-num-seqs requests, 1,024 by default.
-    """
-    return ["--max-num-seqs", str(requests), "--language-model-only"]
-
-
 @contextmanager
 def vllm_server(
     arguments: list[str],
@@ -79,11 +75,12 @@ def vllm_server(
     section: str = "regenerate",
     while_starting: Callable[[], None] = lambda: None,
 ) -> Iterator[VllmServer]:
-    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without a word in the log.
+    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without work or a word.
 
+    It gets the user's variables and none of ours; `environment` overrides any.
     `section` is that of the key by which the user adds arguments. `while_starting` may raise, to give up the start.
     """
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    program = vllm_program()
     hidden = secrets_in(arguments)
     if HIDDEN in hidden:
         raise UserError(f"{section}.vllm_args holds {HIDDEN}, which a log shows in place of a secret; give the secret.")
@@ -96,16 +93,15 @@ def vllm_server(
         log_path.parent.mkdir(parents=True, exist_ok=True)
         log_file = log_path.open("ab", buffering=0)
     first = log_path.stat().st_size
-    line = [vllm_program(), "serve", *arguments]
     with (
         log_file,
-        tempfile.TemporaryDirectory(prefix="dflash-", dir="/tmp") as folder,
+        _private_folder() as folder,
         subprocess.Popen(
-            ["sh", "-c", _TIED_TO_US, "sh", *line, "--uds", f"{folder}/vllm.sock"],
+            ["sh", "-c", _TIED_TO_US, "sh", folder, program, "serve", *arguments, "--uds", f"{folder}/vllm.sock"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if hidden else log_file,
             stderr=subprocess.STDOUT,
-            env=inherited | (environment or {}),
+            env=_environment(program, arguments, folder) | (environment or {}),
             start_new_session=True,
         ) as process,
     ):
@@ -120,6 +116,26 @@ def vllm_server(
             copier.join(10)
     if failure:
         raise UserError(f"{failure} {last_words(log_path, first)}")
+
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    """Only its owner may enter it. vLLM's key would not do, since it leaves routes such as /invocations open."""
+    parent = tempfile.gettempdir()
+    is_short = len(os.fsencode(parent)) <= LONGEST_TEMPORARY_PATH
+    return tempfile.TemporaryDirectory(prefix="dflash-", dir=parent if is_short else "/tmp")
+
+
+def _environment(program: str, arguments: list[str], folder: str) -> dict[str, str]:
+    variables = users_environment() | _ON_LOOPBACK
+    variables["VLLM_RPC_BASE_PATH"] = folder  # for the sockets between its processes
+    variables.pop("VLLM_API_KEY", None)  # That is for the user's own servers.
+    # It builds kernels with the ninja of its own environment, which need not be activated.
+    variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), str(Path(program).resolve().parent)])
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "CUDA_VISIBLE_DEVICES" in os.environ:
+        # A rank sees its own GPU first, and then those of the next ranks, which are the rest of its replica.
+        gpus = int(last_value(arguments, "--tensor-parallel-size", "-tp") or 1)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[:gpus])
+    return variables
 
 
 def _copy_hiding(output: IO[bytes] | None, log_file: IO[bytes], hidden: list[str]) -> None:
@@ -153,21 +169,47 @@ def _await_start(
 ) -> str | None:
     """Why it did not start, if it did not."""
     size = log_path.stat().st_size
-    spoke = time.monotonic()
+    work = 0.0
+    deadline = time.monotonic() + patience_s
     with httpx.Client(**client_options(server.url)) as client:
         while process.poll() is None:
             while_starting()
             with suppress(httpx.TransportError):
-                if client.get(f"{server.url}/v1/models").is_success:
+                response = client.get(f"{server.url}/v1/models")
+                if response.is_success:
                     return None
+                if response.status_code == httpx.codes.UNAUTHORIZED:
+                    return f"vLLM wants a key, though only you can reach it; remove --api-key from {section}.vllm_args."
             if size != (size := log_path.stat().st_size):
-                spoke = time.monotonic()
-            if time.monotonic() > spoke + patience_s:
-                return f"vLLM has not started, and has been silent for regenerate.timeout_s={patience_s:g}."
+                deadline = time.monotonic() + patience_s
+            if time.monotonic() > deadline:
+                earlier_work, work = work, _work_of(process.pid)
+                if abs(work - earlier_work) < IDLE_RATE * patience_s and not _kernels_are_being_built():
+                    return f"vLLM has been silent and idle for regenerate.timeout_s={patience_s:g}, without starting."
+                deadline = time.monotonic() + patience_s
             time.sleep(0.2)
     return (
         f"vLLM ended with status {process.returncode} before it served; {section}.vllm_args gives it further arguments."
     )
+
+
+def _work_of(leader: int) -> float:
+    """Of a process and its descendants so far: seconds of a processor, plus MiB read and written."""
+    total = 0.0
+    first = psutil.Process(leader)
+    for process in (first, *first.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])  # with those of its children that have ended
+        with suppress(psutil.Error, AttributeError, ValueError):  # Some kernels keep no such counters.
+            counters = process.io_counters()
+            total += (counters.read_bytes + counters.write_chars) / 2**20
+    return total
+
+
+def _kernels_are_being_built() -> bool:
+    """Servers share FlashInfer's cache. While one runs ninja there, the others wait for its lock, and look idle."""
+    processes = psutil.process_iter(["name", "uids"])
+    return any(each.info["name"] == "ninja" and each.info["uids"].real == os.getuid() for each in processes)
 
 
 def _end_group(leader: int) -> None:
