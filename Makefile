@@ -84,7 +84,7 @@ ifeq ($(VLLM_BUILD),cpu)
 endif
 	touch $@
 
-# SGLang, for the tests alone. It needs a torch that is outside our range.
+# SGLang, for the tests alone. It pins a torch and a transformers of its own.
 .venv-sglang/installed: requirements/sglang.txt
 	python3 -m venv --clear .venv-sglang
 	.venv-sglang/bin/pip install -q -r $<

@@ -3,11 +3,13 @@
 import gc
 import json
 import logging
+import os
 
 import pytest
 from hypothesis import settings
 from tiny import make_chats, make_target
 
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Or a newer transformers would fetch kernels for the oracles.
 gc.set_threshold(100_000)  # Importing torch and transformers makes millions of objects, and no garbage.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
