@@ -1,5 +1,6 @@
 """What transformers' own layers keep from one chunk of a long conversation to the next."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from dflash_ddp.target.packed_forward import EachConversation, rope_follows_leng
 class ChunkCache:
     def __init__(self, decoder: Any) -> None:
         self._decoder, self._cache = decoder, None
+        # transformers has renamed this argument.
+        self._argument = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
 
     @contextmanager
     def reading(self, row: Row) -> Iterator[dict[str, Any]]:
@@ -30,7 +33,7 @@ class ChunkCache:
                 rope.inner if isinstance(rope, EachConversation) else rope, row.whole.tokens
             )
         try:
-            yield {"use_cache": True, "past_key_values": cache}
+            yield {"use_cache": True, self._argument: cache}
         finally:
             if rope:
                 decoder.rotary_emb = rope

@@ -104,7 +104,8 @@ def _read(
     if text_config._experts_implementation == "auto":
         text_config._experts_implementation = "grouped_mm"
     # MXFP4 dequantizes to bf16, whatever was asked for.
-    return model.float() if dtype == torch.float32 and not isinstance(smaller, KeptInFp8) else model
+    packed = isinstance(smaller, KeptInFp8) or getattr(model, "is_quantized", False)
+    return model.float() if dtype == torch.float32 and not packed else model
 
 
 def _dequantizing(config: Any) -> dict[str, Any]:

@@ -102,7 +102,7 @@ def llama():
 @settings(max_examples=15)
 @given(
     sizes=st.lists(st.tuples(st.integers(1, 24), st.integers(1, 24)), min_size=1, max_size=9),
-    room=st.builds(Capacity, st.integers(1, 4), st.integers(48, 120)),
+    room=st.builds(Capacity, st.integers(1, 4), st.integers(48, 120), st.just(False)),
 )
 def test_sequences_that_take_turns_in_a_tight_cache_never_meet(llama, sizes, room):
     requests = requests_of(sizes)

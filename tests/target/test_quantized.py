@@ -86,7 +86,12 @@ def test_a_quantized_head_and_layer_are_read(tmp_path, layout):
     ],
 )
 @pytest.mark.parametrize("command", [api.train, api.capture])
-def test_what_only_vllm_can_run_is_refused_before_the_data_is_prepared(small, tmp_path, quantization, command):
+def test_what_only_vllm_can_run_is_refused_before_the_data_is_prepared(
+    small, tmp_path, quantization, command, monkeypatch
+):
+    # vLLM brings this package, with which transformers runs that format too.
+    quantizer = "transformers.quantizers.quantizer_compressed_tensors"
+    monkeypatch.setattr(f"{quantizer}.is_compressed_tensors_available", lambda *_: False)
     folder = make_target(tmp_path / "target")
     if quantization:
         edit_config(folder, quantization_config=quantization)
