@@ -11,6 +11,7 @@ from dflash_ddp.core.devices import first_gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.engines.vllm_arguments import last_value
 from dflash_ddp.engines.vllm_process import vllm_program
 from dflash_ddp.generation.local import check_fp8
 from dflash_ddp.generation.own_server import reads_calls
@@ -95,8 +96,7 @@ def check_transformers(settings: Settings, device: torch.device) -> None:
 
 
 def check_vllm(settings: Settings, job: Circumstances) -> None:
-    given = [word.replace("_", "-") for word in settings.regenerate.vllm_args]
-    if job.shares_gpus and not any(word.startswith("--gpu-memory-utilization") for word in given):
+    if job.shares_gpus and not last_value(settings.regenerate.vllm_args, "--gpu-memory-utilization"):
         raise UserError(
             "Ranks share a GPU, and each rank's vLLM would take all its memory. Set regenerate.engine=transformers, or "
             "give each server its share, as in 'regenerate.vllm_args=[\"--gpu-memory-utilization=0.4\"]'."

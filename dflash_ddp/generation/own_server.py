@@ -10,10 +10,12 @@ from itertools import chain, count
 from pathlib import Path
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.console import log, warn_from_any_rank
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.engines.vllm_arguments import last_value
 from dflash_ddp.engines.vllm_process import last_words, target_arguments, vllm_server
 from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation.servers import NoAnswer, Servers
@@ -66,11 +68,10 @@ def answer_through_vllm(
     log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
     stamp = _stamp(settings)
     for restarts in count():
+        starting = vllm_server(arguments, log_path, asked.timeout_s, _environment(asked), while_starting=check_stop)
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(
-                    vllm_server(arguments, log_path, asked.timeout_s, while_starting=check_stop)
-                )
+                server = stack.enter_context(starting)
             except UserError as error:
                 if restarts or isinstance(error, Stopped):
                     raise
@@ -94,6 +95,13 @@ def answer_through_vllm(
                 f"The files of target.name={settings.target.name} have changed since vLLM first loaded them. Finished "
                 "conversations are kept; the same command goes on if the target's content is the same."
             )
+
+
+def _environment(asked: RegenerateSettings) -> dict[str, str]:
+    """FlashInfer's sampler is compiled at the first start, and only top-k and top-p sampling would use it."""
+    if asked.temperature and (asked.top_k or asked.top_p < 1):
+        return {}
+    return {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 def _stamp(settings: Settings) -> str:
@@ -146,7 +154,7 @@ def _reasoning_parser(template: Template) -> str | None:
 
 def _call_parser(template: str, given: list[str]) -> str | None:
     parser = next((name for mark, name in _CALL_PARSERS.items() if mark in template), None)
-    if parser is None and not any(word.startswith("--tool-call-parser") for word in given):
+    if parser is None and not last_value(given, "--tool-call-parser"):
         raise UserError(
             "The data has tools, and the target's chat template does not show which of vLLM's parsers reads its "
             "calls. Name it: 'regenerate.vllm_args=[\"--tool-call-parser=NAME\"]'."

@@ -15,6 +15,7 @@ from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch
+from dflash_ddp.engines.fetching import fetch_weights
 from dflash_ddp.generation.authors import Author, at_commit, change_of_author, local_author, served_author
 from dflash_ddp.generation.engine_choice import (
     Choice,
@@ -94,6 +95,8 @@ def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
     choice = _choose(job, settings, selection) if settings.regenerate.url is None else None
     if choice:
         settings = _with_engine(settings, choice)
+        job.watchdog.enter("fetching the target", "slow")
+        fetch_weights(settings.target, [])
     job.watchdog.enter("fingerprinting the target", "slow")
     header = _header(settings, selection.scope, len(selection.asked))
     if announce:
@@ -141,6 +144,8 @@ def _follow(job: Job, settings: Settings) -> None:
     author = Author.from_json(fields)
     target = at_commit(settings.target, author)
     on_another_node = job.node_of[job.rank] != job.node_of[0]
+    if on_another_node:
+        fetch_weights(target, [])
     if on_another_node and (change := change_of_author(author, local_author(target, author), target)):
         raise UserError(f"target.name={target.name} on node {job.launch.node} is not the first node's: {change}.")
     pinned = _with_engine(replace(settings, target=target), choice)

@@ -14,7 +14,6 @@ from harness import Launched, all_end, lines_in, train_here, until
 from regenerating import answer_file, echoed, numbered_prompts
 from tiny import ROOT, command_line, make_target, read_jsonl, write_jsonl
 
-from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.stop_requests import ask_to_stop
@@ -152,15 +151,14 @@ def test_an_internal_error_on_one_prompt_costs_only_that_prompt_and_no_restart(t
 
 
 def test_a_vllm_that_was_chosen_for_the_user_and_does_not_start_gives_way_to_transformers(
-    tmp_path, tiny_target, mocks, monkeypatch, caplog
+    tmp_path, tiny_target, mocks, monkeypatch, said
 ):
-    monkeypatch.setattr(log, "propagate", True)
     monkeypatch.setattr("dflash_ddp.generation.engine_choice._why_not_vllm", lambda *_: None)  # as on a GPU
     prompts = numbered_prompts(tmp_path, 3)
     assert answer_file(prompts, tmp_path / "served.jsonl", tiny_target) == echoed(3)
-    assert "The engine is vllm, since it is installed" in caplog.text
+    assert "The engine is vllm, since it is installed" in said.text
 
     (mocks.folder / "vllm").write_text("#!/bin/sh\necho 'ValueError: no such family'; exit 1\n")
     local = answer_file(prompts, tmp_path / "local.jsonl", tiny_target, engine="transformers", max_new_tokens=4)
     assert answer_file(prompts, tmp_path / "instead.jsonl", tiny_target, max_new_tokens=4) == local
-    assert "no such family" in caplog.text and "through transformers instead" in caplog.text
+    assert "no such family" in said.text and "through transformers instead" in said.text
