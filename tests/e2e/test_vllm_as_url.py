@@ -28,7 +28,7 @@ async def counters_of(root):
 def test_rendered_and_long_prompts_get_the_local_engines_ids_and_progress_can_be_seen(tmp_path, monkeypatch):
     use(monkeypatch, ENVIRONMENT | FOR_FLOAT32)
     target = make_target(tmp_path / "target", "llama", num_hidden_layers=2, max_position_embeddings=128)
-    texts = ["Name a fish.", RENDERED.format("Name a bird."), "long " * 20, RENDERED.format("wide " * 20)]
+    texts = ["Name a fish.", RENDERED.format("Name a bird."), "wide " * 20, RENDERED.format("wide " * 20)]
     prompts = write_jsonl(tmp_path / "in.jsonl", [{"prompt": each} for each in texts])
     answer_file(prompts, tmp_path / "local.jsonl", target, engine="transformers", max_new_tokens=24)
     expected = ids_in(tmp_path / "local.jsonl")
