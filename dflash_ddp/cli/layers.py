@@ -21,7 +21,7 @@ TEXT_KEYS = LIST_KEYS | {
     *("output_dir", "target.name", "target.revision", "data.subset", "data.split", "data.cache_dir"),
     *("drafter.init", "drafter.path", "compile.cache_dir", "prepare.out", "regenerate.out", "regenerate.model"),
     *("evaluate.url", "export.checkpoint", "features.path", "target.merged_dir"),
-    *("evaluate.baseline_url", "evaluate.name", "evaluate.suite_dir", "evaluate.group_by"),
+    *("evaluate.baseline_url", "evaluate.name", "evaluate.suite_dir", "evaluate.group_by", "evaluate.variant"),
 }
 
 

@@ -24,7 +24,10 @@ from dflash_ddp.core.redaction import redacted
 from dflash_ddp.core.run_dir import RunDir
 
 # They say what one command is to work on.
-NEVER_INHERITED = ("output_dir", "drafter.path", "evaluate.name", "evaluate.url", "evaluate.baseline_url")
+NEVER_INHERITED = (
+    *("output_dir", "drafter.path"),
+    *("evaluate.name", "evaluate.url", "evaluate.variant", "evaluate.baseline_url"),
+)
 
 
 @dataclass(frozen=True)

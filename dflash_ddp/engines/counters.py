@@ -1,16 +1,18 @@
 """Requests to a running server, with its own count of accepted drafts.
 
-The names are those of vLLM 0.33.0, SGLang 0.5.23, and the llama.cpp of llama-cpp-python 0.3.38.
+The names are those of vLLM 0.32 to 0.36, SGLang 0.5.23 and 1.0.1, and the llama.cpp of llama-cpp-python 0.3.38.
 """
 
 import math
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import httpx
@@ -18,7 +20,7 @@ import httpx
 from dflash_ddp.config.command_keys import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, key_header, quoted
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_options, key_header, quoted
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # by what they call themselves
 _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -39,9 +41,16 @@ class Reply(NamedTuple):
 @dataclass(frozen=True)
 class Traffic:
     replies: list[Reply]
-    seconds: float
     rounds: int
     kept: list[int]  # for each draft of a round, the rounds that kept it
+    verified: list[int]  # and those in which the target checked it. Empty where the server does not say.
+
+    @classmethod
+    def total(cls, parts: Sequence["Traffic"]) -> "Traffic":
+        replies = [reply for part in parts for reply in part.replies]
+        kept = _by_position([part.kept for part in parts])
+        verified = _by_position([part.verified for part in parts])
+        return cls(replies, sum(part.rounds for part in parts), kept, verified)
 
     @property
     def tokens(self) -> int:
@@ -62,22 +71,36 @@ class Server:
         if self.kind not in ENGINES:
             raise UserError(f"{named} is neither vLLM nor SGLang nor llama.cpp, so its counters are unknown.")
 
-    def run(self, prompts: Sequence[Prompt], concurrency: int, label: str | None = None) -> Traffic:
-        """The counters of vLLM and llama.cpp span all requests, so the server should be otherwise idle."""
+    def run(self, prompts: Sequence[Prompt], concurrency: int, label: str = "", steady: bool = False) -> Traffic:
+        """The counters of vLLM and llama.cpp span all requests, so the server should be otherwise idle.
+
+        With `steady`, further requests hold the load until the last of `prompts` is answered. Their replies come last.
+        """
+        fillers = prompts if steady and concurrency > 1 else []
         with _errors_of(self.named):
-            rounds_before, kept_before = self._counters()
-            progress, replies, started = label and Progress(label, len(prompts)), [], time.perf_counter()
-            with ThreadPoolExecutor(concurrency) as pool:
-                for reply in pool.map(self._complete, prompts):
-                    replies.append(reply)
-                    if progress:
-                        progress.advance()
-            seconds = time.perf_counter() - started
             if self.kind == "sglang":
-                return Traffic(replies, seconds, *_sglang_counts([reply.counts for reply in replies]))
-            rounds, kept = self._counters()
-            kept = [kept[position] - kept_before.get(position, 0) for position in sorted(kept)]
-            return Traffic(replies, seconds, rounds - rounds_before, kept)
+                replies = self._replies(prompts, fillers, concurrency, label)
+                return Traffic(replies, *_sglang_counts([reply.counts for reply in replies]), verified=[])
+            before = self._counters()
+            replies = self._replies(prompts, fillers, concurrency, label)
+            after = self._counters()
+        kept, verified = _gained(before.kept, after.kept), _gained(before.verified, after.verified)
+        return Traffic(replies, after.rounds - before.rounds, kept, verified)
+
+    def _replies(
+        self, prompts: Sequence[Prompt], fillers: Sequence[Prompt], concurrency: int, label: str
+    ) -> list[Reply]:
+        progress = Progress(label, len(prompts)) if label else None
+        pool = ThreadPoolExecutor(concurrency)
+        try:
+            requests = [pool.submit(self._complete, prompt) for prompt in (*prompts, *fillers)]
+            for request in requests[: len(prompts)]:
+                request.result()
+                if progress:
+                    progress.advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [request.result() for request in requests if not request.cancelled()]
 
     def _complete(self, prompt: Prompt) -> Reply:
         """Sampling is spelt out, since a server has defaults of its own. No prompt is read from its prefix cache."""
@@ -102,17 +125,20 @@ class Server:
             said = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
         return Reply(said, time.perf_counter() - started, counts)
 
-    def _counters(self) -> tuple[int, Any]:
-        """The rounds so far, and by position the drafts that were kept; both summed over the server's replicas."""
-        if self.kind == "sglang":
-            return 0, {}
-        page, kept = self._client.get("/metrics").raise_for_status().text, dict[int, int]()
+    def _counters(self) -> Traffic:
+        """Since the server's start, summed over its replicas."""
+        page = self._client.get("/metrics").raise_for_status().text
         prefix = f"^{self.kind}:spec_decode_num_"
-        by_position = rf'{prefix}accepted_tokens_per_pos_total{{.*\bposition="(\d+)".*}} (\S+)'
-        for position, count in re.findall(by_position, page, re.MULTILINE):
-            kept[int(position)] = kept.get(int(position), 0) + round(float(count))
+
+        def by_position(name: str) -> list[int]:
+            counts = Counter[int]()
+            line = rf'{prefix}{name}_tokens_per_pos_total{{.*\bposition="(\d+)".*}} (\S+)'
+            for position, count in re.findall(line, page, re.MULTILINE):
+                counts[int(position)] += round(float(count))
+            return [counts[position] for position in sorted(counts)]
+
         rounds = re.findall(rf"{prefix}drafts_total(?:{{.*}})? (\S+)", page, re.MULTILINE)
-        return round(sum(map(float, rounds))), kept
+        return Traffic([], round(sum(map(float, rounds))), by_position("accepted"), by_position("verified"))
 
 
 @contextmanager
@@ -121,6 +147,7 @@ def server_at(keys: EvaluateSettings, key: str) -> Iterator[Server]:
     root = chat_endpoint(getattr(keys, key), f"evaluate.{key}").removesuffix("/chat/completions").removesuffix("/v1")
     # llama.cpp closes a connection after a few requests, and one that is reused just then fails.
     options: dict[str, Any] = {"timeout": httpx.Timeout(600, connect=10), "headers": key_header()}
+    options |= client_options(root)
     with httpx.Client(base_url=root, limits=httpx.Limits(max_keepalive_connections=0), **options) as client:
         with _errors_of(named := f"evaluate.{key}={root}"):
             server = Server(client, named, keys)
@@ -141,6 +168,15 @@ def _errors_of(named: str) -> Iterator[None]:
         raise UserError(f"{named} does not answer ({error}); start the server first.") from None
     except (ValueError, LookupError, TypeError):
         raise UserError(f"{named} does not answer as vLLM, SGLang or llama.cpp does; check the address.") from None
+
+
+def _by_position(parts: list[list[int]]) -> list[int]:
+    return [sum(counts) for counts in zip_longest(*parts, fillvalue=0)]
+
+
+def _gained(before: list[int], after: list[int]) -> list[int]:
+    """llama.cpp has no counts by position before its first round."""
+    return [now - earlier for earlier, now in zip_longest(before, after, fillvalue=0)]
 
 
 def _sglang_counts(requests: list[dict[str, Any]]) -> tuple[int, list[int]]:

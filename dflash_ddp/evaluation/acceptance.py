@@ -104,9 +104,8 @@ def _for_servers(settings: Settings, drafter: str | Path, suites: list[Suite]) -
 def _conclude(settings: Settings, found: Evaluation, suites: list[Suite]) -> Evaluation:
     run = settings.run_dir
     for key in (each for each in ("baseline_url", "url") if getattr(settings.evaluate, each)):
-        answered = map(AnswerStore(settings).with_kept, suites)
-        turns = [turn for suite in answered for case in suite.cases for turn in case.turns]
-        found = write_evaluation(settings, with_server(settings, found, turns, key))
+        answered = list(map(AnswerStore(settings).with_kept, suites))
+        found = write_evaluation(settings, with_server(settings, found, answered, key))
     announce(run, found)
     if table := comparison(read_results(run)):
         log.info(f"The drafters that were evaluated in {run}:\n{table.text()}")

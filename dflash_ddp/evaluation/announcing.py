@@ -35,7 +35,7 @@ def announce(run: RunDir, found: Evaluation) -> None:
     log.info("".join(f"\n{table.text()}\n" for table in result_tables(asdict(found))))
     for recommended in found.recommended:
         log.info(advice(recommended))
-    if any(each["drafts"] and each["loads"] for each in found.servers) and not found.speedups:
+    if sum(len(each["loads"]) for each in found.servers if each["drafts"]) > len(found.speedups):
         log.info("For the speedup, run this again with evaluate.baseline_url, a server without the drafter.")
 
 

@@ -94,3 +94,10 @@ def by_drafts(scored: Sequence[Scored], counts: Sequence[int]) -> list[dict[str,
         positions = {"by_position": [share for share, _ in shares], "position_errors": [error for _, error in shares]}
         found.append({"drafts": count} | acceptance(gains) | positions)
     return found
+
+
+def lengths_by_drafts(scored: Sequence[Scored], counts: Sequence[int]) -> list[dict[str, Any]]:
+    return [
+        {"drafts": count} | acceptance(pooled(scored, [each.gains(place) for each in scored]))
+        for place, count in enumerate(counts)
+    ]

@@ -48,7 +48,7 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
     described = re.sub(r"[^\w.+]+", "-", f"{label[-40:]} {'+'.join(suite.name for suite in suites)[:40]}").strip("-.")
     how = {"top_p": keys.top_p, "top_k": keys.top_k, "seed": settings.seed, "device": measured.device}
     how |= {"thinking": settings.data.thinking, "template_kwargs": settings.data.template_kwargs}
-    by_suite = list(_by_suite(store, suites, iter(scored)))
+    by_suite = list(_by_suite(store, suites, iter(scored), measured.counts))
     known = suites[0].training_known
     return Evaluation(
         **{name: whole[name] for name in ("acceptance_length", "interval", "prompts", "rounds")},
@@ -81,7 +81,9 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
     )
 
 
-def _by_suite(store: AnswerStore, suites: list[Suite], scored: Iterator[Scored]) -> Iterator[dict[str, Any]]:
+def _by_suite(
+    store: AnswerStore, suites: list[Suite], scored: Iterator[Scored], drafts: list[int]
+) -> Iterator[dict[str, Any]]:
     for suite in suites:
         own = [next(scored) for _ in suite.cases]
         about = {"name": suite.name, "source": suite.source, "questions": store.questions(suite)}
@@ -92,6 +94,7 @@ def _by_suite(store: AnswerStore, suites: list[Suite], scored: Iterator[Scored])
             "looping_answers": sum(turn.without_loop() != turn for case in cases for turn in case.turns),
         }
         parts = {"by_category": breakdown.by_category(own), "by_conversation": breakdown.by_conversation(own)}
+        parts["by_drafts"] = breakdown.lengths_by_drafts(own, drafts)
         yield about | {"answers": store.key(suite)} | breakdown.summary(own) | counts | parts
 
 

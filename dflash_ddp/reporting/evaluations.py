@@ -10,7 +10,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.reporting.intervals import paired_difference
 from dflash_ddp.reporting.trained_for import own_provenance, target_places
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 Result = dict[str, Any]  # with the fields of `evaluation.results.Evaluation`
 
 
@@ -26,7 +26,9 @@ def read_result(path: Path) -> Result:
         raise UserError(f"{path} was written by a newer dflash_ddp; upgrade to open it.")
     if version < 2:
         found = _from_format_1(found)
-    return _from_format_2(found) if version < 3 else found
+    if version < 3:
+        found = _from_format_2(found)
+    return _from_format_3(found) if version < 4 else found
 
 
 def read_results(run: RunDir) -> list[Result]:
@@ -109,6 +111,21 @@ def _is_on_own_target(run: RunDir, result: Result) -> bool:
     return named.name == made.target  # The folder has moved, or was named from another working directory.
 
 
+def _from_format_3(found: Result) -> Result:
+    """It knew no variants, counted a server on all suites together, and timed it while the load fell at the end."""
+    servers = []
+    for server in found["servers"]:
+        loads = [load | {"steady": load["concurrency"] == 1} for load in server["loads"]]
+        counts: Result = {"suites": [], "verified_by_position": []} if server["drafts"] else {}
+        servers.append(server | counts | {"variant": "", "loads": loads})
+    suites = []
+    for suite in found["suites"]:
+        length = {name: suite[name] for name in ("acceptance_length", "interval", "rounds")}
+        suites.append(suite | {"by_drafts": [{"drafts": each["drafts"]} | length for each in found["by_drafts"][-1:]]})
+    named = {name: [each | {"variant": ""} for each in found[name]] for name in ("speedups", "recommended")}
+    return found | named | {"servers": servers, "suites": suites, "format_version": FORMAT_VERSION}
+
+
 def _from_format_2(found: Result) -> Result:
     """It knew its target by name, looked for no prompt that was trained on, and counted loops like any text."""
     how = found["settings"]
@@ -120,7 +137,7 @@ def _from_format_2(found: Result) -> Result:
     ]
     added: Result = {"target_fingerprint": None, "drafter_config": None, "training_known": "none"}
     added |= {"versus": [], "suites": suites}
-    return found | uncounted | added | {"format_version": FORMAT_VERSION}
+    return found | uncounted | added
 
 
 def _from_format_1(found: Result) -> Result:

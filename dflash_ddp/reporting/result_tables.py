@@ -82,30 +82,50 @@ def result_tables(result: Result) -> list[Table]:
 
 def server_tables(result: Result) -> list[Table]:
     """The servers' counts, and their speeds. One that holds another drafter is in neither."""
-    ours = {each["drafts"]: length_of(each) for each in result["by_drafts"]}
-    gains = {(each["engine"], each["concurrency"], each["drafts"]): each for each in result["speedups"]}
-    counts = Table(["Engine", "Draft tokens", "Its acceptance length", "Ours"], [])
-    speeds = Table(
-        ["Engine", "Concurrency", "Draft tokens", "Tokens/s", "Latency, s", "ms/token", "Speedup", "Break-even"], []
-    )
-    loads: dict[tuple[str, int, int], dict[str, Any]] = {}
-    for server in sorted(result["servers"], key=lambda each: (each["engine"], each["drafts"])):
-        engine, drafts = server["engine"], server["drafts"]
-        if drafts in ours and not server["mismatch"]:
-            counts.rows.append([engine, str(drafts), f"{server['acceptance_length']:.2f}", ours[drafts]])
-        loads |= {(engine, load["concurrency"], drafts): load for load in server["loads"]}
-    for (engine, concurrency, drafts), load in sorted(loads.items()):
-        row = [engine, str(concurrency), str(drafts or "none"), f"{load['tokens_per_second']:,.1f}"]
+    servers = sorted(result["servers"], key=lambda each: (each["engine"], each["drafts"], each["variant"]))
+    credited = [each for each in servers if not each["mismatch"]]
+    return [table for table in (_count_table(result, credited), _speed_table(result, credited)) if table.rows]
+
+
+def _count_table(result: Result, servers: list[dict[str, Any]]) -> Table:
+    own = {suite["name"]: suite for suite in result["suites"]}
+    rows = []
+    for server in (each for each in servers if each["drafts"]):
+        parts = [(each["name"], each, own[each["name"]]) for each in server["suites"]]
+        parts += [("all", server, result)] * (len(parts) != 1)
+        for name, theirs, scored in parts:
+            ours = next((each for each in scored["by_drafts"] if each["drafts"] == server["drafts"]), None)
+            row = [server["engine"], _setting(server), name, f"{theirs['acceptance_length']:.2f}"]
+            if ours and ours["rounds"]:
+                difference = theirs["acceptance_length"] / ours["acceptance_length"] - 1
+                rows.append([*row, length_of(ours), f"{difference:+.1%}"])
+            else:
+                rows.append([*row, "unknown", ""])
+    return Table(["Engine", "Draft tokens", "Suite", "Its acceptance length", "Ours", "Difference"], rows)
+
+
+def _speed_table(result: Result, servers: list[dict[str, Any]]) -> Table:
+    gains = {(each["engine"], each["concurrency"], _setting(each)): each for each in result["speedups"]}
+    loads = [(server, load) for server in servers for load in server["loads"]]
+    rows = []
+    for server, load in sorted(loads, key=lambda pair: (pair[0]["engine"], pair[1]["concurrency"])):
+        row = [server["engine"], str(load["concurrency"]), _setting(server), f"{load['tokens_per_second']:,.1f}"]
         row += [f"{load['latency_seconds']:.2f}", f"{load['token_ms']:.1f}"]
-        gain = gains.get((engine, concurrency, drafts))
-        speeds.rows.append(row + ([f"{gain['speedup']:.2f}x", f"{gain['break_even']:.2f}"] if gain else ["", ""]))
-    return [table for table in (counts, speeds) if table.rows]
+        gain = gains.get((server["engine"], load["concurrency"], _setting(server)))
+        rows.append(row + ([f"{gain['speedup']:.2f}x", f"{gain['break_even']:.2f}"] if gain else ["", ""]))
+    header = ["Engine", "Concurrency", "Draft tokens", "Tokens/s", "Latency, s", "ms/token", "Speedup", "Break-even"]
+    return Table(header, rows)
+
+
+def _setting(server: dict[str, Any]) -> str:
+    return str(server["drafts"] or "none") + (f" with {server['variant']}" if server["variant"] else "")
 
 
 def advice(recommended: dict[str, Any]) -> str:
     where = f"{recommended['engine']} at concurrency {recommended['concurrency']}"
     if drafts := recommended["num_speculative_tokens"]:
-        return f"{where}: serve with num_speculative_tokens={drafts}, for a speedup of {recommended['speedup']:.2f}x."
+        setting = f"num_speculative_tokens={drafts}" + (f" and {recommended['variant']}" * bool(recommended["variant"]))
+        return f"{where}: serve with {setting}, for a speedup of {recommended['speedup']:.2f}x."
     return f"{where}: serve without this drafter, since no number of draft tokens that was timed is faster."
 
 

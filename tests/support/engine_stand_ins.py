@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from evaluating import kept_ids
 
 
-def page(name, rounds, kept):
+def page(name, rounds, kept, verified):
     """vLLM's has a line for each of its replicas, and counts that were there before."""
     if name == "llamacpp":
         lines = [
@@ -24,28 +24,38 @@ def page(name, rounds, kept):
             f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="{at}"}} {n}.0'
             for at, n in enumerate(each)
         ]
+    lines += [
+        f'vllm:spec_decode_num_verified_tokens_per_pos_total{{engine="0",position="{at}"}} {n}.0'
+        for at, n in enumerate(verified)
+    ]
     return "\n".join(lines)
 
 
 @contextmanager
-def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None):
-    """It gives the target's answers, and keeps `accepts` drafts in each round."""
+def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifies=None):
+    """It gives the target's answers, and keeps `accepts` drafts in each round: a number, or one for each prompt.
+
+    With `verifies` it checks only so many drafts of a round, and counts those as vLLM 0.36 does.
+    """
     answers = {tuple(prompt): answer for turns in kept_ids(run) for prompt, answer in turns}
-    asked, histogram = [], [0] * (drafts + 1)
+    asked, histogram, counting = [], [0] * (drafts + 1), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            counts = page(name, sum(histogram), [sum(histogram[at + 1 :]) for at in range(drafts)])
+            verified = [] if verifies is None else [sum(histogram) * (at < verifies) for at in range(drafts)]
+            counts = page(name, sum(histogram), [sum(histogram[at + 1 :]) for at in range(drafts)], verified)
             self.answer(counts if self.path == "/metrics" else json.dumps({"data": [{"id": "it", "owned_by": name}]}))
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             asked.append((self.path, body))
-            said = answers[tuple(body.get("prompt") or body["input_ids"])]
-            rounds = -(-(len(said) - 1) // (accepts + 1)) * bool(drafts)
-            histogram[accepts] += rounds
+            prompt = tuple(body.get("prompt") or body["input_ids"])
+            said, kept = answers[prompt], accepts if isinstance(accepts, int) else accepts[prompt]
+            rounds = -(-(len(said) - 1) // (kept + 1)) * bool(drafts)
+            with counting:
+                histogram[kept] += rounds
             counts = {"spec_verify_ct": rounds, "spec_num_proposed_drafts": rounds * drafts}
-            counts |= {"spec_correct_drafts_histogram": [0] * accepts + [rounds]}
+            counts |= {"spec_correct_drafts_histogram": [0] * kept + [rounds]}
             replies = {"/v1/completions": {"choices": [{"token_ids": said}]}, "/completion": {"tokens": said}}
             replies["/generate"] = {"output_ids": said, "meta_info": counts if drafts else {}}
             tick()
