@@ -19,6 +19,7 @@ from dflash_ddp.generation.continuous import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
 from dflash_ddp.generation.own_server import DidNotStart, answer_through_vllm
 from dflash_ddp.generation.server_sizing import GpuMemory
+from dflash_ddp.generation.servers import SERVED_WINDOW
 from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
 
 _MEMORY = "the free memory"
@@ -37,12 +38,12 @@ class Replicas:
         self._check, check_stop = check, job.watchdog.check_stop
         local = partial(answer_locally, settings, job.device, check_stop)
         self._engine: Engine = local
-        in_flight = asked.batch_size or MOST_SLOTS
+        read_ahead = WINDOW * (asked.batch_size or MOST_SLOTS)
         if asked.engine == "vllm":
             served = partial(answer_through_vllm, settings, _least_memory(job, gpus), job.rank, has_tools, check_stop)
             self._engine = partial(_falling_back, served, local) if may_fall_back else served
-            in_flight = max(in_flight, asked.vllm_concurrency) if may_fall_back else asked.vllm_concurrency
-        self._window = WINDOW * self._count * in_flight
+            read_ahead = max(SERVED_WINDOW * asked.vllm_concurrency, read_ahead if may_fall_back else 0)
+        self._window = self._count * read_ahead
 
     def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
         """On rank 0, which works too. Its engine reads a window past its next conversation, so two are dealt."""

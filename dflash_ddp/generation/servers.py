@@ -22,9 +22,12 @@ from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_opt
 from dflash_ddp.generation.protocol import Failure, as_completion, read_reply, request_body
 from dflash_ddp.generation.served_prompts import ServedPrompts
 from dflash_ddp.generation.server_progress import ServerProgress
-from dflash_ddp.generation.turns import WINDOW, Dialogue, Question
+from dflash_ddp.generation.turns import Dialogue, Question
 from dflash_ddp.target.identity import stop_tokens
 
+# Times the requests in flight: how far finished conversations may run ahead of a slow one. A server stays full while
+# the longest conversation takes less than this many times the mean, as 2,048 tokens do beside answers of 64.
+SERVED_WINDOW = 32
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
 STOP_CHECK_S = 0.25  # between looks for a request to stop, while an answer is awaited
 RETRIES_WHEN_FUTILE = 4  # for an answer that stays empty, or an address at which nothing has ever listened
@@ -93,7 +96,7 @@ class Servers:
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(self._clients()) as idle:
             try:
                 while True:
-                    for dialogue in islice(dialogues, WINDOW * self.asked.concurrency - len(window)):
+                    for dialogue in islice(dialogues, SERVED_WINDOW * self.asked.concurrency - len(window)):
                         window.append(portal.start_task_soon(self._finish, dialogue, turns, idle))
                     if not window:
                         return

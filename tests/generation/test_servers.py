@@ -41,7 +41,7 @@ def out(tmp_path):
 
 
 def test_order_is_kept_and_a_slow_row_bounds_how_far_the_rest_run_ahead(tmp_path, out):
-    window, ran_past, filled = 2 * servers.WINDOW, threading.Event(), threading.Event()
+    window, ran_past, filled = 2 * servers.SERVED_WINDOW, threading.Event(), threading.Event()
     overtaken = []
 
     def script(body):
@@ -54,9 +54,9 @@ def test_order_is_kept_and_a_slow_row_bounds_how_far_the_rest_run_ahead(tmp_path
         return echo(body)
 
     with serving(script) as server:
-        assert answer_file(numbered_prompts(tmp_path, 50), out, url=server.url, concurrency=2) == echoed(50)
+        assert answer_file(numbered_prompts(tmp_path, 80), out, url=server.url, concurrency=2) == echoed(80)
     assert overtaken == [True, False]
-    assert len(server.bodies) == 50
+    assert len(server.bodies) == 80
 
 
 def test_exactly_the_asked_concurrency_is_spread_over_the_servers(tmp_path, out):
