@@ -28,6 +28,7 @@ NEVER_INHERITED = (
     *("output_dir", "drafter.path"),
     *("evaluate.name", "evaluate.url", "evaluate.variant", "evaluate.baseline_url"),
 )
+_OF_OUR_OWN_SERVER = re.compile(r"/dflash-\w+/vllm\.sock")  # as engines/vllm_process.py names its socket
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
     first, exported = _first_look(composer, given, reads)
     run, notes = first.run_dir, given.notes
     own = [given.layer, Layer("the run", {"output_dir": escaped(str(run))})]
-    saved = _saved_layer(run) if first.output_dir or reads.unnamed_run else None
+    saved = _saved_layer(run, reads) if first.output_dir or reads.unnamed_run else None
     with given.resolving():
         if saved and (run.saved_checkpoints() or run.export.path.is_dir()):
             # The saved run takes the recipe's place whole, so a later release's recipe cannot change it.
@@ -91,13 +92,16 @@ def _first_look(composer: Composer, given: Given, reads: Reads) -> tuple[Setting
         return merge(recipe, *exported, given.layer), exported
 
 
-def _saved_layer(run: RunDir) -> Layer | None:
+def _saved_layer(run: RunDir, reads: Reads) -> Layer | None:
     if not (sections := read_config(run)):
         return None
     values = with_later_keys(Layer.of_sections(str(run.config), sections).values)
     dropped, drafters = set(NEVER_INHERITED), values.get("topology.drafters")
     if isinstance(drafters, int) and drafters >= int(os.environ.get("WORLD_SIZE", 1)):
         dropped.add("topology.drafters")  # That split belonged to a larger launch.
+    only_evaluates = reads.export and not reads.init
+    if only_evaluates or _OF_OUR_OWN_SERVER.search(str(values.get("features.url"))):
+        dropped.add("features.url")  # Those servers were there for the training, and ours ended with it.
     return Layer(str(run.config), {name: value for name, value in values.items() if name not in dropped})
 
 

@@ -179,7 +179,7 @@ def _await_start(
                 if response.is_success:
                     return None
                 if response.status_code == httpx.codes.UNAUTHORIZED:
-                    return f"vLLM wants a key, though only you can reach it; remove --api-key from {section}.vllm_args."
+                    return f"vLLM wants a key, though only you can reach it; remove the key from {section}.vllm_args."
             if size != (size := log_path.stat().st_size):
                 deadline = time.monotonic() + patience_s
             if time.monotonic() > deadline:
