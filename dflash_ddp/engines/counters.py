@@ -145,8 +145,10 @@ class Server:
 def server_at(keys: EvaluateSettings, key: str) -> Iterator[Server]:
     """`key` is the one of `keys` that holds its address."""
     root = chat_endpoint(getattr(keys, key), f"evaluate.{key}").removesuffix("/chat/completions").removesuffix("/v1")
-    # llama.cpp closes a connection after a few requests, and one that is reused just then fails.
-    options: dict[str, Any] = {"timeout": httpx.Timeout(600, connect=10), "headers": key_header()}
+    # No connection is reused: llama.cpp closes one after a few requests, and the request that meets that fails.
+    # The limit alone is not enough, since under load one thread takes an idle connection before another has closed it.
+    headers = key_header() | {"Connection": "close"}
+    options: dict[str, Any] = {"timeout": httpx.Timeout(600, connect=10), "headers": headers}
     options |= client_options(root)
     with httpx.Client(base_url=root, limits=httpx.Limits(max_keepalive_connections=0), **options) as client:
         with _errors_of(named := f"evaluate.{key}={root}"):

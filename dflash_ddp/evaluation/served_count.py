@@ -13,6 +13,7 @@ ROUNDING = 0.02  # by which bf16 may move the share of the rounds that keep a dr
 BY_OPTIONS = 0.08  # by which a variant may move it further: its drafter is rounded, or its rounds begin elsewhere
 STANDARD_ERRORS = 3.5
 SHORTFALL = 0.85  # of our accepted drafts. Less is worth a look, even where few prompts prove nothing.
+WHOLE_ROUNDS = 0.9  # Any server checks only a part of some rounds: where its context ends, or its batch is full.
 ADAPTIVE = "adaptive verification"  # the variant of a server that leaves drafts unchecked, unless the user names it
 
 
@@ -54,9 +55,7 @@ def counted(found: Evaluation, by_suite: list[Traffic], turns: list[Turn], varia
 
 
 def _leaves_drafts_unchecked(traffic: Traffic) -> bool:
-    """Any server may cut the rounds at the end of its context short, which are at most one for each draft."""
-    unchecked = traffic.rounds - traffic.verified[-1] if traffic.verified else 0
-    return unchecked > min(len(traffic.replies) * len(traffic.kept), traffic.rounds / 10)
+    return bool(traffic.verified) and traffic.verified[-1] < WHOLE_ROUNDS * traffic.rounds
 
 
 def _mismatch(

@@ -48,6 +48,7 @@ def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifi
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            assert self.headers["Connection"] == "close"  # Under load, threads would race for one that is left open.
             asked.append((self.path, body))
             prompt = tuple(body.get("prompt") or body["input_ids"])
             said, kept = answers[prompt], accepts if isinstance(accepts, int) else accepts[prompt]
