@@ -12,7 +12,7 @@ from typing import Any
 from dflash_ddp.core.pretrained import facts_of
 
 ENTRY = 2  # bytes, in bf16
-BLOCK_TOKENS = 16  # vLLM's default
+BLOCK_TOKENS = 64  # vLLM's default, which was 16 in earlier versions. Every attention kernel takes its multiples.
 STATES_A_REQUEST = 2  # A recurrent layer keeps its state, and another for the one draft.
 _RECURRENT = ("linear_attention", "conv", "mamba")
 
@@ -30,11 +30,14 @@ class StateCache:
 
     @property
     def arguments(self) -> list[str]:
-        """Sliding-window layers would form groups too. Keeping all their keys and values wastes less."""
+        """Those that give this layout on a GPU."""
+        if self._recurrent:
+            return ["--block-size", str(self._attention_page()[0])]
+        # Sliding-window layers would form groups too. Keeping all their keys and values wastes less.
         facts = facts_of(self.config)
         has_own_layout = facts.latent_attention or facts.residual_streams > 1
         is_local = any(kind in ("sliding_attention", "chunked_attention") for kind in self._kinds)
-        return ["--disable-hybrid-kv-cache-manager"] if is_local and not (self._recurrent or has_own_layout) else []
+        return ["--disable-hybrid-kv-cache-manager"] if is_local and not has_own_layout else []
 
     def model_length(self, tokens: int) -> int:
         """The --max-model-len for so many `tokens`.
@@ -94,9 +97,14 @@ class StateCache:
         return sizes
 
     def _attention_page(self) -> tuple[int, int]:
-        """Its tokens and its bytes, in a hybrid: vLLM makes it as large as a recurrent layer's state."""
+        """Its tokens and its bytes, in a hybrid. It must be as large as a recurrent layer's state.
+
+        Of the smallest few that are, this is the one that a block of hidden states fills best.
+        """
         token = max(self._key_value_bytes())
-        block = BLOCK_TOKENS * max(1, math.ceil(self._recurrent_state_bytes() / (BLOCK_TOKENS * token)))
+        least = max(1, math.ceil(self._recurrent_state_bytes() / (BLOCK_TOKENS * token)))
+        choices = [BLOCK_TOKENS * (least + more) for more in range(4)]
+        block = min(choices, key=lambda each: each / _largest_divisor(each, each * token // self.token_bytes))
         return block, block * token
 
     def _recurrent_state_bytes(self) -> int:

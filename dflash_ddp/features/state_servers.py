@@ -123,7 +123,7 @@ def sized_arguments(settings: Settings, layers: int, memory: ServerMemory | None
     answer_tokens = settings.evaluate.max_new_tokens if settings.evaluate.prompts else 0
     weights = _weight_bytes(settings.target) if memory else 0
     sizing = _Sizing(cache, weights, settings.data.max_length, answer_tokens)
-    arguments = ["--max-model-len", str(sizing.length), "--max-num-seqs", str(SEQUENCES), *cache.arguments]
+    arguments = ["--max-model-len", str(sizing.length), "--max-num-seqs", str(SEQUENCES)]
     if config.get_text_config() is not config:
         arguments += ["--language-model-only"]  # No image encoder is loaded, or given room.
     if memory is None:
@@ -131,7 +131,8 @@ def sized_arguments(settings: Settings, layers: int, memory: ServerMemory | None
     if all(last_value(settings.features.vllm_args, name) is None for name in _BEYOND_THE_ESTIMATE):
         _check_fits(settings, sizing, memory)
     utilization = max(0.01, sizing.utilization(memory))
-    return [*arguments, "--max-num-batched-tokens", str(BATCHED_TOKENS), "--gpu-memory-utilization", str(utilization)]
+    arguments += ["--gpu-memory-utilization", str(utilization), "--max-num-batched-tokens", str(BATCHED_TOKENS)]
+    return arguments + cache.arguments
 
 
 def _weight_bytes(target: TargetSettings) -> int:
