@@ -67,7 +67,7 @@ def test_each_rank_has_a_server_and_starts_it_again_when_it_dies(tmp_path, tiny_
     assert read_jsonl(tmp_path / "out.jsonl") == echoed(40)
     assert (len(first), len(mocks.starts)) == (2, 4)
     for start in first:
-        assert start["arguments"][-4:-2] == ["--host", "127.0.0.1"]
+        assert start["arguments"][-2] == "--uds" and "--port" not in start["arguments"]
         assert not start["environment"].keys() & {"RANK", "LOCAL_RANK", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"}
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import assert_same_run, column, contents, crash_after, settings_from, train_here
 from regenerating import answer_file, asked, assistant, echo, echoed, numbered_chats, numbered_prompts, serving, user
-from tiny import ROOT, chat, make_target, read_jsonl, write_jsonl
+from tiny import ROOT, chat, make_target, make_tokenizer, read_jsonl, write_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
@@ -83,7 +83,7 @@ def test_every_prompt_is_answered_and_all_else_stays_as_it_is(keys, server, tmp_
         chat("bare", "re: bare"),
         {"messages": [*FOLLOW_UP["messages"], assistant("re: second")]},
     ]
-    assert sorted(map(asked, server.bodies)) == [RENDERED["text"], "bare", "second"]
+    assert sorted(map(asked, server.bodies)) == [str(make_tokenizer().encode(RENDERED["text"])), "bare", "second"]
     assert json.loads((run / "summary.json").read_text())["data"]["kept"] == 35
 
 
