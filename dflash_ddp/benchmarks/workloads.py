@@ -99,6 +99,17 @@ _QWEN3_6_35B_A3B = {name: size for name, size in _QWEN3_6_27B.items() if name !=
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_SMOLLM2_1_7B = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 24,
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "tie_word_embeddings": True,
+}
 WORKLOADS = {
     "35b_a3b": Workload(_QWEN3_6_35B_A3B, 16, 2048, 2048),
     "27b": Workload(_QWEN3_6_27B, 16, 2500, 2048, window=2048),
@@ -106,4 +117,5 @@ WORKLOADS = {
     "4b": Workload(
         _QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}, 2, 4096, 512
     ),
+    "1_7b": Workload(_SMOLLM2_1_7B, 4, 2048, 2048),
 }
