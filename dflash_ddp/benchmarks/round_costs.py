@@ -47,6 +47,7 @@ def drafting_server(settings: Settings, shape: str, layers: int, drafts: int) ->
         target = shaped.target.name
         arguments = _printed_arguments(target, shape, layers, drafts) if drafts else [target]
         arguments += ["--max-model-len", str(CONTEXT), "--max-num-seqs", str(max(REQUESTS))]
+        arguments += ["--max-cudagraph-capture-size", str(max(REQUESTS) * (1 + drafts))]  # in tokens
         with random_server(shaped, arguments) as url:
             yield url
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
@@ -52,7 +51,7 @@ def random_server(settings: Settings, arguments: list[str]) -> Iterator[str]:
     """The address of `vllm serve` with these arguments, for the settings that `shaped_target` gives."""
     asked = settings.regenerate
     arguments = [*arguments, "--load-format", "dummy", "--skip-tokenizer-init", *asked.vllm_args]
-    with vllm_server(arguments, Path(settings.target.name, "vllm.log"), asked.timeout_s) as server:
+    with vllm_server(arguments, settings.run_dir.path / ".vllm.bench.log", asked.timeout_s) as server:
         yield server.url
 
 
