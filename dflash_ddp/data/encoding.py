@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +16,7 @@ from dflash_ddp.data.hashing import AnswerHash, answer_hashes, question_hash, qu
 from dflash_ddp.data.readers.records import Record
 from dflash_ddp.data.readers.shapes import read_conversation
 from dflash_ddp.data.templates.chat_template import Template, template_variables
+from dflash_ddp.data.templates.clock import DATE
 from dflash_ddp.data.templates.passages import Passage, Splitter, trained_turns
 from dflash_ddp.data.templates.rendered import behind_ready_prompt, by_markers, is_chat, questions_in
 from dflash_ddp.data.tokenizing import Sequence, Span, Tokenizing
@@ -52,7 +52,7 @@ class _Encoded:
 class Encoder:
     def __init__(self, tokenizer: Any, settings: Settings, date: str | None = None) -> None:
         self.tokenizer, self.data, self.target = tokenizer, settings.data, settings.target
-        clock = {"strftime_now": datetime.fromisoformat(date).strftime} if date else {}  # It hides transformers' own.
+        clock = {DATE: date} if date else {}
         self.template = Template(tokenizer, clock | template_variables(settings.data))
         self._tokenizing, self._keys = Tokenizing(tokenizer, self.data.max_length), AnswerKeys(self.template)
         self._known_ids = len(tokenizer)

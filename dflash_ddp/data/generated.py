@@ -11,6 +11,7 @@ from dflash_ddp.core.files import digest
 from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.data.readers.messages import without_nulls
 from dflash_ddp.data.templates.chat_template import Template
+from dflash_ddp.data.templates.clock import DATE
 from dflash_ddp.data.templates.habits import ASK
 
 FORMAT = 1  # part of every key
@@ -43,5 +44,5 @@ class AnswerKeys:
     def _setup_under(self, variables: str) -> str:
         """Variables count by what they do to a prompt, and the date not at all."""
         template, tokenizer = self._template.given(json.loads(variables)), self._template.tokenizer
-        prompt = template.render([ASK], prompt=True, strftime_now=lambda _: "")
+        prompt = template.given({DATE: ""}).render([ASK], prompt=True)
         return digest([FORMAT, self._vocabulary(tokenizer), tokenizer.chat_template, prompt])

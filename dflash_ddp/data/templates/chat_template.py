@@ -11,6 +11,7 @@ from dflash_ddp.config.data_keys import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.calls import NO_CALLS, as_served, in_style
+from dflash_ddp.data.templates.clock import DATE, with_stopped_clock
 from dflash_ddp.data.templates.habits import SWITCHES, Habits
 from dflash_ddp.data.templates.reasoning import THINK
 
@@ -84,9 +85,14 @@ class Template:
         """`messages` have been through `adapt`. With `prompt`, the text ends where the target starts to write."""
         if not self.tokenizer.chat_template:
             raise UserError("The target's tokenizer has no chat template; set target.name to a chat model.")
+        variables = self.variables | variables
         try:
+            tools = as_served(tools)
+            if (date := variables.pop(DATE, None)) is not None:
+                source = self.tokenizer.get_chat_template(variables.get("chat_template"), tools)
+                variables["chat_template"] = with_stopped_clock(source, date)
             return self.tokenizer.apply_chat_template(
-                messages, as_served(tools), tokenize=False, add_generation_prompt=prompt, **self.variables | variables
+                messages, tools, tokenize=False, add_generation_prompt=prompt, **variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise Unusable("the chat template refuses it", str(error)) from error
