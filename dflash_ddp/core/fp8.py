@@ -37,8 +37,7 @@ def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3
     # In float32: in bf16 one compiled kernel would see it rounded and another not, and their scales could differ.
     size = x.abs().float()
     largest = size.amax(-1, keepdim=True) if by_row else size.amax()
-    # Added, not clamped. From torch 2.14 a clamp compiles to max.NaN, and beside that instruction Hopper's ptxas 12.9
-    # corrupts the transposed copy of a cast (Triton's issue 11111).
+    # Added, since a clamp compiles to max.NaN, beside which ptxas 12.9 corrupts a transposed cast (core/assembler.py).
     above_zero = largest + 1e-20
     # Rounded up on the bits. Compiled kernels work a scale out again for every entry, where log2 and exp2 would show.
     bits = (above_zero / torch.finfo(dtype).max).view(torch.int32)

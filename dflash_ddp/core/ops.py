@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_ddp.core.assembler import choose_assembler
+
 _INDUCTOR: dict[str, Any] = {
     "use_fast_math": True,  # The GPU's own exp, good to about 1e-6. The library's makes the head's kernels slow.
     "realize_reads_threshold": 6,  # Or the rotary's gradient is written out in float32.
@@ -14,7 +16,10 @@ _INDUCTOR: dict[str, Any] = {
 
 def graph(function: Callable[..., Any], compiled: bool, **options: Any) -> Callable[..., Any]:
     """Compiled whole and for one shape, so that nothing falls back to eager code unseen."""
-    return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR | options) if compiled else function
+    if not compiled:
+        return function
+    choose_assembler()
+    return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR | options)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.assembler import why_fp8_is_miscompiled
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import NO_FP8, Gpu, compute_dtype, synchronize
 from dflash_ddp.core.errors import UserError
@@ -55,7 +56,7 @@ def why_not_fp8(sizes: DrafterSpec | TargetFacts, gpu: Gpu) -> str | None:
         return NO_FP8
     if any(size % ALIGNMENT for size in (sizes.hidden_size, sizes.mlp_size, sizes.vocab_size)):
         return f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
-    return None
+    return why_fp8_is_miscompiled(gpu.capability)
 
 
 def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device, roles: Sequence[str] = ()) -> None:

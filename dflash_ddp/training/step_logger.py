@@ -133,7 +133,7 @@ class StepLogger:
             cause = f"the target gave non-finite features for {rows} of its rows"
             remedy = "Check the target's weights and its GPUs."
         elif weight:
-            cause, remedy = "its gradient was not finite", "Start again with a lower train.lr."
+            cause, remedy = "its gradient was not finite", self._remedy_for_gradients()
         else:
             cause, remedy = "its rows hold no answer of two tokens or more", "Check data.path."
         if state.troubled_steps >= self.settings.train.max_skipped_steps or state.skipped_steps == state.steps:
@@ -142,6 +142,12 @@ class StepLogger:
                 f"{cause}. {remedy} The limit is train.max_skipped_steps."
             )
         log.warning(f"Step {state.step}: {cause}. Skipped: {state.skipped_rows} rows, {state.skipped_steps} steps.")
+
+    def _remedy_for_gradients(self) -> str:
+        if self.state.skipped_steps < self.state.step:
+            return "Start again with a lower train.lr."
+        plainer = "train.precision=bf16" if self.settings.train.precision == "fp8" else "another version of torch"
+        return f"No step has changed the weights, so the learning rate is not the cause. Start again with {plainer}."
 
     def _save_if_due(self) -> None:
         state, every, watchdog = self.state, self.settings.checkpoint, self.job.watchdog

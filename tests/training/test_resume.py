@@ -222,6 +222,20 @@ def test_a_non_finite_gradient_skips_its_step(small, tmp_path, monkeypatch):
     assert all(tensor.isfinite().all() for tensor in saved_tensors(folder, 3).values())
 
 
+@pytest.mark.parametrize(("first_bad_row", "remedy"), [(1, "learning rate is not the cause"), (4, "lower train.lr")])
+def test_the_learning_rate_is_blamed_only_once_it_has_been_used(small, tmp_path, monkeypatch, first_bad_row, remedy):
+    accumulate, rows = Learner.accumulate, iter(range(99))
+
+    def poisoned(learner, *args):
+        accumulate(learner, *args)
+        if next(rows) >= first_bad_row:
+            learner.gradients[0][0] = torch.inf
+
+    monkeypatch.setattr(Learner, "accumulate", poisoned)
+    with pytest.raises(UserError, match=remedy):
+        train_here(tmp_path / "run", *small, "train.max_skipped_steps=2")
+
+
 def test_a_long_streak_of_nan_stops_the_run_and_costs_no_step(stopped, unbroken, monkeypatch):
     features = Target.features
 
