@@ -11,6 +11,7 @@ from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.evaluation.verifier import Verifier
+from dflash_ddp.target.chunk_cache import cache_name
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention
 
@@ -30,13 +31,14 @@ def draft_sampler(sampler: Sampler) -> Sampler:
 
 @torch.no_grad()
 def decode_plainly(model: Any, prompt: list[int], limit: int, stops: Collection[int], sampler: Sampler) -> Answer:
+    cache = cache_name(model)
     with any_length_attention():
         output = model(torch.tensor([prompt], device=model.device), use_cache=True, logits_to_keep=1)
         token = sampler.pick(output.logits[:, -1].float())
         tokens = token.tolist()
         started = time.perf_counter()
         while len(tokens) < limit and tokens[-1] not in stops:
-            output = model(token[None], past_key_values=output.past_key_values, use_cache=True)
+            output = model(token[None], **{cache: getattr(output, cache)}, use_cache=True)
             token = sampler.pick(output.logits[:, -1].float())
             tokens += token.tolist()
     return Answer(tokens, [1] * (len(tokens) - 1), time.perf_counter() - started)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_ddp.target.chunk_cache import cache_name
 from dflash_ddp.target.taps import decoder_of, last_places, tapped
 
 MOST_REREAD = 48  # Tokens. With a block of 16 a pass then fits one 64-token chunk of the delta rule.
@@ -23,6 +24,7 @@ class Verifier:
 
     def __init__(self, model: Any, taps: Sequence[int], prompt: Tensor) -> None:
         self.model, self.decoder, self.taps = model, decoder_of(model), taps
+        self._cache_name = cache_name(model)
         self.prompt_logits, self.prompt_features = self._forward(prompt, logits=1, features=len(prompt))
         self.recurrent = not self.cache.is_croppable or any(hasattr(each, "conv_states") for each in self.cache.layers)
         if not self.recurrent:
@@ -54,6 +56,6 @@ class Verifier:
         out = embedding.new_empty(features, len(self.taps) * embedding.shape[1])
         kept = last_places(tokens, logits)
         with tapped(self.decoder, self.taps, out):
-            output = self.model(tokens[None], past_key_values=self.cache, use_cache=True, logits_to_keep=kept)
-        self.cache = output.past_key_values
+            output = self.model(tokens[None], **{self._cache_name: self.cache}, use_cache=True, logits_to_keep=kept)
+        self.cache = getattr(output, self._cache_name)
         return output.logits[0, -logits:].float(), out

@@ -12,11 +12,15 @@ from dflash_ddp.core.row import Row
 from dflash_ddp.target.packed_forward import EachConversation, rope_follows_length
 
 
+def cache_name(model: Any) -> str:
+    """Of the argument and the output that hold its KV cache. Newer versions of transformers have renamed both."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 class ChunkCache:
     def __init__(self, decoder: Any) -> None:
         self._decoder, self._cache = decoder, None
-        # transformers has renamed this argument.
-        self._argument = "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
+        self._argument = cache_name(decoder)
 
     @contextmanager
     def reading(self, row: Row) -> Iterator[dict[str, Any]]:
