@@ -1,4 +1,4 @@
-"""What a plain step and a round of drafts cost in vLLM. A drafter pays if its acceptance length is above their ratio."""
+"""What a plain step and a round of drafts cost in vLLM. Their ratio is the acceptance length that breaks even."""
 
 import asyncio
 import shlex

@@ -17,6 +17,7 @@ from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.endpoints import client_options, quoted
 from dflash_ddp.engines.vllm_process import vllm_server
+from dflash_ddp.generation.own_server import server_environment
 
 POLL_S = 0.1  # Reading the counters more often would slow the server's front end.
 
@@ -51,7 +52,8 @@ def random_server(settings: Settings, arguments: list[str]) -> Iterator[str]:
     """The address of `vllm serve` with these arguments, for the settings that `shaped_target` gives."""
     asked = settings.regenerate
     arguments = [*arguments, "--load-format", "dummy", "--skip-tokenizer-init", *asked.vllm_args]
-    with vllm_server(arguments, settings.run_dir.path / ".vllm.bench.log", asked.timeout_s) as server:
+    log_path = settings.run_dir.path / ".vllm.bench.log"
+    with vllm_server(arguments, log_path, asked.timeout_s, server_environment(asked)) as server:
         yield server.url
 
 

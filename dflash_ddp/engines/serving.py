@@ -107,6 +107,8 @@ def _vllm(served: _Served) -> Instructions:
     words += ["--generation-config", "vllm", "--override-generation-config", json.dumps(given.sampling._asdict())]
     needs_v2 = served.kind != "dflash" or len(set(served.config["layer_types"])) > 1
     notes = ["It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0."] * needs_v2
+    if served.kind == "dflash2":
+        notes.append("Run vllm download-kernels once, or its first start may compile a top-k kernel for 20 minutes.")
     return Instructions([shlex.join(words)], notes, served.split_warnings())
 
 

@@ -18,9 +18,7 @@ from dflash_ddp.generation.own_server import reads_calls
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.target.quantized import check_loadable
 
-# Tokens to generate on each GPU, below which vLLM's start costs more than its speed saves. Both are assumptions.
-FEWEST_TOKENS = 1_000_000
-FEWEST_TOKENS_IF_PADDED = 50_000
+FEWEST_TOKENS = 50_000  # on each GPU. Below this even padded batches end before vLLM has started. An assumption.
 
 
 class Choice(NamedTuple):
@@ -48,8 +46,9 @@ def choose_engine(settings: Settings, job: Circumstances) -> Choice:
         return Choice("vllm", reason)
     if reason := _why_not_vllm(settings, job):
         return Choice("transformers", reason)
-    # A mistake in vllm_args is the user's to fix.
-    return Choice("vllm", "it is installed, and the job has GPUs", may_fall_back=not asked.vllm_args)
+    if asked.vllm_args:  # A mistake in them is the user's to fix.
+        return Choice("vllm", "regenerate.vllm_args is set")
+    return Choice("vllm", "transformers would answer this target in padded batches", may_fall_back=True)
 
 
 def _why_only_vllm(settings: Settings, device: torch.device) -> str | None:
@@ -73,8 +72,9 @@ def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
         return None
     if settings.regenerate.batch_size:
         return "regenerate.batch_size is set"
-    padded = why_no_static_cache(load_config(settings.target), job.device)
-    if job.tokens_per_rank < (FEWEST_TOKENS_IF_PADDED if padded else FEWEST_TOKENS):
+    if not why_no_static_cache(load_config(settings.target), job.device):
+        return "it batches this target continuously"
+    if job.tokens_per_rank < FEWEST_TOKENS:
         return "the job is too small to repay vLLM's start"
     return None
 

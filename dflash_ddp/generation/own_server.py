@@ -68,7 +68,9 @@ def answer_through_vllm(
     log.info(f"Each replica starts: vllm serve {shlex.join(arguments)}\nThe first one's log is {log_path}.")
     stamp = _stamp(settings)
     for restarts in count():
-        starting = vllm_server(arguments, log_path, asked.timeout_s, _environment(asked), while_starting=check_stop)
+        starting = vllm_server(
+            arguments, log_path, asked.timeout_s, server_environment(asked), while_starting=check_stop
+        )
         with ExitStack() as stack:
             try:
                 server = stack.enter_context(starting)
@@ -97,7 +99,7 @@ def answer_through_vllm(
             )
 
 
-def _environment(asked: RegenerateSettings) -> dict[str, str]:
+def server_environment(asked: RegenerateSettings) -> dict[str, str]:
     """FlashInfer's sampler is compiled at the first start, and only top-k and top-p sampling would use it."""
     if asked.temperature and (asked.top_k or asked.top_p < 1):
         return {}

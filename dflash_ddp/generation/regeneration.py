@@ -225,8 +225,9 @@ def _resume(output: AnswerFile, settings: Settings, header: JournalHeader, data:
 
 
 def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogue]:
-    progress = Progress("Answered", total)
+    progress = None
     for dialogue in finished:
+        progress = progress or Progress("Answered", total)  # Only now, or the engine's start would count as its pace.
         progress.advance()
         yield dialogue
     raise UserError(DATA_CHANGED)

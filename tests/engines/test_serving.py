@@ -54,9 +54,8 @@ def test_the_27b_recipes_command_has_all_that_the_run_knows(tmp_path):
     )
     found = instructions_here(settings)
     words = shlex.split(found["vLLM"].commands[0])
-    assert (
-        json.loads(words[4])["draft_sample_method"] == "probabilistic" and "V2 model runner" in found["vLLM"].notes[-1]
-    )
+    assert json.loads(words[4])["draft_sample_method"] == "probabilistic"
+    assert "V2 model runner" in " ".join(found["vLLM"].notes)
     assert words[5:] == [
         *("--revision", "abc", "--max-model-len", "16384", "--tensor-parallel-size", "2", "--trust-remote-code"),
         *("--default-chat-template-kwargs", '{"enable_thinking": false}', "--max-num-seqs", "64"),

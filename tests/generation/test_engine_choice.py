@@ -26,12 +26,12 @@ def settings(tiny_target, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "circumstances", "engine", "why"),
     [
-        ({}, {}, "vllm", "installed"),
+        ({}, {}, "vllm", "padded"),
         ({}, {"has_vllm": False}, "transformers", "not installed"),
         ({}, {"device": torch.device("cpu")}, "transformers", "no GPU"),
         ({}, {"shares_gpus": True}, "transformers", "share"),
         ({}, {"has_tools": True}, "transformers", "tools"),
-        ({"regenerate.vllm_args": ["--tool-call-parser=mine"]}, {"has_tools": True}, "vllm", "installed"),
+        ({"regenerate.vllm_args": ["--tool-call-parser=mine"]}, {"has_tools": True}, "vllm", "vllm_args"),
         ({}, {"tokens_per_rank": 1e4}, "transformers", "too small"),
         ({"target.gpus": 2}, {"tokens_per_rank": 1e4}, "vllm", "target.gpus"),
         ({"regenerate.batch_size": 8}, {}, "transformers", "batch_size"),
@@ -39,10 +39,15 @@ def settings(tiny_target, monkeypatch):
         ({"regenerate.engine": "vllm"}, {"tokens_per_rank": 1}, "vllm", "regenerate.engine"),
     ],
 )
-def test_vllm_is_chosen_only_where_it_works_and_pays(settings, keys, circumstances, engine, why):
+def test_vllm_is_chosen_only_where_it_works_and_pays(settings, monkeypatch, keys, circumstances, engine, why):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))  # It has only padded batches.
     choice = choose_engine(settings.with_values(keys), replace(LARGE_JOB, **circumstances))
     assert choice.engine == engine and why in choice.why
     assert choice.may_fall_back == (engine == "vllm" and not keys)
+
+
+def test_a_target_that_transformers_batches_continuously_stays_with_it(settings):
+    assert choose_engine(settings, LARGE_JOB).engine == "transformers"
 
 
 def test_even_a_small_job_gets_vllm_for_weights_that_transformers_cannot_run(settings, tmp_path):
