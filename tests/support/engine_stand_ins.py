@@ -8,6 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from evaluating import kept_ids
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # With the usual five, some of many clients that connect at once are reset.
+
+
 def page(name, rounds, kept, verified):
     """vLLM's has a line for each of its replicas, and counts that were there before."""
     if name == "llamacpp":
@@ -70,7 +74,7 @@ def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifi
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", asked
