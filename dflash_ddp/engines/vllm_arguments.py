@@ -1,4 +1,13 @@
-"""Reading the arguments of `vllm serve`, among which the user's override ours."""
+"""The arguments of `vllm serve`: what both of our servers share, and reading the user's, which override ours."""
+
+from typing import Any
+
+MOST_UTILIZATION = 0.92  # vLLM's own default, where it does not measure
+
+
+def text_only_arguments(config: Any) -> list[str]:
+    """For a target with this config. With them no image encoder is loaded, or given room."""
+    return [] if config.get_text_config() is config else ["--language-model-only"]
 
 
 def last_value(arguments: list[str], *spellings: str) -> str | None:

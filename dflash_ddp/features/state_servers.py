@@ -18,14 +18,13 @@ from dflash_ddp.core.pretrained import facts_of, load_config
 from dflash_ddp.engines.fetching import fetch_weights
 from dflash_ddp.engines.hidden_states import RECORD, extraction_arguments, layer_ids
 from dflash_ddp.engines.state_cache import ENTRY, StateCache
-from dflash_ddp.engines.vllm_arguments import last_value
+from dflash_ddp.engines.vllm_arguments import MOST_UTILIZATION, last_value, text_only_arguments
 from dflash_ddp.engines.vllm_process import target_arguments, vllm_server
 from dflash_ddp.target.loading import weight_bytes
 from dflash_ddp.target.quantized import quantization_of
 
 GIB = 2**30
 CONTEXT = GIB  # CUDA's own, and NCCL's. An assumption.
-MOST_UTILIZATION = 0.92  # vLLM's own default, where it does not measure
 BATCHED_TOKENS = 4096  # in a step, whose hidden states vLLM holds three times over
 SEQUENCES = 32  # They fill a step. vLLM's default is 1,024, and it refuses a hybrid with fewer cache blocks than that.
 # With these the user has taken the memory in hand, in ways that the estimate does not follow.
@@ -124,8 +123,7 @@ def sized_arguments(settings: Settings, layers: int, memory: ServerMemory | None
     weights = _weight_bytes(settings.target) if memory else 0
     sizing = _Sizing(cache, weights, settings.data.max_length, answer_tokens)
     arguments = ["--max-model-len", str(sizing.length), "--max-num-seqs", str(SEQUENCES)]
-    if config.get_text_config() is not config:
-        arguments += ["--language-model-only"]  # No image encoder is loaded, or given room.
+    arguments += text_only_arguments(config)
     if memory is None:
         return arguments
     if all(last_value(settings.features.vllm_args, name) is None for name in _BEYOND_THE_ESTIMATE):

@@ -143,11 +143,10 @@ def _follow(job: Job, settings: Settings) -> None:
     job.watchdog.enter("checking its copy of the target", "slow")
     author = Author.from_json(fields)
     target = at_commit(settings.target, author)
-    on_another_node = job.node_of[job.rank] != job.node_of[0]
-    if on_another_node:
+    if job.node_of[job.rank] != job.node_of[0]:
         fetch_weights(target, [])
-    if on_another_node and (change := change_of_author(author, local_author(target, author), target)):
-        raise UserError(f"target.name={target.name} on node {job.launch.node} is not the first node's: {change}.")
+        if change := change_of_author(author, local_author(target, author), target):
+            raise UserError(f"target.name={target.name} on node {job.launch.node} is not the first node's: {change}.")
     pinned = _with_engine(replace(settings, target=target), choice)
     Replicas(job, pinned, has_tools, trainability_check(pinned, max_length), choice.may_fall_back).serve()
 

@@ -9,12 +9,12 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.pretrained import base_of, facts_of, load_config
+from dflash_ddp.engines.vllm_arguments import MOST_UTILIZATION, text_only_arguments
 from dflash_ddp.target.checkpoint_files import fetch
 from dflash_ddp.target.loading import weight_bytes
 from dflash_ddp.target.quantized import quantization_of
 
 GIB = 2**30
-MOST_UTILIZATION = 0.92  # vLLM's own default, where it does not measure
 SERVER_CONTEXT = 2 * GIB  # CUDA and NCCL take this in the server before it looks at the free memory. An assumption.
 WORKSPACE = 3 * GIB  # for activations and CUDA graphs. An assumption.
 BATCHED_TOKENS = 8192  # vLLM's 2,048 on smaller GPUs is less than one cache block of some hybrids.
@@ -46,8 +46,7 @@ def engine_arguments(settings: Settings, memory: GpuMemory | None) -> list[str]:
     """Of the target's files it reads only the configs. `memory` is None on a CPU."""
     config = load_config(settings.target)
     arguments = ["--max-model-len", "auto"]  # the target's, or as much of it as the memory holds
-    if config.get_text_config() is not config:
-        arguments += ["--language-model-only"]  # No image encoder is loaded, or given room.
+    arguments += text_only_arguments(config)
     if memory is None:
         return arguments
     arguments += ["--gpu-memory-utilization", f"{memory.utilization:g}"]

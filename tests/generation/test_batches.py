@@ -1,11 +1,11 @@
 """Both kinds of batch against transformers' plain pass over each sequence alone."""
 
 import re
-from collections import deque
 
 import numpy as np
 import pytest
 import torch
+from batches import answer_all
 from families import FAMILIES, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,14 +31,6 @@ GIB = 2**30
 def requests_of(sizes):
     draw = np.random.default_rng(0)
     return [Request(draw.integers(4, 260, prompt).tolist(), most) for prompt, most in sizes]
-
-
-def answer_all(batch, requests):
-    """In the order in which they ended."""
-    waiting, ended = deque(requests), []
-    while len(ended) < len(requests):
-        ended += batch.advance(waiting)
-    return ended
 
 
 @torch.no_grad()

@@ -1,12 +1,12 @@
 """regenerate.precision=fp8 in our own engine, against plain float32 PyTorch. A CPU emulates the FP8 arithmetic."""
 
 import weakref
-from collections import deque
 
 import families
 import numpy as np
 import pytest
 import torch
+from batches import answer_all
 from families import build, save
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -31,9 +31,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def answered(batch, lengths, most=6):
     """A prompt depends on its length alone."""
     requests = [Request(np.random.default_rng(each).integers(4, 260, each).tolist(), most) for each in lengths]
-    waiting, ended = deque(requests), []
-    while len(ended) < len(requests):
-        ended += batch.advance(waiting)
+    answer_all(batch, requests)
     return requests
 
 
