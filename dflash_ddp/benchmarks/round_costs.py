@@ -47,7 +47,8 @@ def drafting_server(settings: Settings, shape: str, layers: int, drafts: int) ->
         target = shaped.target.name
         arguments = _printed_arguments(target, shape, layers, drafts) if drafts else [target]
         arguments += ["--max-model-len", str(CONTEXT), "--max-num-seqs", str(max(REQUESTS))]
-        arguments += ["--max-cudagraph-capture-size", str(max(REQUESTS) * (1 + drafts))]  # in tokens
+        # A CUDA graph for each step that is timed, by its tokens
+        arguments += ["--cudagraph-capture-sizes", *(str(requests * (1 + drafts)) for requests in REQUESTS)]
         with random_server(shaped, arguments) as url:
             yield url
 

@@ -86,6 +86,7 @@ _QWEN3_6_27B = {
     "linear_num_value_heads": 48,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
+    "mamba_ssm_dtype": "float32",  # of the recurrent states in vLLM
 }
 _QWEN3_6_35B_A3B = {name: size for name, size in _QWEN3_6_27B.items() if name != "intermediate_size"} | {
     "model_type": "qwen3_5_moe_text",
