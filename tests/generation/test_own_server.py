@@ -1,6 +1,6 @@
 """The arguments of the vLLM servers that we start. tests/e2e starts them."""
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import pytest
 from chat_templates import tokenizer_of
@@ -78,6 +78,17 @@ def test_a_server_asks_for_most_of_what_is_free_and_leaves_room_for_its_own_cont
     given = options(tiny_target, free_gib, total_gib)
     assert 0.85 * free_gib < float(given["--gpu-memory-utilization"]) * total_gib < free_gib - 1
     assert not given.keys() & {"--quantization", "--kv-cache-dtype", "--language-model-only"}
+
+
+@pytest.mark.parametrize("theirs", ["--max-cudagraph-capture-size=64", "-cc.cudagraph_capture_sizes=[8]"])
+def test_steps_that_read_prompts_get_cuda_graphs_unless_the_user_chooses_the_graphs(tiny_target, theirs):
+    settings, memory = Settings().with_values({"target.name": str(tiny_target)}), GpuMemory(78 * GIB, 80 * GIB)
+    words = engine_arguments(settings, memory)
+    sizes = list(map(int, takewhile(str.isdecimal, words[words.index("--cudagraph-capture-sizes") + 1 :])))
+    assert settings.regenerate.vllm_concurrency in sizes and max(sizes) > 256 + 3 * 512
+    assert "--cudagraph-capture-sizes" not in engine_arguments(
+        settings.with_values({"regenerate.vllm_args": [theirs]}), memory
+    )
 
 
 def test_fp8_quantizes_the_cache_and_only_weights_that_are_not_quantized_yet(tiny_target, tmp_path):
