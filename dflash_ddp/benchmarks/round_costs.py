@@ -21,7 +21,7 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.engines.serving import Deployment, serving_commands
+from dflash_ddp.engines.serving import ONE_STATE, Deployment, serving_commands
 from dflash_ddp.training.auto import auto_values
 
 LAYERS, DRAFTS = (2, 5), (3, 7)
@@ -42,7 +42,7 @@ def measure_rounds(settings: Settings, device: torch.device, shape: str) -> dict
 
 @contextmanager
 def drafting_server(settings: Settings, shape: str, layers: int, drafts: int) -> Iterator[str]:
-    """Started by the command that we print for a drafter of recipe=auto. Without `drafts` it has no drafter."""
+    """Started as we print and advise for a drafter of recipe=auto. Without `drafts` it has no drafter."""
     with shaped_target(settings, shape) as shaped:
         target = shaped.target.name
         arguments = _printed_arguments(target, shape, layers, drafts) if drafts else [target]
@@ -60,10 +60,11 @@ def _printed_arguments(target: str, shape: str, layers: int, drafts: int) -> lis
     export = ExportDir(Path(target, "drafter"))
     export.path.mkdir()
     write_json(export.config, serving_config(spec))
-    write_json(export.provenance, {"hybrid": "linear_attention" in getattr(config, "layer_types", ())})
+    hybrid = "linear_attention" in getattr(config, "layer_types", ())
+    write_json(export.provenance, {"hybrid": hybrid})
     deployment = Deployment(target, str(export), CONTEXT, drafts={"vLLM": drafts})
     (command,) = serving_commands(export, deployment)["vLLM"].commands
-    return shlex.split(command)[2:]
+    return shlex.split(command)[2:] + [ONE_STATE] * hybrid
 
 
 async def step_ms(url: str, requests: int, vocab_size: int) -> float | None:

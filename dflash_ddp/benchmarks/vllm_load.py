@@ -53,8 +53,8 @@ def random_server(settings: Settings, arguments: list[str]) -> Iterator[str]:
     asked = settings.regenerate
     arguments = [*arguments, "--load-format", "dummy", "--skip-tokenizer-init", *asked.vllm_args]
     log_path = settings.run_dir.path / ".vllm.bench.log"
-    with vllm_server(arguments, log_path, asked.timeout_s, server_environment(asked)) as server:
-        yield server.url
+    with vllm_server(arguments, log_path, asked.timeout_s, server_environment(asked)) as url:
+        yield url
 
 
 class Load:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from dflash_ddp.benchmarks.generation_speed import ANSWER, PROMPT, measure_generation
+from dflash_ddp.benchmarks.generation_speed import ANSWER, PROMPT, measure_generation, measure_vllm
 from dflash_ddp.benchmarks.scaling import Roles, measure_roles, project
 from dflash_ddp.benchmarks.workloads import WORKLOADS, row_of
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.generation.engine_choice import has_vllm
 from dflash_ddp.training.bill import Rates, Work, bill
 from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.estimates import LAYER_S
@@ -27,7 +28,10 @@ JOBS = {
 
 
 def measure_job(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
-    workload, generation = WORKLOADS[shape], measure_generation(settings, device, shape)
+    """With the faster of the generation engines that are installed."""
+    workload, generation = WORKLOADS[shape], {"transformers": measure_generation(settings, device, shape)}
+    if has_vllm():
+        generation["vllm"] = measure_vllm(settings, device, shape)
 
     def measured(recipe: Settings, spec: DrafterSpec) -> tuple[Settings, Roles]:
         row = row_of(recipe.data.row_tokens, PROMPT + ANSWER, spec.vocab_size)
@@ -38,7 +42,8 @@ def measure_job(settings: Settings, device: torch.device, shape: str) -> dict[st
         "paper": measured(*workload.fitted(settings)),
         "auto": measured(*workload.auto(settings, Gpu.of(device), "fp8")[1:]),
     }
-    speeds = generation["tokens_per_second"], LAYER_S * workload.target["num_hidden_layers"]
+    fastest = max(each["tokens_per_second"] for each in generation.values())
+    speeds = fastest, LAYER_S * workload.target["num_hidden_layers"]
     seconds = {name: asdict(roles.costs) for name, (_, roles) in recipes.items()}
     bills = {gpus: job_bills(recipes, gpus, *speeds) for gpus in (1, 8)}
     return {"generation": generation, "seconds": seconds, "gpu_hours_by_gpus": bills}

@@ -30,7 +30,7 @@ class RegenerateSettings:
     )
     engine: str = key(
         "auto",
-        "What generates, unless url is set. auto is vllm where transformers cannot batch the target.",
+        "What generates, unless url is set. auto is vllm where that is installed and faster.",
         among=("auto", "transformers", "vllm"),
     )
     precision: str = key("bf16", "Of the target's weights and KV cache while it generates.", among=("bf16", "fp8"))

@@ -13,6 +13,9 @@ from dflash_ddp.core.run_dir import ExportDir
 HYBRID_REQUESTS = 64
 # llama.cpp's default. Each gets a KV cache of its own, since in a shared one fewer drafts are accepted.
 LLAMA_REQUESTS = 4
+# By the cost of a round in docs/benchmarks.md: from this many requests on, each further draft slows a round markedly.
+BUSY_REQUESTS, FEW_DRAFTS = 32, 3
+ONE_STATE = "--use-replayssm"  # Without it, each request to a Qwen hybrid holds a recurrent state for each draft.
 
 
 class Sampling(NamedTuple):
@@ -57,10 +60,11 @@ def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Ins
     variables = thinking | made.get("template_kwargs", {})
     kind = kind_of(config)
     revision = ["--revision", made["revision"]] if made.get("revision") and deployment.on_hub else []
-    template, hybrid = [json.dumps(variables)] if variables else [], made.get("hybrid", False)
+    template = [json.dumps(variables)] if variables else []
+    target = made.get("hybrid", False), made.get("model_type") or ""
     return {
         engine: write(
-            _Served(deployment, config, kind, deployment.drafts.get(engine, whole), revision, template, hybrid)
+            _Served(deployment, config, kind, deployment.drafts.get(engine, whole), revision, template, *target)
         )
         for engine, write in (("vLLM", _vllm), ("SGLang", _sglang), ("llama.cpp", _llama_cpp))
     }
@@ -74,6 +78,7 @@ class _Served(NamedTuple):
     revision: list[str]  # as arguments
     template: list[str]  # its variables as JSON, if it has any
     hybrid: bool
+    model_type: str  # the target's
 
     @property
     def method(self) -> str:
@@ -109,6 +114,10 @@ def _vllm(served: _Served) -> Instructions:
     notes = ["It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0."] * needs_v2
     if served.kind == "dflash2":
         notes.append("Run vllm download-kernels once, or its first start may compile a top-k kernel for 20 minutes.")
+    if served.drafts > FEW_DRAFTS:
+        notes.append(f"For {BUSY_REQUESTS} or more requests at once, time it with {FEW_DRAFTS} drafts too.")
+    if served.model_type.startswith("qwen3_5"):
+        notes.append(f"In vLLM 0.36, adding {ONE_STATE} makes rounds cheaper, and lets more requests run at once.")
     return Instructions([shlex.join(words)], notes, served.split_warnings())
 
 

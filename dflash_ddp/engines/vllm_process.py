@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -35,11 +34,6 @@ _TIED_TO_US = 'exec 3<&0 </dev/null; (read -r _ <&3; rm -rf -- "$1"; kill -s KIL
 _ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 LONGEST_TEMPORARY_PATH = 48  # A socket's path has at most 107 bytes, and we and vLLM add 53.
 IDLE_RATE = 0.02  # Waiting takes less than this, each second: in seconds of a processor, or MiB read and written.
-
-
-@dataclass(frozen=True)
-class VllmServer:
-    url: str  # its root: a Unix socket, which no other user of this machine can reach
 
 
 def vllm_program() -> str:
@@ -74,9 +68,10 @@ def vllm_server(
     environment: dict[str, str] | None = None,
     section: str = "regenerate",
     while_starting: Callable[[], None] = lambda: None,
-) -> Iterator[VllmServer]:
-    """`arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without work or a word.
+) -> Iterator[str]:
+    """The address of its root, on a Unix socket that no other user of this machine can reach.
 
+    `arguments` follow `vllm serve`. Starting may take any time, but not `patience_s` without work or a word.
     It gets the user's variables and none of ours; `environment` overrides any.
     `section` is that of the key by which the user adds arguments. `while_starting` may raise, to give up the start.
     """
@@ -108,9 +103,9 @@ def vllm_server(
         copier = threading.Thread(target=_copy_hiding, args=(process.stdout, log_file, hidden), daemon=True)
         copier.start()
         try:
-            server = VllmServer(socket_address(Path(folder, "vllm.sock")))
-            if not (failure := _await_start(process, server, log_path, patience_s, section, while_starting)):
-                yield server
+            url = socket_address(Path(folder, "vllm.sock"))
+            if not (failure := _await_start(process, url, log_path, patience_s, section, while_starting)):
+                yield url
         finally:
             _end_group(process.pid)
             copier.join(10)
@@ -161,7 +156,7 @@ def last_words(log_path: Path, since: int = 0) -> str:
 
 def _await_start(
     process: subprocess.Popen,
-    server: VllmServer,
+    url: str,
     log_path: Path,
     patience_s: float,
     section: str,
@@ -171,11 +166,11 @@ def _await_start(
     size = log_path.stat().st_size
     work = 0.0
     deadline = time.monotonic() + patience_s
-    with httpx.Client(**client_options(server.url)) as client:
+    with httpx.Client(**client_options(url)) as client:
         while process.poll() is None:
             while_starting()
             with suppress(httpx.TransportError):
-                response = client.get(f"{server.url}/v1/models")
+                response = client.get(f"{url}/v1/models")
                 if response.is_success:
                     return None
                 if response.status_code == httpx.codes.UNAUTHORIZED:

@@ -99,7 +99,7 @@ def state_servers(
             server = vllm_server(
                 arguments, log_path, settings.regenerate.timeout_s, only_gpus(gpus), "features", check_wanted
             )
-            return servers.enter_context(server).url
+            return servers.enter_context(server)
 
         with ThreadPoolExecutor(len(replicas)) as pool:
             starts = [pool.submit(start, number, gpus) for number, gpus in enumerate(replicas)]

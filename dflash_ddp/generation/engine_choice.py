@@ -16,9 +16,13 @@ from dflash_ddp.engines.vllm_process import vllm_program
 from dflash_ddp.generation.local import check_fp8
 from dflash_ddp.generation.own_server import reads_calls
 from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.target.loading import weight_bytes
 from dflash_ddp.target.quantized import check_loadable
 
 FEWEST_TOKENS = 50_000  # on each GPU. Below this even padded batches end before vLLM has started. An assumption.
+# Beside our continuous batches, from docs/benchmarks.md. With fewer bytes of weights, vLLM's GPU waits for its host.
+FEWEST_BYTES = 12 * 2**30
+LEAST_WORK = 1e17  # tokens on each GPU, times bytes of weights. At 8B this much saves as long as vLLM takes to start.
 
 
 class Choice(NamedTuple):
@@ -48,7 +52,7 @@ def choose_engine(settings: Settings, job: Circumstances) -> Choice:
         return Choice("transformers", reason)
     if asked.vllm_args:  # A mistake in them is the user's to fix.
         return Choice("vllm", "regenerate.vllm_args is set")
-    return Choice("vllm", "transformers would answer this target in padded batches", may_fall_back=True)
+    return Choice("vllm", "it is faster for a target and a job of this size", may_fall_back=True)
 
 
 def _why_only_vllm(settings: Settings, device: torch.device) -> str | None:
@@ -72,11 +76,12 @@ def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
         return None
     if settings.regenerate.batch_size:
         return "regenerate.batch_size is set"
+    fewest_tokens: float = FEWEST_TOKENS
     if not why_no_static_cache(load_config(settings.target), job.device):
-        return "it batches this target continuously"
-    if job.tokens_per_rank < FEWEST_TOKENS:
-        return "the job is too small to repay vLLM's start"
-    return None
+        if (weights := weight_bytes(settings.target)) < FEWEST_BYTES:
+            return "vLLM is no faster for so small a target"
+        fewest_tokens = LEAST_WORK / weights
+    return "the job is too small to repay vLLM's start" if job.tokens_per_rank < fewest_tokens else None
 
 
 def has_vllm() -> bool:

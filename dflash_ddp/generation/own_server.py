@@ -73,12 +73,12 @@ def answer_through_vllm(
         )
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(starting)
+                url = stack.enter_context(starting)
             except UserError as error:
                 if restarts or isinstance(error, Stopped):
                     raise
                 raise DidNotStart(str(error)) from error
-            servers = Servers(client, [f"{server.url}/v1/chat/completions"], {}, check_stop, ours=True)
+            servers = Servers(client, [f"{url}/v1/chat/completions"], {}, check_stop, ours=True)
             try:
                 with closing(servers.answer(chain(list(unfinished), fresh()))) as finished:
                     for _ in finished:

@@ -87,8 +87,8 @@ def generation_rate(settings: Settings, config: Any, work: Work, machine: Machin
         reserved = work.prompt + work.answer if served else USUAL_PROMPT + asked.max_new_tokens
         slots = CACHE_SHARE * (settings.target.gpus * machine.memory - weights) / (for_slot + reserved * for_token)
     slots = (not served and asked.batch_size) or min(max(slots, 1), MOST_SLOTS)
-    # A recurrent state is read and written by its kernel, and again by the copy into its slot.
-    moved = weights / slots + 4 * for_slot + (work.prompt + work.answer) * for_token
+    # A recurrent state is read and written by its kernel, and in our engine again by the copy into its slot.
+    moved = weights / slots + (2 if served else 4) * for_slot + (work.prompt + work.answer) * for_token
     token_s = moved / machine.bytes + 2 * (_active_weights(facts) + head) / machine.flops
     if padded:
         token_s = PADDED_WASTE * max(token_s, LAYER_S * facts.layers / slots)

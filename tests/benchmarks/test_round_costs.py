@@ -100,6 +100,7 @@ def test_each_server_has_the_drafter_that_its_row_names_and_a_graph_for_each_loa
         drafts = speculation.get("num_speculative_tokens", 0)
         assert drafter.get("hidden_size", width) == width
         assert last_value(arguments, "--max-num-seqs") == "128"
+        assert ("--use-replayssm" in arguments) == (shape == "27b" and drafts > 0)
         assert arguments[-4:] == [str(requests * (1 + drafts)) for requests in (1, 8, 32, 128)]
         started.append((drafter.get("num_hidden_layers", 0), drafts))
         yield "http://engine"

@@ -66,13 +66,13 @@ def test_a_server_listens_only_in_a_private_folder_and_past_any_proxy(start, mon
     monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:1")
     with tempfile.TemporaryDirectory(prefix="A b" + "c" * 100 * is_long, dir="/tmp") as temporary:
         monkeypatch.setattr(tempfile, "tempdir", temporary)
-        with start() as server:
-            path = Path(httpx.URL(server.url).path)
+        with start() as url:
+            path = Path(httpx.URL(url).path)
             assert path.is_socket() and stat.S_IMODE(path.parent.stat().st_mode) == 0o700
-            assert not psutil.Process(get(server.url)["pid"]).net_connections("inet")
-            for given in (server.url, f"unix:{path}", f"unix://{path}/v1/"):
+            assert not psutil.Process(get(url)["pid"]).net_connections("inet")
+            for given in (url, f"unix:{path}", f"unix://{path}/v1/"):
                 assert get(chat_endpoint(given, "a.url"))["route"] == "/v1/chat/completions"
-            assert asyncio.run(get_later(f"{server.url}/metrics?a=1"))["route"] == "/metrics?a=1"
+            assert asyncio.run(get_later(f"{url}/metrics?a=1"))["route"] == "/metrics?a=1"
         assert not path.parent.exists()
 
 
@@ -95,8 +95,8 @@ def test_a_server_gets_the_users_variables_and_its_replicas_gpus_but_nothing_of_
     def work(*_):
         assert "PYTORCH_ALLOC_CONF" in os.environ
         os.environ.update(ours)
-        with start("", "--tensor-parallel-size", "2") as server:
-            got.update(get(server.url)["variables"])
+        with start("", "--tensor-parallel-size", "2") as url:
+            got.update(get(url)["variables"])
 
     monkeypatch.setattr(command, "_dispatch", work)
     command.run(work, None, ())
@@ -124,8 +124,8 @@ def test_one_thread_is_passed_on_if_the_user_asked_for_it_and_not_if_torchrun_di
 
 def test_a_server_whose_compiler_works_in_silence_is_not_killed_but_an_idle_one_is(start):
     compiler = "import time\nwhile time.process_time() < 1.5: pass"
-    with start(f"subprocess.run([sys.executable, '-S', '-c', {compiler!r}])", patience_s=0.5) as server:
-        assert get(server.url)["route"] == "/"
+    with start(f"subprocess.run([sys.executable, '-S', '-c', {compiler!r}])", patience_s=0.5) as url:
+        assert get(url)["route"] == "/"
     with pytest.raises(UserError, match="silent and idle"), start("time.sleep(3600)", patience_s=0.3):
         pass
 

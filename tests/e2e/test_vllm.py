@@ -153,12 +153,12 @@ def test_our_server_starts_and_answers_for_a_target_that_is_not_dense(tmp_path, 
 
 def test_a_server_that_we_are_given_applies_none_of_the_models_penalties(tmp_path, target, monkeypatch):
     use(monkeypatch, FOR_FLOAT32)
-    with vllm_server([str(target), *FLOAT32, *ARGUMENTS], tmp_path / "log", 600) as server:
-        rows = answer_file(data(tmp_path), tmp_path / "out.jsonl", target, url=server.url, max_new_tokens=12)
+    with vllm_server([str(target), *FLOAT32, *ARGUMENTS], tmp_path / "log", 600) as url:
+        rows = answer_file(data(tmp_path), tmp_path / "out.jsonl", target, url=url, max_new_tokens=12)
         assert rows == greedy_rows(target, TURNS, 12, [2])
         with_tools = write_jsonl(tmp_path / "tools.jsonl", [{"prompt": "Tide?", "tools": TOOLS}])
         with pytest.raises(UserError, match=r"(?s)tool choice requires.*Start vLLM with --enable-auto-tool-choice"):
-            answer_file(with_tools, tmp_path / "none.jsonl", target, url=server.url, max_new_tokens=12)
+            answer_file(with_tools, tmp_path / "none.jsonl", target, url=url, max_new_tokens=12)
 
 
 def test_reasoning_and_calls_are_parsed_as_without_vllm(tmp_path, rehearsed):
@@ -189,16 +189,15 @@ def test_each_answer_is_trained_behind_the_ids_that_vllm_reports(tmp_path, conte
     turns = [place for place, turn in enumerate(wire) if turn["role"] == "assistant"]
     more = ["--trust-request-chat-template", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     more.append(f"--chat-template-content-format={content_format}")
-    with vllm_server([str(folder), *USUAL_DTYPE, *ARGUMENTS, *more], tmp_path / "log", 600) as server:
+    with vllm_server([str(folder), *USUAL_DTYPE, *ARGUMENTS, *more], tmp_path / "log", 600) as url:
         for name in names:
             tokenizer.chat_template, variables = TEMPLATES[name], {"enable_thinking": True}
             sequences, _ = sequences_of(tokenizer, [row | {"chat_template_kwargs": variables}])
             for place, (ours, _) in zip(turns, answers_in(sequences), strict=True):
                 body = {"messages": wire[:place], "tools": row["tools"], "chat_template_kwargs": variables}
                 body |= {"chat_template": TEMPLATES[name], "max_tokens": 1, "return_token_ids": True}
-                url = f"{server.url}/v1/chat/completions"
                 with httpx.Client(timeout=120, **client_options(url)) as client:
-                    reply = client.post(url, json=body)
+                    reply = client.post(f"{url}/v1/chat/completions", json=body)
                 assert reply.json()["prompt_token_ids"] == ours, (name, place)
 
 

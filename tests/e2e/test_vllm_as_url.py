@@ -34,8 +34,8 @@ def test_rendered_and_long_prompts_get_the_local_engines_ids_and_progress_can_be
     expected = ids_in(tmp_path / "local.jsonl")
     assert [len(each) < 24 for each in expected] == [False, False, True, True]
 
-    with vllm_server([str(target), *ARGUMENTS, *FLOAT32], tmp_path / "vllm.log", 600) as server:
-        before = asyncio.run(counters_of(server.url))
-        answer_file(prompts, tmp_path / "served.jsonl", target, url=server.url, max_new_tokens=24)
-        assert before and asyncio.run(counters_of(server.url)) != before
+    with vllm_server([str(target), *ARGUMENTS, *FLOAT32], tmp_path / "vllm.log", 600) as url:
+        before = asyncio.run(counters_of(url))
+        answer_file(prompts, tmp_path / "served.jsonl", target, url=url, max_new_tokens=24)
+        assert before and asyncio.run(counters_of(url)) != before
     assert ids_in(tmp_path / "served.jsonl") == expected

@@ -42,6 +42,14 @@ def test_each_engine_is_told_the_block_in_its_own_terms(kind, vllm, sglang, tmp_
     )
 
 
+@pytest.mark.parametrize(("model_type", "drafts"), [("qwen3_5_text", 3), ("qwen3_5_moe", 7), ("qwen3_next", 7)])
+def test_vllms_advice_for_a_busy_server_is_given_only_where_it_applies(model_type, drafts, tmp_path):
+    write_json(ExportDir(tmp_path).provenance, {"hybrid": True, "model_type": model_type})
+    notes = " ".join(commands_for(tmp_path, make_spec(block_size=8), drafts={"vLLM": drafts})["vLLM"].notes)
+    assert ("with 3 drafts too" in notes) == (drafts == 7)
+    assert ("--use-replayssm" in notes) == (model_type != "qwen3_next")  # vLLM refuses it for that family.
+
+
 def test_the_27b_recipes_command_has_all_that_the_run_knows(tmp_path):
     keys = "recipe=qwen3_6_27b", "target.gpus=2", "target.trust_remote_code=true", "evaluate.temperature=0.7"
     settings = settings_from(*keys, f"output_dir={tmp_path}")

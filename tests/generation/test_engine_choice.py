@@ -7,12 +7,14 @@ import torch
 from regenerating import answer_file, dead_url, numbered_prompts
 from transformers import AutoConfig
 
+from dflash_ddp.benchmarks.vllm_load import shaped_target
 from dflash_ddp.config import Settings
 from dflash_ddp.config.stored import with_later_keys
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import engine_choice
 from dflash_ddp.generation.engine_choice import Circumstances, check_vllm, choose_engine
+from dflash_ddp.target.loading import hide_gpu_kernels
 
 LARGE_JOB = Circumstances(torch.device("cuda"), has_vllm=True, shares_gpus=False, has_tools=False, tokens_per_rank=1e8)
 
@@ -26,7 +28,7 @@ def settings(tiny_target, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "circumstances", "engine", "why"),
     [
-        ({}, {}, "vllm", "padded"),
+        ({}, {}, "vllm", "faster"),
         ({}, {"has_vllm": False}, "transformers", "not installed"),
         ({}, {"device": torch.device("cpu")}, "transformers", "no GPU"),
         ({}, {"shares_gpus": True}, "transformers", "share"),
@@ -46,8 +48,18 @@ def test_vllm_is_chosen_only_where_it_works_and_pays(settings, monkeypatch, keys
     assert choice.may_fall_back == (engine == "vllm" and not keys)
 
 
-def test_a_target_that_transformers_batches_continuously_stays_with_it(settings):
-    assert choose_engine(settings, LARGE_JOB).engine == "transformers"
+@pytest.mark.parametrize(
+    ("shape", "tokens", "engine"),
+    [("1_7b", 1e9, "transformers"), ("8b", 3e6, "transformers"), ("8b", 1e7, "vllm"), ("27b", 3e6, "vllm")],
+)
+def test_vllm_replaces_continuous_batches_for_a_large_target_with_enough_to_generate(
+    settings, monkeypatch, shape, tokens, engine
+):
+    hide_gpu_kernels()
+    monkeypatch.setattr(engine_choice, "why_no_static_cache", lambda *_: None)
+    with shaped_target(settings, shape) as shaped:
+        choice = choose_engine(shaped, replace(LARGE_JOB, tokens_per_rank=tokens))
+    assert (choice.engine, choice.may_fall_back) == (engine, engine == "vllm")
 
 
 def test_even_a_small_job_gets_vllm_for_weights_that_transformers_cannot_run(settings, tmp_path):

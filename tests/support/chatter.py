@@ -101,5 +101,5 @@ def assert_counts_as_we_do(found, drafts):
 @contextmanager
 def vllm(words, log):
     assert words[:2] == ["vllm", "serve"]
-    with vllm_server([*words[2:], *USUAL_DTYPE, *ARGUMENTS], log, patience_s=600) as server:
-        yield server.url
+    with vllm_server([*words[2:], *USUAL_DTYPE, *ARGUMENTS], log, patience_s=600) as url:
+        yield url

@@ -107,17 +107,21 @@ def test_the_datas_work_is_near_what_the_template_gives(small, tiny_target, tmp_
     assert work.prompt == pytest.approx((300 + 650) / 2, rel=0.05)
 
 
-# Seconds for a target's row, a drafter's row and the optimizer, and tokens a second: from docs/benchmarks.md.
-MEASURED = {"8b": (0.122, 0.183, 0.147, 8200), "27b": (0.422, 0.290, 0.247, 1760)}
+# From docs/benchmarks.md: seconds for a target's row, a drafter's row and the optimizer; and generated tokens a second.
+MEASURED = {"8b": (0.122, 0.183, 0.147), "27b": (0.422, 0.290, 0.247)}
+GENERATED = {"transformers": {"8b": 7920, "27b": 1670}, "vllm": {"8b": 9890, "27b": 2920}}
 
 
+@pytest.mark.parametrize("engine", GENERATED)
 @pytest.mark.parametrize("shape", MEASURED)
-def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape):
+def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape, engine):
     peaks = {"flops": EFFICIENCY * 788e12, "bytes": EFFICIENCY * 4.3e12}
     machine = SimpleNamespace(**peaks, memory=139 * 2**30, entry_bytes=2, device=torch.device("cpu"))
     workload, settings, spec = WORKLOADS[shape].auto(Settings(), Gpu((9, 0), machine.memory), "fp8")
+    settings = settings.with_values({"regenerate.engine": engine})
     rates = estimated_rates(settings, workload.config(), spec, Work(1, 1024, 512, 512, 512), machine)
-    assert (*astuple(rates.costs)[:3], rates.generation) == pytest.approx(MEASURED[shape], rel=0.2)
+    assert astuple(rates.costs)[:3] == pytest.approx(MEASURED[shape], rel=0.2)
+    assert rates.generation == pytest.approx(GENERATED[engine][shape], rel=0.2)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_next", "deepseek_v3", "minimax"])
