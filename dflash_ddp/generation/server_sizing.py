@@ -19,8 +19,8 @@ SERVER_CONTEXT = 2 * GIB  # CUDA and NCCL take this in the server before it look
 WORKSPACE = 3 * GIB  # for activations and CUDA graphs. An assumption.
 BATCHED_TOKENS = 8192  # vLLM's 2,048 on smaller GPUs is less than one cache block of some hybrids.
 USUAL_TOKENS = 512  # that a running sequence has in the KV cache
-# The tokens of the steps that get a CUDA graph. vLLM's own sizes end at 512, which a step passes whenever it reads a new
-# prompt beside the running answers, and without a graph the GPU waits for Python.
+# The tokens of the steps that get a CUDA graph. vLLM's own sizes end at 512, which a step passes whenever it reads a
+# new prompt beside the running answers, and without a graph the GPU waits for Python.
 GRAPH_TOKENS = (1, 2, 4, 8, 16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2049, 128))
 
 
