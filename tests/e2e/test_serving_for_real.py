@@ -75,7 +75,7 @@ def test_vllm_counts_as_we_do_greedily_and_at_temperature_1(name, overfitted, tm
         served = evaluate(run, f"evaluate.url={url}", "evaluate.temperature=1").served
     print(f"temperature 1: ours {sampled.acceptance_length:.3f} in {sampled.interval}; {served}")
     assert sampled.interval[0] < served["acceptance_length"] < sampled.interval[1] and not served["mismatch"]
-    assert sampled.interval[0] > 1.5
+    assert sampled.interval[0] > 1.25  # So a server that keeps no drafts fails. Other draws move this by a tenth.
 
 
 def test_vllm_is_timed_with_fewer_drafts_and_with_none_and_another_drafter_is_noticed(overfitted, tmp_path):
