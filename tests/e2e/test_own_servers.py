@@ -156,7 +156,7 @@ def test_a_vllm_that_was_chosen_for_the_user_and_does_not_start_gives_way_to_tra
     monkeypatch.setattr("dflash_ddp.generation.engine_choice._why_not_vllm", lambda *_: None)  # as on a GPU
     prompts = numbered_prompts(tmp_path, 3)
     assert answer_file(prompts, tmp_path / "served.jsonl", tiny_target) == echoed(3)
-    assert "The engine is vllm, since transformers would answer" in said.text
+    assert "The engine is vllm, since it is faster for a target and a job of this size" in said.text
 
     (mocks.folder / "vllm").write_text("#!/bin/sh\necho 'ValueError: no such family'; exit 1\n")
     local = answer_file(prompts, tmp_path / "local.jsonl", tiny_target, engine="transformers", max_new_tokens=4)
