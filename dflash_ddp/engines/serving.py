@@ -61,11 +61,8 @@ def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Ins
     kind = kind_of(config)
     revision = ["--revision", made["revision"]] if made.get("revision") and deployment.on_hub else []
     template = [json.dumps(variables)] if variables else []
-    target = made.get("hybrid", False), made.get("model_type") or ""
     return {
-        engine: write(
-            _Served(deployment, config, kind, deployment.drafts.get(engine, whole), revision, template, *target)
-        )
+        engine: write(_Served(deployment, config, kind, deployment.drafts.get(engine, whole), revision, template, made))
         for engine, write in (("vLLM", _vllm), ("SGLang", _sglang), ("llama.cpp", _llama_cpp))
     }
 
@@ -77,8 +74,7 @@ class _Served(NamedTuple):
     drafts: int
     revision: list[str]  # as arguments
     template: list[str]  # its variables as JSON, if it has any
-    hybrid: bool
-    model_type: str  # the target's
+    made: dict[str, Any]  # the export's provenance
 
     @property
     def method(self) -> str:
@@ -107,7 +103,7 @@ def _vllm(served: _Served) -> Instructions:
     speculation |= {"draft_sample_method": "probabilistic"} if given.sampled else {}
     words = ["vllm", "serve", given.target, "--speculative-config", json.dumps(speculation)]
     words += served.shared_arguments("--max-model-len", "--tensor-parallel-size")
-    words += ["--max-num-seqs", str(HYBRID_REQUESTS)] * served.hybrid
+    words += ["--max-num-seqs", str(HYBRID_REQUESTS)] * served.made.get("hybrid", False)
     # vLLM still takes the stop tokens from generation_config.json.
     words += ["--generation-config", "vllm", "--override-generation-config", json.dumps(given.sampling._asdict())]
     needs_v2 = served.kind != "dflash" or len(set(served.config["layer_types"])) > 1
@@ -116,7 +112,7 @@ def _vllm(served: _Served) -> Instructions:
         notes.append("Run vllm download-kernels once, or its first start may compile a top-k kernel for 20 minutes.")
     if served.drafts > FEW_DRAFTS:
         notes.append(f"For {BUSY_REQUESTS} or more requests at once, time it with {FEW_DRAFTS} drafts too.")
-    if served.model_type.startswith("qwen3_5"):
+    if (served.made.get("model_type") or "").startswith("qwen3_5"):
         notes.append(f"In vLLM 0.36, adding {ONE_STATE} makes rounds cheaper, and lets more requests run at once.")
     return Instructions([shlex.join(words)], notes, served.split_warnings())
 
