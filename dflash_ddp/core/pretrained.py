@@ -40,6 +40,11 @@ class TargetFacts:
     residual_streams: int = 1  # DeepSeek-V4 has four, of which vLLM hands out only the mean.
     rope_type: str = "default"
     yarn: Yarn | None = None
+    experts: int = 0  # routed ones in a layer; 0 in a dense model
+    active_experts: int = 0  # of those, for one token
+    expert_size: int = 0  # the width of one
+    linear_layers: int = 0  # of a hybrid's layers, those with linear attention
+    linear_size: int = 0  # the widths of such a layer's projections, together
 
 
 def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
@@ -150,6 +155,9 @@ def facts_of(whole_config: Any) -> TargetFacts:
     rope = config.rope_parameters.get("full_attention") or config.rope_parameters.get("main") or config.rope_parameters
     gemma = config.model_type.startswith("gemma")
     yarn = Yarn.of(rope, config.max_position_embeddings) if rope_type(rope) == "yarn" else None
+    active = active_experts(config)
+    linear_keys = given("linear_num_key_heads", 0) * given("linear_key_head_dim", 0)
+    linear_values = given("linear_num_value_heads", 0) * given("linear_value_head_dim", 0)
     return TargetFacts(
         hidden_size=config.hidden_size,
         mlp_size=_active_mlp_size(config),
@@ -169,6 +177,11 @@ def facts_of(whole_config: Any) -> TargetFacts:
         residual_streams=given("hc_mult", 1),
         rope_type=rope_type(rope),
         yarn=yarn,
+        experts=active and (given("num_experts") or given("num_local_experts") or given("n_routed_experts", active)),
+        active_experts=active,
+        expert_size=active and (given("moe_intermediate_size") or config.intermediate_size),
+        linear_layers=list(getattr(config, "layer_types", None) or ()).count("linear_attention"),
+        linear_size=2 * linear_keys + 3 * linear_values,  # queries and keys; values, their gate and the output
     )
 
 
