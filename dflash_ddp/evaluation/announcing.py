@@ -5,7 +5,7 @@ from dataclasses import asdict
 from dflash_ddp.core.console import log
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.reporting.result_tables import advice, caveats, difference_of, result_tables
+from dflash_ddp.reporting.result_tables import advice, caveats, difference_of, result_tables, speedup_notes
 
 DECODED_WITHIN = 0.1  # of the exact acceptance length, on the same text. bf16's ties explain less than this.
 
@@ -23,6 +23,8 @@ def announce(run: RunDir, found: Evaluation) -> None:
         f"Acceptance length {found.acceptance_length:.2f} ({found.rounds:,} rounds on {found.prompts:,} prompts, "
         f"temperature {found.temperature:g}, scored in {found.scoring_seconds:.1f} s)"
     )
+    for note in speedup_notes(asdict(found)):
+        log.info(note)
     log.info("Share of rounds that keep draft 1, 2, ...: " + " ".join(f"{kept:.2f}" for kept in found.by_position))
     if found.cut_answers:
         log.info(

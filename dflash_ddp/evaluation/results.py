@@ -58,6 +58,7 @@ class Evaluation:
     cut_answers: int | None = None
     looping_answers: int | None = None
     versus: list[dict[str, Any]] = field(default_factory=list)
+    estimated_break_even: float | None = None  # from the shapes, for vLLM at one request; None in an earlier format
 
     @classmethod
     def from_json(cls, found: dict[str, Any]) -> "Evaluation":

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.core.files import digest, read_json
+from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import read_provenance
-from dflash_ddp.drafter.importing import locate
+from dflash_ddp.drafter.importing import locate, read_spec
+from dflash_ddp.drafter.round_cost import break_even
 from dflash_ddp.evaluation import breakdown
 from dflash_ddp.evaluation.answer_store import AnswerStore
 from dflash_ddp.evaluation.breakdown import Scored
@@ -42,7 +44,12 @@ def inputs_of(store: AnswerStore, drafter: str | Path, suites: list[Suite]) -> s
 def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], measured: Measured) -> Evaluation:
     settings = store.settings
     keys, scored, decoded = settings.evaluate, measured.scored, [each for _, each in measured.decoded]
-    whole, by_drafts = breakdown.summary(scored), breakdown.by_drafts(scored, measured.counts)
+    whole, facts = breakdown.summary(scored), load_facts(settings.target)
+    spec = read_spec(drafter, facts)
+    by_drafts: list[dict[str, Any]] = [
+        each | {"estimated_break_even": break_even(facts, spec, each["drafts"])}
+        for each in breakdown.by_drafts(scored, measured.counts)
+    ]
     tokens, plain_tokens = sum(sum(each.rounds) for each in decoded), sum(each.plain_tokens for each in decoded)
     inputs, label = inputs_of(store, drafter, suites), _label(drafter)
     described = re.sub(r"[^\w.+]+", "-", f"{label[-40:]} {'+'.join(suite.name for suite in suites)[:40]}").strip("-.")
@@ -78,6 +85,7 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
         training_known=known,
         cut_answers=sum(each["cut_answers"] for each in by_suite),
         looping_answers=sum(each["looping_answers"] for each in by_suite),
+        estimated_break_even=by_drafts[-1]["estimated_break_even"],
     )
 
 

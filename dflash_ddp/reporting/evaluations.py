@@ -10,7 +10,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.reporting.intervals import paired_difference
 from dflash_ddp.reporting.trained_for import own_provenance, target_places
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 Result = dict[str, Any]  # with the fields of `evaluation.results.Evaluation`
 
 
@@ -28,7 +28,9 @@ def read_result(path: Path) -> Result:
         found = _from_format_1(found)
     if version < 3:
         found = _from_format_2(found)
-    return _from_format_3(found) if version < 4 else found
+    if version < 4:
+        found = _from_format_3(found)
+    return _from_format_4(found) if version < 5 else found
 
 
 def read_results(run: RunDir) -> list[Result]:
@@ -111,6 +113,13 @@ def _is_on_own_target(run: RunDir, result: Result) -> bool:
     return named.name == made.target  # The folder has moved, or was named from another working directory.
 
 
+def _from_format_4(found: Result) -> Result:
+    """It estimated no cost of a round, and does not hold the shapes that an estimate needs."""
+    unknown = {"estimated_break_even": None}
+    by_drafts = [each | unknown for each in found["by_drafts"]]
+    return found | unknown | {"by_drafts": by_drafts, "format_version": FORMAT_VERSION}
+
+
 def _from_format_3(found: Result) -> Result:
     """It knew no variants, counted a server on all suites together, and timed it while the load fell at the end."""
     servers = []
@@ -123,7 +132,7 @@ def _from_format_3(found: Result) -> Result:
         length = {name: suite[name] for name in ("acceptance_length", "interval", "rounds")}
         suites.append(suite | {"by_drafts": [{"drafts": each["drafts"]} | length for each in found["by_drafts"][-1:]]})
     named = {name: [each | {"variant": ""} for each in found[name]] for name in ("speedups", "recommended")}
-    return found | named | {"servers": servers, "suites": suites, "format_version": FORMAT_VERSION}
+    return found | named | {"servers": servers, "suites": suites}
 
 
 def _from_format_2(found: Result) -> Result:

@@ -23,9 +23,12 @@ from dflash_ddp.reporting.result_tables import (
     caveats,
     comparison,
     differences,
+    estimated_speedup,
     length_of,
+    measured_speedups,
     result_tables,
     sampling_of,
+    speedup_notes,
 )
 
 # A title, then each curve's name in metrics.jsonl and in the legend.
@@ -114,7 +117,7 @@ def write_report(settings: Settings, others: list[RunDir]) -> Path:
         format(value, form) if value and math.isfinite(value) else "\N{EN DASH}"
     )
     pages.filters |= {"length_of": length_of, "sampling_of": sampling_of, "tables": result_tables, "advice": advice}
-    pages.filters["caveats"] = caveats
+    pages.filters |= {each.__name__: each for each in (caveats, estimated_speedup, measured_speedups, speedup_notes)}
     page = pages.get_template("page.html").render(
         runs=runs,
         run=runs[0],

@@ -9,7 +9,7 @@ from dflash_ddp.drafter.exporting import Provenance
 from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, kind_of, serving_commands
 from dflash_ddp.engines.support import family_warning
 from dflash_ddp.reporting.evaluations import Result, results_of_export
-from dflash_ddp.reporting.result_tables import advice
+from dflash_ddp.reporting.result_tables import advice, estimated_speedup
 from dflash_ddp.reporting.trained_for import own_provenance, target_to_serve
 
 LEAST_CONTEXT = 4096  # Short training data is no reason to refuse ordinary requests.
@@ -117,8 +117,9 @@ def _doubts(results: list[Result]) -> list[str]:
     if results[-1]["looping_answers"] is None:
         doubts.append("Its latest result is from an earlier release, and may be inflated. Evaluate it again.")
     if (length := results[-1]["acceptance_length"]) < LEAST_ACCEPTANCE:
+        server = "a busy server" if (estimated_speedup(results[-1]) or 0) > 1 else "a server"
         doubts.append(
-            f"An acceptance length of {length:.2f} is likely to make a server slower. Train on more of the target's "
+            f"An acceptance length of {length:.2f} is likely to make {server} slower. Train on more of the target's "
             "own answers, or for longer, before you serve this drafter."
         )
     decoded = [each for each in results if each.get("tokens_per_second") and each.get("plain_tokens_per_second")]

@@ -15,7 +15,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import Provenance
 from dflash_ddp.reporting.evaluations import Result, results_of_export
 from dflash_ddp.reporting.instructions import instructions
-from dflash_ddp.reporting.result_tables import caveats, sampling_of, server_tables, suite_table
+from dflash_ddp.reporting.result_tables import caveats, sampling_of, server_tables, speedup_notes, suite_table
 from dflash_ddp.reporting.trained_for import newest_state, own_provenance, upgrade_exports
 
 MARK = "<!-- Written by dflash_ddp, which rewrites this file as long as this line stands. -->"
@@ -102,7 +102,8 @@ def _described(result: Result) -> str:
     if served and not served.get("mismatch") and served.get("drafts", whole) == whole:
         text += f" Served by {served['engine']}: {served['acceptance_length']:.2f}."
     tables = suite_table(result, with_categories=False), *server_tables(result)
-    return "\n\n".join([text, *caveats(result), _code("\n\n".join(table.text() for table in tables))])
+    code = _code("\n\n".join(table.text() for table in tables))
+    return "\n\n".join([text, *speedup_notes(result), *caveats(result), code])
 
 
 def _data_names(run: RunDir, sources: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from dflash_ddp.core.console import printable
 from dflash_ddp.reporting.evaluations import Result, drafter_of, versus
 
 _LENGTH = "Acceptance length (95% CI)"
+_ESTIMATE = "Estimated speedup"
 _COUNTS = {"trained_on": "Left out as trained on", "cut_answers": "Cut answers", "looping_answers": "Looping answers"}
 _UNKNOWN_TRAINING = {
     "none": "What the drafter was trained on is not known, so the result may include such prompts, which inflate it.",
@@ -42,15 +43,56 @@ def sampling_of(result: Result) -> str:
     return f"temperature {result['temperature']:g}{cuts}, up to {result['max_new_tokens']} tokens"
 
 
+def estimated_speedup(result: Result) -> float | None:
+    """None once a server has been timed on these prompts, and for an earlier release's result."""
+    if result["speedups"] or not (result["estimated_break_even"] and result["acceptance_length"]):
+        return None
+    return result["acceptance_length"] / result["estimated_break_even"]
+
+
+def measured_speedups(result: Result) -> list[dict[str, Any]]:
+    """For each engine, the fastest setting at the lowest concurrency that was timed."""
+    fastest = dict[str, dict[str, Any]]()
+    for each in sorted(result["speedups"], key=lambda each: (each["concurrency"], -each["speedup"])):
+        fastest.setdefault(each["engine"], each)
+    return list(fastest.values())
+
+
+def speedup_notes(result: Result) -> list[str]:
+    """What stands beside the acceptance length: the measured speedups, or else the estimate."""
+    if speedup := estimated_speedup(result):
+        return [
+            f"Estimated speedup {speedup:.2f}x, for vLLM on a data-centre GPU at one request. It is not measured: the "
+            f"models' shapes suggest that a round costs {result['estimated_break_even']:.2f} plain decoding steps."
+        ]
+    return [
+        f"Measured speedup {each['speedup']:.2f}x in {each['engine']} at concurrency {each['concurrency']} "
+        f"(draft tokens: {_setting(each)})."
+        for each in measured_speedups(result)
+    ]
+
+
+def _length_header(result: Result) -> list[str]:
+    return [_LENGTH, _ESTIMATE] if estimated_speedup(result) else [_LENGTH]
+
+
+def _length_cells(result: Result, part: dict[str, Any]) -> list[str]:
+    """A part with fewer drafts has a break-even of its own."""
+    if not estimated_speedup(result):
+        return [length_of(part)]
+    length, break_even = part["acceptance_length"], part.get("estimated_break_even", result["estimated_break_even"])
+    return [length_of(part), f"{length / break_even:.2f}x" if length else ""]
+
+
 def suite_table(result: Result, with_categories: bool = True) -> Table:
     rows = []
     for suite in result["suites"]:
         counts = ["unknown" if suite[name] is None else f"{suite[name]:,}" for name in _COUNTS]
-        rows.append([suite["name"], f"{suite['prompts']:,}", length_of(suite), *counts])
+        rows.append([suite["name"], f"{suite['prompts']:,}", *_length_cells(result, suite), *counts])
         for each in suite["by_category"] if with_categories else ():
             name = f"{suite['name']}: {each['category'] or 'no category'}"
-            rows.append([name, f"{each['prompts']:,}", length_of(each), *[""] * len(counts)])
-    return Table(["Suite", "Prompts", _LENGTH, *_COUNTS.values()], rows)
+            rows.append([name, f"{each['prompts']:,}", *_length_cells(result, each), *[""] * len(counts)])
+    return Table(["Suite", "Prompts", *_length_header(result), *_COUNTS.values()], rows)
 
 
 def caveats(result: Result) -> list[str]:
@@ -75,8 +117,11 @@ def result_tables(result: Result) -> list[Table]:
         [f"{each['least']:,} to {each['below'] - 1:,}", f"{each['rounds']:,}", length_of(each)]
         for each in result["by_context"]
     ]
-    drafts = [[str(each["drafts"]), length_of(each)] for each in result["by_drafts"]]
-    further = Table(["Context, tokens", "Rounds", _LENGTH], contexts), Table(["Draft tokens", _LENGTH], drafts)
+    drafts = [[str(each["drafts"]), *_length_cells(result, each)] for each in result["by_drafts"]]
+    further = [
+        Table(["Context, tokens", "Rounds", _LENGTH], contexts),
+        Table(["Draft tokens", *_length_header(result)], drafts),
+    ]
     return [suite_table(result), *(table for table in further if len(table.rows) > 1), *server_tables(result)]
 
 
