@@ -1,19 +1,22 @@
 """The self-check of continuous batching: whether the static cache gives what the model's plain pass gives."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dflash_ddp.core.row import Row
 from dflash_ddp.generation.fp8_layers import change_to_fp8
 from dflash_ddp.generation.static_cache import Span, StaticCache
+from dflash_ddp.target import mixture_check
 from dflash_ddp.target.checking import relative_error, tolerance
 from dflash_ddp.target.layer_check import LongReading, layer_tolerance
+from dflash_ddp.target.mixture_check import MixtureReading, Routing, mixture_fault, mlp_of
 from dflash_ddp.target.taps import any_length_attention, watched
 
 TOKENS = 16  # in each of the two sequences
@@ -41,6 +44,35 @@ def _says_out_of_memory(error: Exception) -> bool:
     return any(words in str(error) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
 
 
+class PinnedRouting:
+    """Sends tokens to the experts that they had in an earlier pass. A dense model is left as it is.
+
+    Otherwise rounding would flip experts that are nearly tied, and each flip would cause more, until a healthy mixture
+    differed from itself by as much as a faulty one.
+    """
+
+    def __init__(self, decoder: Any) -> None:
+        self._experts = [owner.experts for owner in decoder.layers.modules() if hasattr(owner, "experts")]
+        self._recorded: dict[nn.Module, Routing] = {}
+
+    def recording(self) -> AbstractContextManager[None]:
+        def record(experts: nn.Module, inputs: Any) -> None:
+            self._recorded[experts] = Routing(*inputs[1:])
+
+        return self._hooked(record)
+
+    def replaying(self, places: list[int]) -> AbstractContextManager[None]:
+        """`places` says where each token of the coming pass was among those of the recorded one."""
+        return self._hooked(lambda experts, inputs: (inputs[0], *(each[places] for each in self._recorded[experts])))
+
+    @contextmanager
+    def _hooked(self, hook: Callable[[nn.Module, Any], Any]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for experts in self._experts:
+                hooks.enter_context(experts.register_forward_pre_hook(hook))
+            yield
+
+
 @_exceptions_as_faults
 @torch.no_grad()
 def decoding_fault(model: Any) -> str | None:
@@ -48,14 +80,20 @@ def decoding_fault(model: Any) -> str | None:
     decoder, device, steps = model.get_decoder(), model.device, 3
     tokens = torch.randint(decoder.config.vocab_size, (2, TOKENS), generator=torch.Generator().manual_seed(0))
     cache, spans, read = StaticCache(decoder, 2, 2 * TOKENS, device), [Span(0, 17, 33), Span(1, 1, 17)], [13, 6]
-    cache.prefill([ids[:count] for ids, count in zip(tokens.tolist(), read, strict=True)], spans)
+    prompts = [ids[:count] for ids, count in zip(tokens.tolist(), read, strict=True)]
     tokens, rows = tokens.to(device), torch.arange(2, device=device)
     start, position = torch.tensor([[span.start for span in spans], read], device=device)
-    ours = torch.cat([cache.decode(tokens[rows, position + step], position + step, start) for step in range(steps)])
-    with any_length_attention():
+    routing = PinnedRouting(decoder)
+    with routing.recording(), any_length_attention():
         states = decoder(tokens, use_cache=False).last_hidden_state
+    with routing.replaying([row * TOKENS + at for row, count in enumerate(read) for at in range(count)]):
+        cache.prefill(prompts, spans)
+    decoded = []
+    for step in range(steps):
+        with routing.replaying([row * TOKENS + count + step for row, count in enumerate(read)]):
+            decoded.append(cache.decode(tokens[rows, position + step], position + step, start))
     theirs = torch.cat([states[rows, position + step] for step in range(steps)])
-    error = float(relative_error(ours, theirs))
+    error = float(relative_error(torch.cat(decoded), theirs))
     if error <= tolerance(model.dtype, len(decoder.layers)):
         return None
     return f"its hidden states differ from the reference model's by {error:.2%}"
@@ -69,8 +107,9 @@ def checked_change_to_fp8(model: Any) -> str | None:
     Over many layers FP8's rounding can grow as large as a fault's error, so the last hidden states would tell nothing.
     """
     decoder, device = model.get_decoder(), model.device
-    token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=TOKENS)
-    reference = LongReading(decoder, len(decoder.layers), token_ids, room=2 * TOKENS)
+    token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=mixture_check.TOKENS)
+    reference = LongReading(decoder, len(decoder.layers), token_ids[:TOKENS], room=2 * TOKENS)
+    mixtures = MixtureReading(decoder, len(decoder.layers), token_ids) if reference.mixture else None
     change_to_fp8(decoder)
     cache = StaticCache(decoder, 1, TOKENS, device, in_fp8=True)
 
@@ -82,7 +121,12 @@ def checked_change_to_fp8(model: Any) -> str | None:
                 cache.decode(*torch.tensor([[token], [position], [1]], device=device))
             cache.prefill([prompt], [Span(0, 1, 1 + TOKENS)])
 
+    def mix(index: int, stream: Tensor, routing: Routing) -> tuple[None, Tensor]:
+        """The router is still transformers' own."""
+        layer = decoder.layers[index]
+        return None, mlp_of(layer).experts(layer.post_attention_layernorm(stream), *routing)
+
     for layer, error in enumerate(reference.errors(read)):
         if not error <= layer_tolerance(model.dtype, in_fp8=True):
             return f"its layer {layer} differs from the reference model's by {error:.2%}"
-    return None
+    return mixture_fault(mixtures.errors(mix), model.dtype, in_fp8=True) if mixtures else None

@@ -1,4 +1,4 @@
-"""The fast path: Llama, Qwen3 and Qwen3.5/3.6, dense or mixtures, as a few compiled graphs over rows of one shape.
+"""The fast path: Llama, Granite, Qwen3 and Qwen3.5/3.6, dense or mixtures, as compiled graphs over rows of one shape.
 
 A layer is the graphs of `layer_graphs`, with the `kernels` between them. The self-check holds the result to
 transformers' own.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,11 +22,12 @@ from dflash_ddp.core.ops import graph
 from dflash_ddp.core.row import Row
 from dflash_ddp.target import kernels, layer_graphs
 from dflash_ddp.target.layer_graphs import Attention, DeltaNet, Matrix, Mixture, Mlp, Rest, Seam
+from dflash_ddp.target.mixture_check import Routing, mlp_of, router_of
 from dflash_ddp.target.published_fp8 import as_stored
 from dflash_ddp.target.quantized import quantization_of
 
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
-FAMILIES = ("llama", "qwen3", "qwen3_moe", *HYBRIDS)
+FAMILIES = ("llama", "granite", "granitemoe", "qwen3", "qwen3_moe", *HYBRIDS)
 # fla tunes its kernels once, on the first row it sees. That one is mostly padding, which must look like real work.
 USUAL_LENGTH = 2048
 
@@ -36,6 +37,14 @@ class FastPath:
     row_tokens: int
     precision: str = "bf16"
     compiled: bool = True
+
+
+class Layout(NamedTuple):
+    """Where the conversations lie in a padded row."""
+
+    position: Tensor  # [row_tokens]
+    table: Tensor  # [2, row_tokens, 1, pairs]: the rotary cosines and sines
+    bounds: kernels.Bounds
 
 
 def why_not_fast(whole_config: Any, settings: Settings, device: torch.device) -> str | None:
@@ -83,30 +92,47 @@ class FastLayers:
 
     def features(self, row: Row, out: Tensor, after_layer: Callable[[int, Tensor], None] | None = None) -> None:
         """A row shorter than the compiled shape is padded; padding is read as more conversations."""
-        eps, tokens = self.config.rms_norm_eps, self.path.row_tokens
-        lengths = [*row.lengths, *(min(USUAL_LENGTH, tokens - at) for at in range(row.tokens, tokens, USUAL_LENGTH))]
-        on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        token_ids = to_device(F.pad(row.token_ids[: row.tokens], (0, tokens - row.tokens)), out.device)
-        of_padding = [torch.arange(length) for length in lengths[len(row.lengths) :]]
-        position = to_device(torch.cat([row.position[: row.tokens], *of_padding]), out.device)
-        bounds = kernels.Bounds(to_device(on_host, out.device), on_host, max(lengths))
-
+        eps, layout = self.config.rms_norm_eps, self._layout(row, out.device)
+        token_ids = to_device(F.pad(row.token_ids[: row.tokens], (0, self.path.row_tokens - row.tokens)), out.device)
         x = self.decoder.get_input_embeddings()(token_ids[None])[0]
-        angles = self.decoder.rotary_emb(x[:1].float(), position.expand(3, 1, -1) if self.hybrid else position[None])
-        table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in angles])
+        x = layer_graphs.scaled(x, getattr(self.decoder, "embedding_multiplier", 1.0))
         columns = dict(zip(self.taps, out[: row.tokens].chunk(len(self.taps), 1), strict=True))
-        for index, (attention, rest) in enumerate(self.layers):
-            if isinstance(attention, DeltaNet):
-                x = self._onward(x, *self._delta_rule(index, row, x, position, bounds), rest, eps)
-            else:
-                x = self._onward(x, *self._attention(index, row, x, table, bounds), rest, eps)
+        for index, (_, rest) in enumerate(self.layers):
+            x = self._onward(x, *self._attend(index, row, x, layout), rest, eps)
             if isinstance(rest.mlp, Mixture):
-                x = self._through_experts(rest.mlp, *x)
+                x = self._through_experts(rest, *x)
             if after_layer:
                 after_layer(index, x[: row.tokens])
             if index in columns:
                 last = index == self.config.num_hidden_layers - 1
                 columns[index].copy_((self.decoder.norm(x) if last else x)[: row.tokens])
+
+    @torch.no_grad()
+    def mixture_alone(self, index: int, stream: Tensor, given: Routing) -> tuple[Routing, Tensor]:
+        """For `mixture_check`. It runs the very graphs of `features`, with attention adding nothing to the stream."""
+        rest, row = self.layers[index][1], Row.pack([], self.path.row_tokens)
+        repeated = torch.arange(self.path.row_tokens, device=stream.device) % len(stream)
+        x, routing = stream[repeated], (given.chosen[repeated].int(), given.weights[repeated].float())
+        output, gate = self._attend(index, row, x, self._layout(row, x.device))
+        x, normed, chosen, weights = self._onward(x, output.zero_(), gate, rest, self.config.rms_norm_eps)
+        added = self._through_experts(rest, x.zero_(), normed, *routing)[: len(stream)]
+        return Routing(chosen[: len(stream)], weights[: len(stream)]), added.float() / rest.residual_scale
+
+    def _layout(self, row: Row, device: torch.device) -> Layout:
+        tokens = self.path.row_tokens
+        lengths = [*row.lengths, *(min(USUAL_LENGTH, tokens - at) for at in range(row.tokens, tokens, USUAL_LENGTH))]
+        on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        of_padding = [torch.arange(length) for length in lengths[len(row.lengths) :]]
+        position = to_device(torch.cat([row.position[: row.tokens], *of_padding]), device)
+        in_float32 = torch.empty(1, dtype=torch.float32, device=device)
+        angles = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
+        table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in angles])
+        return Layout(position, table, kernels.Bounds(to_device(on_host, device), on_host, max(lengths)))
+
+    def _attend(self, index: int, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Any]:
+        if isinstance(self.layers[index][0], DeltaNet):
+            return self._delta_rule(index, row, x, layout.position, layout.bounds)
+        return self._attention(index, row, x, layout.table, layout.bounds)
 
     def _attention(self, index: int, row: Row, x: Tensor, table: Tensor, bounds: kernels.Bounds) -> tuple[Tensor, Any]:
         """Its output and gate. Between chunks it carries keys and values."""
@@ -136,14 +162,16 @@ class FastLayers:
             self._carried[index] = earlier, state
         return output, gate
 
-    def _through_experts(self, w: Mixture, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:
+    def _through_experts(self, rest: Any, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:
         def matrices(stack: Matrix) -> Any:
             return self._dequantized(stack, self.dtype) if isinstance(stack, fp8.Tiled) else stack
 
+        w: Mixture = rest.mlp
         routes = kernels.routes(chosen, len(w.router))
         inner = kernels.grouped_matmul(normed, matrices(w.gate_up), routes, gated=True)
         inner = self._cast(inner) if isinstance(w.down, fp8.Scaled) else inner
-        return self._after_experts(x, kernels.grouped_matmul(inner, matrices(w.down), routes, gated=False), weights)
+        outputs = kernels.grouped_matmul(inner, matrices(w.down), routes, gated=False)
+        return self._after_experts(x, outputs, weights, rest.residual_scale)
 
     def _take(self, layer: Any) -> tuple[Attention | DeltaNet, Rest]:
         def gain(norm: Any) -> Any:  # Qwen3.5 stores each norm's weight less one.
@@ -174,20 +202,24 @@ class FastLayers:
                 head_size=own.head_dim,
                 kv_heads=self.config.num_key_value_heads,
                 gated=self.hybrid,
+                query_scale=own.scaling / own.head_dim**-0.5,
             )
-        return attention, Rest(output_norm, joined(out), gain(layer.post_attention_layernorm), _take_mlp(layer.mlp))
+        mlp = _take_mlp(mlp_of(layer))
+        residual_scale = getattr(layer, "residual_multiplier", 1.0)
+        return attention, Rest(output_norm, joined(out), gain(layer.post_attention_layernorm), mlp, residual_scale)
 
 
 def _take_mlp(mlp: Any) -> Any:
     if not hasattr(mlp, "experts"):
         return Mlp(joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj))
     shares = hasattr(mlp, "shared_expert")
+    router = router_of(mlp)
     return Mixture(
-        router=mlp.gate.weight.detach(),
+        router=router.weight.detach(),
         gate_up=as_stored(mlp.experts, "gate_up_proj"),
         down=as_stored(mlp.experts, "down_proj"),
-        active=mlp.gate.top_k,
-        renormalized=getattr(mlp.gate, "norm_topk_prob", True),
+        active=router.top_k,
+        renormalized=getattr(router, "norm_topk_prob", True),
         shared=_take_mlp(mlp.shared_expert) if shares else None,
         shared_gate=mlp.shared_expert_gate.weight.detach() if shares else None,
     )

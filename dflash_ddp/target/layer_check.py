@@ -17,11 +17,22 @@ from dflash_ddp.target.taps import any_length_attention, watched
 
 MOST_TOKENS, MOST_BYTES = 8192, 4 * 2**30  # of the conversation, and of its states on the host
 RUN, SHORT = 256, 64  # tokens that are judged together, and those of the short conversation
+LOOP_TOKENS, LOOP_DISTINCT = 16, 4  # So many tokens are a loop if no more than so many of them differ.
 STREAM_SHARE = 0.1  # Adding to the residual stream rounds it, however little is added.
 
 
 def layer_tolerance(dtype: torch.dtype, in_fp8: bool) -> float:
     return 0.3 if in_fp8 else 1e-3 if dtype == torch.float32 else 0.06
+
+
+def _without_loops(token_ids: np.ndarray, vocabulary: int) -> np.ndarray:
+    """Random tokens replace the loops. If a repeated token's experts are nearly tied, all its copies flip together."""
+    varied, draw = np.array(token_ids, np.int64), np.random.default_rng(0)
+    for start in range(0, len(varied), LOOP_TOKENS):
+        part = varied[start : start + LOOP_TOKENS]
+        if len(np.unique(part)) <= LOOP_DISTINCT:
+            part[:] = draw.integers(vocabulary, size=len(part))
+    return varied
 
 
 class LongReading:
@@ -32,10 +43,12 @@ class LongReading:
         config, embedding = decoder.config, decoder.get_input_embeddings().weight
         most = MOST_TOKENS // (2 if config._attn_implementation == "eager" else 1)  # That makes all scores at once.
         most = min(most, MOST_BYTES // (layers * embedding[0].nbytes), room or most)
+        self.mixture, self._layers = bool(active_experts(config)), layers
+        if self.mixture:
+            token_ids = _without_loops(token_ids[:most], len(embedding))
         short = token_ids[: min(SHORT, most // 2)]
         both = short, token_ids[: most - len(short)]
         self.row = Row.pack([(ids, np.ones(len(ids), bool)) for ids in both], sum(map(len, both)))
-        self.mixture, self._layers = bool(active_experts(config)), layers
         self._states: list[Tensor] = []  # of the short one after each layer, then of the long one
         with any_length_attention(), watched(decoder, self._keep):
             for ids in self.row.token_ids.to(embedding.device).split(self.row.lengths):
@@ -61,7 +74,10 @@ class LongReading:
         return [self._worst_run(torch.cat(parts)) for parts in errors]
 
     def _worst_run(self, errors: Tensor) -> float:
-        """A token whose experts are nearly tied may get another one, so fewer of a mixture's tokens must agree."""
+        """A token whose experts are nearly tied may get another one, so fewer of a mixture's tokens must agree.
+
+        That would let a wrong expert pass, which is why there is `mixture_check`.
+        """
         runs = [run for part in errors.split(self.row.lengths) for run in part.tensor_split(-(-len(part) // RUN))]
         return float(torch.stack([run.quantile(0.25 if self.mixture else 0.5) for run in runs]).max())
 

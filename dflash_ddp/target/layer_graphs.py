@@ -20,6 +20,7 @@ class Attention(NamedTuple):
     head_size: int
     kv_heads: int
     gated: bool  # each query head is followed by the gate of its output
+    query_scale: float = 1.0  # beyond the kernel's own, which is one over the root of the head size
 
 
 class DeltaNet(NamedTuple):
@@ -54,6 +55,7 @@ class Rest(NamedTuple):
     out: Matrix
     norm: Tensor
     mlp: Mlp | Mixture
+    residual_scale: float = 1.0  # of what attention and the MLP add to the residual stream
 
 
 class Seam(NamedTuple):
@@ -86,13 +88,18 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
     return x @ multipliable(weight, x.dtype).T
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """Only Granite has such factors, and other families' graphs should not hold a multiplication by one."""
+    return x if factor == 1 else x * factor
+
+
 def before_attention(x: Tensor, table: Tensor, w: Attention, eps: float) -> tuple[Tensor, Tensor, Tensor, Any]:
     heads = linear(rms_norm(x, w.norm, eps), w.qkv).unflatten(1, (-1, w.head_size))
     query, key, value = heads.split([heads.shape[1] - 2 * w.kv_heads, w.kv_heads, w.kv_heads], 1)
     query, gate = (query[:, ::2], query[:, 1::2]) if w.gated else (query, None)
     if w.q_norm is not None and w.k_norm is not None:
         query, key = rms_norm(query, w.q_norm, eps), rms_norm(key, w.k_norm, eps)
-    return rotate(query, table), rotate(key, table), value, gate
+    return scaled(rotate(query, table), w.query_scale), rotate(key, table), value, gate
 
 
 def before_delta_rule(
@@ -127,19 +134,20 @@ def after_attention(x: Tensor, output: Tensor, gate: Tensor | None, w: Rest, eps
         output = (
             output * gate.sigmoid() if w.output_norm is None else rms_norm(output, w.output_norm, eps) * F.silu(gate)
         )
-    x = x + linear(output.flatten(1), w.out)
+    x = x + scaled(linear(output.flatten(1), w.out), w.residual_scale)
     normed, mlp = rms_norm(x, w.norm, eps), w.mlp
     if isinstance(mlp, Mlp):
-        return x + _mlp(normed, mlp)
+        return x + scaled(_mlp(normed, mlp), w.residual_scale)
     if mlp.shared is not None and mlp.shared_gate is not None:
         x = x + _mlp(normed, mlp.shared) * (normed.float() * mlp.shared_gate).sum(1, True).sigmoid().to(x.dtype)
     weights, chosen = _top_k((normed @ mlp.router.T).float().softmax(1), mlp.active)
     return x, input_for(normed, mlp.gate_up), chosen, weights / weights.sum(1, True) if mlp.renormalized else weights
 
 
-def after_experts(x: Tensor, outputs: Tensor, weights: Tensor) -> Tensor:
+def after_experts(x: Tensor, outputs: Tensor, weights: Tensor, residual_scale: float) -> Tensor:
     """`outputs` is [tokens * active, hidden]."""
     each = outputs.unflatten(0, weights.shape).unbind(1)
+    weights = scaled(weights, residual_scale)
     return (x + sum(output * weights[:, place, None] for place, output in enumerate(each))).to(x.dtype)
 
 

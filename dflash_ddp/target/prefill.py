@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from dflash_ddp.target.chunk_cache import ChunkCache
 from dflash_ddp.target.fast import FastLayers, FastPath
 from dflash_ddp.target.layer_check import MOST_TOKENS, LongReading, layer_tolerance
 from dflash_ddp.target.loading import vocabulary_of
+from dflash_ddp.target.mixture_check import MixtureErrors, MixtureReading, mixture_fault
 from dflash_ddp.target.packed_forward import Packing, Unpackable
 from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped, watched
 
@@ -46,6 +48,7 @@ class Target:
         self.notes: list[str] = []  # warnings for the user
         self.errors: list[float] = []  # for each tap, the relative error that the self-check found
         self.layer_errors: list[float] = []  # and for each layer alone
+        self.mixture_errors: dict[int, MixtureErrors] = {}  # and for each layer's router and experts, on the fast path
         self.feature_rms: list[float] = []  # for each column, as the self-check's conversations have it
 
     @torch.no_grad()
@@ -67,17 +70,17 @@ class Target:
                 with tapped(self.decoder, self.taps, part):
                     self.decoder(ids[None], **cache, **{"position_ids": position[None]} if row.whole else {})
 
-    def hold_to(self, readings: Sequence[Reading], long: LongReading) -> None:
+    def hold_to(self, readings: Sequence[Reading], long: LongReading, mixtures: MixtureReading | None) -> None:
         """Stop packing if that gives other features than the reference's; refuse the model if they still differ."""
         family = self.decoder.config.model_type
-        if (fault := self._fault(readings, long)) and self.packing:
+        if (fault := self._fault(readings, long, mixtures)) and self.packing:
             self.packing.undo()
             self.packing = None
             self.notes.append(
                 f"This {family} target failed the self-check on packed rows: {fault}. It will read one conversation "
                 "at a time, which is correct, but several times slower on a GPU when conversations are short."
             )
-            fault = self._fault(readings, long)
+            fault = self._fault(readings, long, mixtures)
         if fault and self.fast:
             raise UserError(
                 f"The self-check failed: on the fast path, in target.precision={self.fast.path.precision}, {fault}. "
@@ -100,7 +103,7 @@ class Target:
                     "Lower data.max_length to data.row_tokens."
                 )
 
-    def _fault(self, readings: Sequence[Reading], long: LongReading) -> str | None:
+    def _fault(self, readings: Sequence[Reading], long: LongReading, mixtures: MixtureReading | None) -> str | None:
         room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
         readings = [reading.shortened(room and max(1, room // PACKED_SAMPLES)) for reading in readings]
         try:
@@ -121,7 +124,9 @@ class Target:
                 return (
                     f"its layer {layer} differs from the reference model's by {error:.2%} on {long.row.tokens} tokens"
                 )
-        return None
+        if self.fast and mixtures:
+            self.mixture_errors = mixtures.errors(self.fast.mixture_alone)
+        return mixture_fault(self.mixture_errors, like.dtype, in_fp8)
 
 
 def checked_target(
@@ -141,11 +146,15 @@ def checked_target(
     # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
     if fast and fast.precision == "fp8":
         first = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)
+    mixtures = None
+    if first:  # The reference path routes with transformers' own code.
+        text = np.concatenate([ids for ids, _ in samples])
+        mixtures = MixtureReading(decoder_of(model), max(taps) + 1, text, first.row_tokens)
     target = Target(model, taps, first)
-    target.hold_to(readings, long)
+    target.hold_to(readings, long, mixtures)
     if fast and target.fast and first is not fast:
         target.fast.follow(fast)
-        target.hold_to(readings, long)
+        target.hold_to(readings, long, mixtures)
     if in_chunks:
         target.hold_chunks_to(max(readings, key=lambda each: len(each.features)), long.mixture)
     target.feature_rms = feature_rms(readings).tolist()

@@ -1,6 +1,7 @@
 """Both kinds of batch against transformers' plain pass over each sequence alone."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import continuous, local, static_cache
 from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity
+from dflash_ddp.generation.decoding_check import PinnedRouting, decoding_fault
 from dflash_ddp.generation.local import new_batch
 from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import Request
@@ -132,6 +134,19 @@ def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, n
         answer_all(new_batch(build(family), RegenerateSettings(), STOPS, 0), requests)
     assert "failed the self-check" in "".join(capsys.readouterr())
     assert not shortfalls(build(family), requests).any()
+
+
+def test_flipped_experts_do_not_fail_a_deep_mixture_and_a_wrong_cache_does(monkeypatch):
+    sizes = dict(num_experts=256, num_experts_per_tok=8, num_hidden_layers=12, norm_topk_prob=True)
+    model = build("qwen3_moe", torch.bfloat16, **sizes)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.mul_(10)
+    assert decoding_fault(model) is None
+    with monkeypatch.context() as patch:
+        patch.setattr(PinnedRouting, "replaying", lambda *_: nullcontext())
+        assert "hidden states differ" in decoding_fault(model)
+    monkeypatch.setattr(static_cache, "_spans_attention", lambda query, *_: query)
+    assert "hidden states differ" in decoding_fault(model)
 
 
 def raising(error):

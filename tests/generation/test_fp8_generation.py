@@ -16,7 +16,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.command_keys import RegenerateSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.generation import fp8_layers, static_cache
+from dflash_ddp.generation import decoding_check, fp8_layers, static_cache
 from dflash_ddp.generation.continuous import capacity
 from dflash_ddp.generation.fp8_layers import Fp8Experts, Fp8Linear
 from dflash_ddp.generation.local import check_fp8, new_batch
@@ -111,6 +111,22 @@ def test_experts_in_fp8_give_the_reference_experts_output(device, monkeypatch):
     expected = block.experts(x.float(), chosen, weights)
     ours = Fp8Experts(block.experts.to(device))
     assert worst_error(ours(x.to(device), chosen.to(device), weights.to(device)), expected) < 0.15
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_one_wrong_expert_in_fp8_is_refused_and_right_ones_pass(wrong, monkeypatch):
+    def with_experts(decoder):
+        """As on a GPU."""
+        fp8_layers.change_to_fp8(decoder)
+        for layer in decoder.layers:
+            layer.mlp.experts = Fp8Experts(layer.mlp.experts)
+        decoder.layers[1].mlp.experts.down.scale[20] *= 1 + wrong
+
+    monkeypatch.setattr(kernels, "grouped_matmul", families.grouped_matmul)
+    monkeypatch.setattr(decoding_check, "change_to_fp8", with_experts)
+    model = build("qwen3_moe", num_hidden_layers=2, num_experts=32, num_experts_per_tok=4)
+    fault = decoding_check.checked_change_to_fp8(model)
+    assert "the experts of its layer 1 differ" in fault if wrong else fault is None
 
 
 def test_an_answer_in_fp8_does_not_depend_on_its_neighbours():

@@ -2,6 +2,7 @@
 
 from itertools import count, pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,14 +23,17 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core import fp8
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.target import kernels, layer_graphs
+from dflash_ddp.target import fast, kernels, layer_graphs
 from dflash_ddp.target.checking import tolerance
-from dflash_ddp.target.fast import FastPath, why_not_fast
+from dflash_ddp.target.fast import FastLayers, FastPath, why_not_fast
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.prefill import checked_target
 
 LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=1e4, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0)
 MODELS = {
+    "granite": GRANITE,
+    "granitemoe": dict(GRANITE, num_local_experts=8, num_experts_per_tok=3),
     "llama": dict(rope_parameters=LLAMA3_ROPE | {"original_max_position_embeddings": 32}),
     "qwen3": {},
     "qwen3_5": {},
@@ -185,6 +189,93 @@ def test_experts_that_flip_on_near_ties_pass_and_one_wrong_layer_of_them_does_no
     )
     with pytest.raises(UserError, match="its layer 9 differs"):
         checked()
+
+
+def mixture(dtype=torch.bfloat16, **changes):
+    """Its experts add so little to the stream that the check of whole layers cannot see them."""
+    sizes = dict(num_experts=32, num_experts_per_tok=8, num_hidden_layers=2, norm_topk_prob=True)
+    model = build("qwen3_moe", dtype, **sizes | changes)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.mul_(0.1)
+    return model
+
+
+def checked_mixture(model, precision="bf16"):
+    path = FastPath(256, precision, compiled=False)
+    return checked_target(model, facts_of(model.config), [1], conversations([200, 50]), path)[0]
+
+
+def one_token_in_50(chosen):
+    return torch.where(torch.arange(len(chosen))[:, None] % 50 == 7, (chosen + 1) % 32, chosen)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_healthy_mixture_passes_though_some_of_its_ties_fall_the_other_way(precision):
+    errors = checked_mixture(mixture(num_experts=256), precision).mixture_errors
+    assert list(errors) == [0, 1] and any(each.choice > 0 for each in errors.values())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("wrong", [lambda chosen: chosen.clamp_max(30), one_token_in_50])
+def test_a_kernel_that_sends_a_few_tokens_to_wrong_experts_is_refused(wrong, precision, monkeypatch):
+    routes, follow = kernels.routes, FastLayers.follow
+
+    def go_wrong(layers, path):
+        if path.precision == precision:  # so that a fault in FP8 gets past the first check, which is in bf16
+            monkeypatch.setattr(kernels, "routes", lambda chosen, experts: routes(wrong(chosen), experts))
+        follow(layers, path)
+
+    monkeypatch.setattr(FastLayers, "follow", go_wrong)
+    with pytest.raises(UserError, match=f"precision={precision}, the experts of its layer 0 differ"):
+        checked_mixture(mixture(), precision)
+
+
+def test_a_wrong_expert_is_found_though_the_samples_never_choose_it(monkeypatch):
+    model, routes = mixture(), kernels.routes
+    # Of two opposite scores one is positive, so a score of zero is never in the top eight.
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight
+        router[15:30], router[30:] = -router[:15], 0
+    monkeypatch.setattr(kernels, "routes", lambda chosen, experts: routes(chosen.clamp_max(30), experts))
+    with pytest.raises(UserError, match="the experts of its layer 0 differ"):
+        checked_mixture(model)
+
+
+TOP_K = layer_graphs._top_k
+WRONG_ROUTERS = {
+    "one expert too few": (lambda shares, k: (TOP_K(shares, k)[0] * (torch.arange(k) < k - 1), TOP_K(shares, k)[1])),
+    "the next best for the last": lambda shares, k: [each[:, [*range(k - 1), k]] for each in TOP_K(shares, k + 1)],
+    "a few tokens": lambda shares, k: (TOP_K(shares, k)[0], one_token_in_50(TOP_K(shares, k)[1])),
+}
+
+
+@pytest.mark.parametrize("wrong", WRONG_ROUTERS)
+def test_a_router_that_chooses_wrongly_is_refused(wrong, monkeypatch):
+    monkeypatch.setattr(layer_graphs, "_top_k", WRONG_ROUTERS[wrong])
+    with pytest.raises(UserError, match="the router of its layer 0 chooses other experts"):
+        checked_mixture(mixture())
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_routing_weights_that_are_wrongly_normalized_are_refused(normalized, monkeypatch):
+    take = fast._take_mlp
+    monkeypatch.setattr(fast, "_take_mlp", lambda mlp: take(mlp)._replace(renormalized=not normalized))
+    with pytest.raises(UserError, match="the routing weights of its layer 0 differ"):
+        checked_mixture(mixture(norm_topk_prob=normalized))
+
+
+def test_a_loop_of_one_token_whose_experts_are_tied_does_not_stop_a_mixture(monkeypatch):
+    model = build("qwen3_moe", torch.bfloat16, num_experts=64, num_experts_per_tok=4, num_hidden_layers=1)
+    layer, ids = model.model.layers[0], np.full(100, 9)
+    layer.mlp.experts.down_proj.mul_(30)
+    layer.self_attn.o_proj.weight.zero_()  # Every copy of the token then has the very same scores.
+    router, normed = layer.mlp.gate, layer.post_attention_layernorm(model.model.embed_tokens.weight[9:10])
+    tied = router(normed)[0][0].topk(5).indices[3:]
+    router.weight[tied[1]] = router.weight[tied[0]]
+    loser = next(each for each in tied if each not in router(normed)[2])
+    monkeypatch.setattr(layer_graphs, "_top_k", lambda shares, k: TOP_K(shares + 1e-6 * F.one_hot(loser, 64), k))
+    target, _ = checked_target(model, facts_of(model.config), [0], [(ids, ids > 0)], FastPath(200, compiled=False))
+    assert target.errors[0] > 0.1 > 5 * target.layer_errors[0]
 
 
 @pytest.mark.parametrize("family", MODELS)
