@@ -9,6 +9,10 @@ train:
   optimizer: normuon
   momentum: 0.8
   weight_decay: 0.1
-  schedule: linear
+  schedule: trapezoid
+  decay_share: 0.6
+  anchors: even
+  dpace_alpha: 0.7
+  feature_loss: 5.0
   initialization: target
-  lr: 3.7e-3
+  lr: 4.7e-3

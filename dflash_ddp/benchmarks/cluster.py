@@ -58,7 +58,7 @@ class Findings:
 def check_cluster(settings: Settings) -> None:
     launch, patience_s = Launch.from_environment(), min(PATIENCE_S, settings.distributed.timeout_s)
     spec = planned_spec(settings)
-    checkpoint = 4 * parameter_count(spec) + optimizer_bytes(settings, spec)
+    checkpoint = 4 * parameter_count(spec, settings.train) + optimizer_bytes(settings, spec)
     quick = settings.with_values({"distributed.timeout_s": patience_s, "distributed.idle_s": 2 * patience_s})
     with join(quick, launch, "checking", "Free its GPU", owns_process=True) as job:
         findings, split = Findings(job), Split.choose(settings, launch.world, job.nodes)
@@ -72,7 +72,7 @@ def check_cluster(settings: Settings) -> None:
         _check_folder(findings, "output_dir", settings.run_dir.path, patience_s, checkpoint, settings.checkpoint.keep)
         if settings.data.cache_dir:
             _check_folder(findings, "data.cache_dir", Path(settings.data.cache_dir).expanduser(), patience_s)
-        _check_links(findings, Routing(split), 4 * parameter_count(spec))
+        _check_links(findings, Routing(split), 4 * parameter_count(spec, settings.train))
         if failed := job.gather("the findings", findings.failed)[0]:
             raise UserError(f"{failed} of the checks failed; each line that starts with FAIL has the remedy.")
         log.info("No check failed.")

@@ -69,7 +69,7 @@ def measure_drafter(settings: Settings, device: torch.device, shape: str, **choi
         "profile": profile(rank.learn),
     }
     if spec.kind == "dflash":
-        share = workload.drafter_flops(spec) / row_ms["median"] / 1e9 / limit
+        share = workload.drafter_flops(spec, settings.train) / row_ms["median"] / 1e9 / limit
         results |= {"matmul_limit_tflops": limit, "share_of_limit": share}
     return results
 
@@ -88,7 +88,7 @@ def measure_auto(settings: Settings, device: torch.device, shape: str, precision
 
     step_ms = milliseconds(step, settings.bench.repeats)
     taught = len(rank.learner.draw_blocks(row, rank.random).teacher.unique())
-    model_ms = rows * workload.drafter_flops(spec, taught) / limits[precision] / 1e9
+    model_ms = rows * workload.drafter_flops(spec, settings.train, taught) / limits[precision] / 1e9
     optimizer_ms = rank.optimizer.normuon.flops() / limits["bf16"] / 1e9
     return {
         "step_ms": step_ms,

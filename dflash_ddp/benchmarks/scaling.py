@@ -81,7 +81,7 @@ def measure_roles(
         target_rest=rest,
         drafter=max(0, peak_gib() - buffer.nbytes / GIB),  # Its warm-up has held the longest history.
         buffer=buffer.nbytes / GIB,
-        gradient=4 * parameter_count(spec) / GIB,
+        gradient=4 * parameter_count(spec, settings.train) / GIB,
         optimizer=optimizer_bytes(settings, spec) / GIB,
     )
 

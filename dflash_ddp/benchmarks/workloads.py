@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.training_keys import DrafterSettings, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
@@ -67,8 +67,8 @@ class Workload:
         workload = Workload(self.target, 4, length, anchors, settings.drafter.sliding_window)
         return workload, settings, DrafterSpec.for_target(settings.drafter, facts_of(self.config()), mask_token_id=0)
 
-    def drafter_flops(self, spec: DrafterSpec, taught: int = 0) -> float:
-        return flops_of_row(spec, self.conversations * self.length, self.anchors, self.length, taught)
+    def drafter_flops(self, spec: DrafterSpec, train: TrainSettings, taught: int = 0) -> float:
+        return flops_of_row(spec, train, self.conversations * self.length, self.length, taught)
 
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "num_key_value_heads": 8}

@@ -7,7 +7,7 @@ from dflash_ddp.core.errors import UserError
 
 LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark", "topk_kl")
 OPTIMIZERS = ("adamw", "muon", "normuon")
-SCHEDULES = ("cosine", "wsd", "linear")
+SCHEDULES = ("cosine", "wsd", "linear", "trapezoid")
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
@@ -50,9 +50,13 @@ class TrainSettings:
     steps: int | None = key(None, "Optimizer steps; when set, it overrides epochs.", least=1)
     rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
     anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
+    anchors: str = key("random", "Where they stand in a row.", among=("random", "even"), fixed=True)
     lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
-    schedule: str = key("cosine", "How the rate falls; wsd first holds its peak.", among=SCHEDULES, fixed=True)
-    decay_share: float = key(0.2, "With wsd, the share of the steps in which the rate falls.", above=0, most=1)
+    lr_steps: int | None = key(
+        None, "A longer run than this lowers the peak by the cube root of the ratio. Unset: never.", least=1, fixed=True
+    )
+    schedule: str = key("cosine", "How the rate falls; wsd and trapezoid hold it first.", among=SCHEDULES, fixed=True)
+    decay_share: float = key(0.2, "With those two, the share of the steps in which the rate falls.", above=0, most=1)
     warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
     weight_decay: float = key(0.0, "Weight decay on matrices.", least=0, fixed=True)
     max_grad_norm: float = key(1.0, "The gradient is clipped to this norm.", above=0, fixed=True)
@@ -64,9 +68,14 @@ class TrainSettings:
         "random", "The first weights, without drafter.init.", among=("random", "target"), fixed=True
     )
     loss: str = key("ce", "The objective. drafter.kind=dspark brings its own.", among=LOSSES, fixed=True)
+    dpace_alpha: float = key(
+        0.5, "In dpace and topk_kl, the least share of its weight that a slot passes on.", above=0, most=1, fixed=True
+    )
+    feature_loss: float = key(0.0, "Weight of the loss on predicting the target's hidden states.", least=0, fixed=True)
     replay: int = key(1, "Times that each row's features are used, with fresh anchors.", least=1, fixed=True)
     replay_lag: int = key(1, "New batches between two uses of a row; each is held in memory.", least=1, fixed=True)
     max_skipped_steps: int = key(10, "The run stops after this many non-finite steps in a row.", least=1)
+    guard: bool = key(True, "Stop a run that diverges or learns nothing in its first half.")
 
 
 @dataclass

@@ -22,7 +22,7 @@ def graph(function: Callable[..., Any], compiled: bool, **options: Any) -> Calla
     return torch.compile(function, dynamic=False, fullgraph=True, options=_INDUCTOR | options)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 

@@ -52,6 +52,16 @@ def draw_anchors(eligible: Tensor, count: int, random: np.random.Generator) -> T
     return eligible[torch.from_numpy(np.sort(chosen))]
 
 
+def even_anchors(eligible: Tensor, count: int, phase: float) -> Tensor:
+    """Up to `count` of them at equal distances, so that all tokens are trained on about equally often.
+
+    `phase`, from 0 to 1, is how far into the first of those distances they begin.
+    """
+    if len(eligible) <= count:
+        return eligible
+    return eligible[(torch.arange(count) * len(eligible) + int(phase * len(eligible))) // count]
+
+
 def place_blocks(row: Row, anchors: Tensor, count: int, spec: DrafterSpec) -> Blocks:
     row = row.whole or row
     # Spare blocks repeat the last anchor, so that they widen no tile of the block mask.

@@ -58,7 +58,7 @@ def write_export(
     make_way: Callable[[ExportDir], None] = lambda _: None,
 ) -> None:
     """Replace our files in `export`, and leave any others. `make_way` is shown the new ones once they are on disk."""
-    weights = dict(weights)
+    weights = {name: weight for name, weight in weights.items() if not name.startswith("readouts.")}
     if "feature_scale" in weights:
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
     tensors = {name: weight.detach().to("cpu", torch.bfloat16).contiguous() for name, weight in weights.items()}

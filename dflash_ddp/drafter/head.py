@@ -47,6 +47,7 @@ class Head:
     candidates: int  # how many of the top tokens to report
     with_overlap: bool = False  # whether to report each slot's chance of being accepted
     in_fp8: tuple[fp8.Scaled, fp8.Scaled] | None = None  # the matrix and its transpose
+    dpace_alpha: float = 0.5
 
     def product(self, hidden: Tensor) -> Tensor:
         """[slots, vocabulary], before any scale or cap."""
@@ -73,7 +74,9 @@ def score_chunk(head: Head, slots: Slots, markov: Tensor | None) -> tuple[Scores
     log_p = None if flat.teacher is None else Grouped.of(head.teacher.logits(flat.teacher)).log_softmax()
     loss, gradient, overlap = objective(head.loss, ours.log_softmax(), log_p, flat.label)
 
-    weight = dpace_weights(torch.exp(-loss.view_as(valid)), valid) if head.loss == "dpace" else valid * head.decay
+    weight = valid * head.decay
+    if head.loss == "dpace":
+        weight = dpace_weights(torch.exp(-loss.view_as(valid)), valid, head.dpace_alpha)
     weight = weight.view(-1, 1)
     top_k = ours.top_k(head.candidates)
     if frozen.logit_cap is not None:

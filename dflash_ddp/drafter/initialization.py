@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core.vocabulary import Vocabulary
-from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.model import Attention, Drafter, Layer
 from dflash_ddp.drafter.projection import STD, Projection
 
 CODE_STD = 0.3  # of the selector's tables
+PASSING_ON = 0.7  # the correlation of each head's output matrix with its values' matrix, transposed
 _CHUNK = 8192  # rows of the head in float32 at a time
 
 # From a target layer's index, and shapes by name, to those of its matrices that fit.
@@ -37,7 +38,17 @@ def start_from_target(drafter: Drafter, vocabulary: Vocabulary, feature_rms: Ten
         selector.predecessor_codebook.copy_(codes)
         selector.successor_codebook.copy_(codes)
         selector.hidden_projection.weight.zero_()
-    return _copy_layers(drafter, read_layer)
+    copied = _copy_layers(drafter, read_layer)
+    for layer in drafter.layers:
+        _pass_values_on(cast(Layer, layer).self_attn, spec.heads // spec.kv_heads)
+    return copied
+
+
+def _pass_values_on(attention: Attention, heads_in_group: int) -> None:
+    """A head then adds a part of what it attends to, unchanged. A drafter copies much, and is slow to learn how."""
+    values = attention.v_proj.weight.unflatten(0, (-1, attention.head_size))
+    by_head = values.repeat_interleave(heads_in_group, 0).flatten(0, 1)
+    attention.o_proj.weight.mul_((1 - PASSING_ON**2) ** 0.5).add_(by_head.T, alpha=PASSING_ON)
 
 
 def _principal_components(head: Tensor, mean: Tensor, covariance: Tensor, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
-from dflash_ddp.drafter.blocks import Blocks, draw_anchors, own_anchors, place_blocks
+from dflash_ddp.drafter.blocks import Blocks, draw_anchors, even_anchors, own_anchors, place_blocks
+from dflash_ddp.drafter.feature_loss import feature_loss, for_every_slot, predicted_columns
 from dflash_ddp.drafter.head import Head, Scores, Slots, chunk_blocks, in_chunks, score_chunk
 from dflash_ddp.drafter.history import History
 from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selector_loss
@@ -23,6 +24,13 @@ from dflash_ddp.drafter.projection import Projection
 from dflash_ddp.drafter.stages import TrainingStages, flat_gradients
 from dflash_ddp.drafter.topk_loss import TopKLoss
 from dflash_ddp.drafter.totals import Sums, zero_sums
+
+
+class Scored(NamedTuple):
+    ends: dict[Tensor, Tensor]  # the tensors where the backward pass starts, each with its gradient
+    sums: Sums
+    correct: Tensor  # [blocks, drafts] bool
+    weight: Tensor  # [blocks, drafts]: each draft's in the loss
 
 
 def all_finite(features: Tensor) -> Tensor:
@@ -72,15 +80,21 @@ class Learner:
             candidates=self.spec.candidates if self.spec.kind == "dflash2" else 1,
             with_overlap=self.spec.confidence_inputs > 0,
             in_fp8=(cast_head, cast_head.transposed()) if cast_head else None,
+            dpace_alpha=train.dpace_alpha,
         )
         self._stages = TrainingStages(compiled, on_gpu=self.device.type == "cuda")
         self._history = History(drafter, longest, compiled, on_gpu=self.device.type == "cuda")
         self._score_chunk, self._added_loss = graph(score_chunk, compiled), graph(added_loss, compiled)
-        self._topk_loss = TopKLoss(drafter, self.head, compiled)
+        self._topk_loss, self._feature_loss = TopKLoss(drafter, self.head, compiled), graph(feature_loss, compiled)
 
-    def draw_blocks(self, row: Row, random: np.random.Generator) -> Blocks:
-        count = self.train.anchors_per_row
-        return place_blocks(row, draw_anchors(own_anchors(row, self.spec.drafts), count, random), count, self.spec)
+    def draw_blocks(self, row: Row, random: np.random.Generator, turn: int = 0) -> Blocks:
+        """Each `turn` of a replayed row moves even anchors on, to fall between those of its other turns."""
+        eligible, count = own_anchors(row, self.spec.drafts), self.train.anchors_per_row
+        if self.train.anchors == "even":
+            anchors = even_anchors(eligible, count, (random.random() + turn / self.train.replay) % 1)
+        else:
+            anchors = draw_anchors(eligible, count, random)
+        return place_blocks(row, anchors, count, self.spec)
 
     def accumulate(
         self,
@@ -112,11 +126,12 @@ class Learner:
                     finished(flat)
             return
 
-        ends, sums, _ = self._score(hidden, blocks, on_device, self.layout.final_state(features))
+        ends, sums, _, weight = self._score(hidden, blocks, on_device, self.layout.final_state(features))
         self.totals += sums.vector()
         if backward:
             torch.autograd.backward(list(ends), list(ends.values()))
             del ends, hidden  # Their memory is free for the layers.
+            self._learn_features(row, on_device, features, weight)
             finished(self.gradients[0])
             for flat in self.gradients[1:]:
                 self._stages.backward_one()
@@ -128,7 +143,7 @@ class Learner:
 
         A chunk must be the one that was accumulated last.
         """
-        correct = self._forward(row, blocks, features)[2]
+        correct = self._forward(row, blocks, features).correct
         (self._history if row.whole else self._stages).forget()
         return correct.cumprod(1).sum(1)
 
@@ -151,11 +166,12 @@ class Learner:
             return history.finish()
         history.add(row, features)
         if blocks.real:  # A chunk without an answer is only context.
-            ends, sums, _ = self._forward(row, blocks, features)
+            ends, sums, _, weight = self._forward(row, blocks, features)
             self.totals += sums.vector()
             if backward:
                 torch.autograd.backward(list(ends), list(ends.values()))
                 del ends
+                self._learn_features(row, blocks.to(self.device), features, weight)
                 for _ in self.drafter.layers:
                     history.backward_one()
             history.forget()
@@ -164,7 +180,20 @@ class Learner:
         elif backward:
             history.finish()
 
-    def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
+    def _learn_features(self, row: Row, blocks: Blocks, features: Tensor, weight: Tensor) -> None:
+        """Adds the feature loss's gradient to the readouts and the layers' outputs. The totals leave this loss out."""
+        readouts, scale = self.drafter.readouts, self.drafter.feature_scale
+        if not readouts:
+            return
+        places = for_every_slot(blocks.teacher, self.spec)
+        weight = for_every_slot(weight.detach(), self.spec) * (self.train.feature_loss / len(readouts))
+        outputs = (self._history if row.whole else self._stages).outputs(len(readouts))
+        for readout, output, columns in zip(readouts, outputs, predicted_columns(self.spec), strict=True):
+            states, first = self._history.latest(columns) if row.whole else (features[:, columns], 0)
+            own_scale = 1.0 if scale is None else scale[columns].clone()  # Compiled code sees no view.
+            self._feature_loss(readout, output, states[places - first], own_scale, weight).backward()
+
+    def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> Scored:
         final_state = self.layout.final_state(features)
         if row.whole and final_state is not None:
             final_state, first = self._history.latest(slice(-self.layout.hidden_size, None))
@@ -180,10 +209,7 @@ class Learner:
             return self.drafter(given, self.head.student, self._history)
         return self.drafter(given, self.head.student, self._stages)
 
-    def _score(
-        self, hidden: Tensor, on_host: Blocks, blocks: Blocks, final_state: Tensor | None
-    ) -> tuple[dict[Tensor, Tensor], Sums, Tensor]:
-        """The tensors where the backward pass starts, each with its gradient; the sums; and which drafts are right."""
+    def _score(self, hidden: Tensor, on_host: Blocks, blocks: Blocks, final_state: Tensor | None) -> Scored:
         if self.train.loss == "topk_kl":
             teacher = self._topk_loss.teacher(on_host, cast(Tensor, final_state))
             loss, weight, drafted = self._topk_loss(hidden, blocks, teacher, on_host.real)
@@ -191,12 +217,14 @@ class Learner:
         else:
             ends, loss, weight, drafted = self._dense_loss(hidden, blocks, final_state, on_host.real)
         correct = (drafted == blocks.label) & blocks.valid
-        return ends, Sums.of_row(loss.detach(), weight, correct, blocks.valid), correct
+        # D-PACE's weights move with the drafter's skill, so its loss is taken over a count.
+        divisor = blocks.valid.any(1).sum() if self.train.loss == "dpace" else weight.sum()
+        return Scored(ends, Sums.of_row(loss.detach(), divisor, correct, blocks.valid), correct, weight)
 
     def _dense_loss(
         self, hidden: Tensor, blocks: Blocks, final_state: Tensor | None, real_blocks: int
     ) -> tuple[dict[Tensor, Tensor], Tensor, Tensor, Tensor]:
-        """Over the whole vocabulary: the backward pass's starts, the weighted loss, its divisor, and the drafts."""
+        """Over the whole vocabulary: the backward pass's starts, the weighted loss, its weights, and the drafts."""
         spec, selector, markov = self.spec, self.drafter.candidate_selector, self.drafter.markov_head
         code = markov.code(blocks.previous).to(hidden.dtype) if markov else None
         matrix = markov.markov_w2.weight.detach().to(hidden.dtype) if markov else None
@@ -221,5 +249,4 @@ class Learner:
             added, drafted = self._added_loss(self.drafter, self.head.student, hidden, codes, blocks.label, scores)
             ends[added] = torch.ones_like(added)
             loss = loss + added.detach()
-        # D-PACE's weights move with the drafter's skill, so its loss is taken over a count.
-        return ends, loss, blocks.valid.any(1).sum() if self.train.loss == "dpace" else scores.weight.sum(), drafted
+        return ends, loss, scores.weight, drafted

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LEAST_OVERLAP = 1e-5
-DPACE_ALPHA = 0.5
 
 
 def objective(name: str, log_q: Tensor, log_p: Tensor | None, label: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -48,12 +47,12 @@ def decaying_weights(drafts: int, block_size: int, gamma: float | None) -> Tenso
     return torch.exp(-torch.arange(drafts) / gamma)
 
 
-def dpace_weights(chance: Tensor, valid: Tensor) -> Tensor:
+def dpace_weights(chance: Tensor, valid: Tensor, alpha: float) -> Tensor:
     """D-PACE (arXiv 2605.18810): a slot weighs the expected length that hangs on it.
 
-    All are [blocks, drafts]. `chance` is that of each draft being accepted.
+    The tensors are [blocks, drafts]. `chance` is that of each draft being accepted, and `alpha` smooths it towards 1.
     """
-    smoothed = (1 - DPACE_ALPHA) * chance + DPACE_ALPHA
+    smoothed = (1 - alpha) * chance + alpha
     reached = torch.where(valid, smoothed, 1).log().cumsum(1).exp() * valid
     return valid * reached.flip(1).cumsum(1).flip(1)
 

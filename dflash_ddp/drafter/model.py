@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core import rope
 from dflash_ddp.core.ops import rms_norm, rotate
 from dflash_ddp.core.vocabulary import Vocabulary
@@ -159,7 +160,7 @@ class Stages(Protocol):
 class Drafter(nn.Module):
     feature_scale: Tensor | None
 
-    def __init__(self, spec: DrafterSpec, scales_features: bool = False) -> None:
+    def __init__(self, spec: DrafterSpec, scales_features: bool = False, reads_out: bool = False) -> None:
         super().__init__()
         self.spec = spec
         # Fixed, and evens out the channels before `fc`, which takes it over in the export.
@@ -178,6 +179,10 @@ class Drafter(nn.Module):
         for module in self.modules():
             if isinstance(module, Projection):
                 nn.init.normal_(module.weight, std=STD)
+        # Only train.feature_loss has these, one for each layer. They are never exported.
+        self.readouts = nn.ModuleList(Projection(spec.hidden_size, spec.hidden_size) for _ in spec.windows if reads_out)
+        for readout in self.readouts.parameters():
+            nn.init.zeros_(readout)
 
     def forward(self, given: DrafterInput, vocabulary: Vocabulary, stages: Stages) -> Tensor:
         """The head's input, [blocks, drafts, hidden]."""
@@ -204,6 +209,8 @@ class Drafter(nn.Module):
         return self.norm(slots if self.spec.from_anchor else slots[:, 1:])
 
 
-def parameter_count(spec: DrafterSpec) -> int:
+def parameter_count(spec: DrafterSpec, train: TrainSettings | None = None) -> int:
+    """Of the export; or with `train`, all that such a run trains."""
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in Drafter(spec).parameters())
+        drafter = Drafter(spec, reads_out=bool(train and train.feature_loss))
+    return sum(parameter.numel() for parameter in drafter.parameters())

@@ -17,17 +17,23 @@ WSD_FLOOR = 0.1  # of the peak rate
 _NOT_FOR_MUON = ("_codebook", "markov_", "confidence_head")  # tables by token, and a single row
 
 
+def peak_rate(train: TrainSettings, steps: int) -> float:
+    return train.lr * min(1, (train.lr_steps or steps) / steps) ** (1 / 3)
+
+
 def learning_rate(train: TrainSettings, step: int, steps: int, warmup: int) -> float:
-    """For step 1..steps: a linear rise over `warmup` steps, then a line or half a cosine. WSD puts that off."""
+    """For step 1..steps: a linear rise over `warmup` steps, perhaps a plateau, then a line or half a cosine."""
+    peak = peak_rate(train, steps)
     if step <= warmup:
-        return train.lr * step / warmup
-    start, floor = warmup, 0.0
-    if train.schedule == "wsd":
-        start, floor = max(warmup, steps - max(1, round(train.decay_share * steps))), WSD_FLOOR
+        return peak * step / warmup
+    start = warmup
+    if train.schedule in ("wsd", "trapezoid"):
+        start = max(warmup, steps - max(1, round(train.decay_share * steps)))
     fallen = max(0, step - 1 - start) / (steps - start)
-    if train.schedule == "linear":
-        return train.lr * (1 - fallen)
-    return train.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * fallen)) / 2)
+    if train.schedule in ("linear", "trapezoid"):
+        return peak * (1 - fallen)
+    floor = WSD_FLOOR if train.schedule == "wsd" else 0.0
+    return peak * (floor + (1 - floor) * (1 + math.cos(math.pi * fallen)) / 2)
 
 
 class _InFloat32(TorchFunctionMode):

@@ -161,11 +161,15 @@ def rope_note(spec: DrafterSpec, facts: TargetFacts) -> str | None:
     )
 
 
+def has_plain_heads(facts: TargetFacts) -> bool:
+    """Every engine's attention takes these two sizes. Latent attention's heads say nothing about a plain cache."""
+    return facts.head_size in (64, 128) and not facts.latent_attention
+
+
 def choose_heads(drafter: DrafterSettings, facts: TargetFacts) -> tuple[int, int, int]:
     """Query heads, key and value heads, and their size. Each of the latter heads costs a server cache."""
-    # Every engine's attention takes these two sizes. Latent attention's heads say nothing about a plain cache.
-    usual = facts.head_size in (64, 128) and not facts.latent_attention
-    heads, kv_heads, head_size = (facts.heads, facts.kv_heads, facts.head_size) if usual else (32, 8, 128)
+    theirs = facts.heads, facts.kv_heads, facts.head_size
+    heads, kv_heads, head_size = theirs if has_plain_heads(facts) else (32, 8, 128)
     heads = drafter.heads or min(heads, MOST_HEADS)
     kv_heads = drafter.kv_heads or max(n for n in range(1, min(kv_heads, MOST_KV_HEADS) + 1) if heads % n == 0)
     if heads % kv_heads:

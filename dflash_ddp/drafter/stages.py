@@ -34,6 +34,10 @@ class TrainingStages:
     def drafts(self, drafter: Drafter, slots: Tensor) -> Tensor:
         return self._drafts(drafter, slots)
 
+    def outputs(self, count: int) -> list[Tensor]:
+        """Of the last `count` layers. A gradient that reaches one goes on in that layer's `backward_one`."""
+        return [leaf for _, leaf in self._cuts[-count:]]
+
     def backward_one(self) -> None:
         """Through the latest stage that has not had its turn. All that read its output must have had theirs."""
         output, leaf = self._cuts.pop()

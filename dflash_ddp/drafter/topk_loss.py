@@ -15,7 +15,6 @@ from torch import Tensor
 
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph
-from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.blocks import Blocks
 from dflash_ddp.drafter.dflash2 import Selector
 from dflash_ddp.drafter.head import Head, chunk_blocks
@@ -83,7 +82,7 @@ class _Products(torch.autograd.Function):
 
 
 def _loss(
-    frozen: Vocabulary,
+    head: Head,
     selector: Selector | None,
     hidden: Tensor,
     codes: tuple[Tensor, ...],
@@ -92,6 +91,7 @@ def _loss(
     label: Tensor,
     valid: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    frozen = head.student
     # Each slot's tail, as a function of `hidden` that has the right value and gradient here.
     tail = student.tail + ((hidden - hidden.detach()).float() * student.tail_gradient).sum(-1)
     raw = _Products.apply(hidden, frozen.head, torch.cat([student.tokens, teacher.tokens], -1))
@@ -108,8 +108,8 @@ def _loss(
         missed = (1 - p_of_candidates.sum(-1)) * math.log(scores.shape[-1])
         loss = loss - (p_of_candidates * scores.log_softmax(-1)).sum(-1) + missed
     overlap = torch.minimum(p_of_candidates, scores.detach().softmax(-1)).sum(-1)
-    weight = dpace_weights(overlap, valid) * on_policy(teacher, label)
-    return (loss * weight).sum(), weight.sum(), student.tokens.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
+    weight = dpace_weights(overlap, valid, head.dpace_alpha) * on_policy(teacher, label)
+    return (loss * weight).sum(), weight, student.tokens.gather(-1, scores.argmax(-1, keepdim=True))[..., 0]
 
 
 def on_policy(teacher: Teacher, label: Tensor) -> Tensor:
@@ -139,13 +139,13 @@ class TopKLoss:
     def __call__(
         self, hidden: Tensor, blocks: Blocks, teacher: Teacher, real_blocks: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted loss, the sum of the weights, and the token that each slot drafts."""
+        """The weighted loss; and for each slot its weight, and the token that it drafts."""
         flat = hidden.detach().flatten(0, 1)
         slots = torch.arange(max(1, real_blocks) * self.spec.drafts, device=hidden.device)
         found = _in_chunks(self._student, flat, slots, self._chunk(blocks), len(flat))
         student = Student(*(each.unflatten(0, blocks.valid.shape) for each in found))
         codes = self.selector.codes(blocks.previous, student.tokens) if self.selector else ()
-        return self._loss(self.head.student, self.selector, hidden, codes, student, teacher, blocks.label, blocks.valid)
+        return self._loss(self.head, self.selector, hidden, codes, student, teacher, blocks.label, blocks.valid)
 
     def _chunk(self, blocks: Blocks) -> int:
         count, drafts = blocks.valid.shape

@@ -9,9 +9,11 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
+from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
+from dflash_ddp.drafter.spec import choose_heads, has_plain_heads
 from dflash_ddp.features.outside import store_folder
 from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.features.state_store import MANIFEST, Manifest
@@ -29,14 +31,17 @@ METHOD = {
     "train.optimizer": "normuon",
     "train.momentum": 0.8,
     "train.weight_decay": 0.1,
-    "train.schedule": "linear",
+    "train.schedule": "trapezoid",
+    "train.anchors": "even",
+    "train.dpace_alpha": 0.7,
     "train.initialization": "target",
     "train.epochs": 1,
     "train.min_steps": 2000,
-    "target.fp8_tolerance": 0.3,
 }
 TAPS, ROW_TOKENS, LONGEST_ROW, FEWEST_ROWS = 10, 8192, 16384, 6
-RATE, AT_WIDTH, AT_ANCHORS = 6e-3, 576, 2048  # near the best rate, and where that was found
+RATE, AT_WIDTH, AT_ANCHORS, AT_STEPS = 9e-3, 576, 2048, 400  # near the best rate, and where that was found
+FINE_TUNING = 0.25  # of the rate, for a drafter that is trained already
+DECAY_SHARE, FEATURE_LOSS, LONGEST_LAG, FP8_TOLERANCE = 0.6, 5.0, 16, 0.3
 REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
 
 
@@ -49,10 +54,7 @@ def auto_values(
     """
     facts, chosen = facts_of(config), {name: value for name, value, _ in walk(settings) if name in stated}
     choose = chosen.setdefault
-    if chosen.get("drafter.kind") == "dspark":
-        choose("train.loss", "dspark")
-    for name, value in METHOD.items():
-        choose(name, value)
+    choose_method(chosen, settings, facts)
     usual_taps = stored_taps(settings, facts) or deep_taps(facts.layers)
     taps = choose("drafter.target_layer_ids", usual_taps) or range(settings.drafter.layers)
 
@@ -63,8 +65,10 @@ def auto_values(
     choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
     rows = chosen.get("train.rows_per_step", FEWEST_ROWS)
     row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
-    held = row_bytes * drafter_buffers(replace(settings.train, rows_per_step=rows, replay=2), Split(1, 1))
-    choose("train.replay", 2 if gpu and held <= REPLAY_MEMORY * gpu.memory and longest <= row_tokens else 1)
+    room = REPLAY_MEMORY * gpu.memory // row_bytes if gpu and longest <= row_tokens else 0
+    lag = longest_lag(replace(settings.train, rows_per_step=rows, replay=chosen.get("train.replay", 2)), room)
+    if choose("train.replay", 2 if lag else 1) > 1:
+        choose("train.replay_lag", lag or 1)
 
     if gpu and not why_not_fp8(facts, gpu):
         choose("train.precision", "fp8")
@@ -77,14 +81,40 @@ def auto_values(
         tried = settings.with_values(values | {"train.rows_per_step": rows})
         chosen |= fitted_sizes(tried, stated, planned_spec(tried, facts), gpu)
     rows = choose("train.rows_per_step", rows_for(settings, world))
-    choose("train.lr", learning_rate_for(facts, rows * chosen["train.anchors_per_row"]))
+    if "train.lr" not in stated:  # A rate that is given is the peak, however long the run is.
+        choose("train.lr", learning_rate_for(facts, rows * chosen["train.anchors_per_row"], settings.drafter.init))
+        choose("train.lr_steps", AT_STEPS)
     return {name: value for name, value in chosen.items() if name not in stated}
+
+
+def choose_method(chosen: dict[str, Any], settings: Settings, facts: TargetFacts) -> None:
+    """Adds to `chosen` what does not depend on the GPU or on any size of a step."""
+    choose = chosen.setdefault
+    if chosen.get("drafter.kind") == "dspark":
+        choose("train.loss", "dspark")
+    for name, value in METHOD.items():
+        choose(name, value)
+    if chosen["train.schedule"] == "trapezoid":
+        choose("train.decay_share", DECAY_SHARE)
+    if chosen["train.loss"] == "topk_kl" and chosen["train.initialization"] == "target" and not settings.drafter.init:
+        choose("train.feature_loss", FEATURE_LOSS)
+    heads, kv_heads, _ = choose_heads(settings.drafter, facts)
+    if has_plain_heads(facts) and heads == facts.heads and kv_heads < facts.kv_heads:
+        choose("drafter.kv_heads", facts.kv_heads)  # All of the target's attention matrices then fit.
+    if not facts.experts:  # Flipped experts move a healthy mixture's features as far as a fault does.
+        choose("target.fp8_tolerance", FP8_TOLERANCE)
 
 
 def rows_for(settings: Settings, world: int) -> int:
     """The fewest that give all drafters the same number."""
     drafters = (not settings.features.external and settings.topology.drafters) or usual_drafters(settings, world)
     return math.ceil(FEWEST_ROWS / drafters) * drafters
+
+
+def longest_lag(train: TrainSettings, room: float) -> int:
+    """At which a lone drafter holds at most `room` rows, or else 0. Just after its first use, a row teaches little."""
+    lags = range(LONGEST_LAG, 0, -1)
+    return next((lag for lag in lags if drafter_buffers(replace(train, replay_lag=lag), Split(1, 1)) <= room), 0)
 
 
 def stored_taps(settings: Settings, facts: TargetFacts) -> list[int]:
@@ -99,7 +129,7 @@ def deep_taps(layers: int) -> list[int]:
     return sorted({round((layers - 2) * (1 - (1 - tap / (TAPS - 1)) ** 1.5)) for tap in range(TAPS)})
 
 
-def learning_rate_for(facts: TargetFacts, anchors_per_step: int) -> float:
-    """It falls with the width, and rises slowly with the batch."""
-    rate = RATE * AT_WIDTH / max(AT_WIDTH, facts.hidden_size) * (anchors_per_step / AT_ANCHORS) ** 0.25
-    return float(f"{rate:.2g}")
+def learning_rate_for(facts: TargetFacts, anchors_per_step: int, init: str | None) -> float:
+    """NorMuon's update is orthogonal and has entries of a fixed size, so its effect grows as the root of the width."""
+    rate = RATE * (AT_WIDTH / max(AT_WIDTH, facts.hidden_size)) ** 0.5 * (anchors_per_step / AT_ANCHORS) ** (1 / 3)
+    return float(f"{rate * (FINE_TUNING if init else 1):.2g}")

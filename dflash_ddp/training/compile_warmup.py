@@ -80,7 +80,7 @@ def blank_vocabulary(sizes: DrafterSpec | TargetFacts, device: torch.device) -> 
 def new_learner(settings: Settings, spec: DrafterSpec, vocabulary: Vocabulary) -> Learner:
     torch.manual_seed(settings.seed)
     with vocabulary.head.device:
-        drafter = Drafter(spec, scales_features=settings.train.initialization == "target")
+        drafter = Drafter(spec, settings.train.initialization == "target", reads_out=settings.train.feature_loss > 0)
     train = settings.train if vocabulary.head.is_cuda else replace(settings.train, precision="bf16")
     return Learner(drafter, vocabulary, train, settings.compile.enabled, settings.data.max_length)
 

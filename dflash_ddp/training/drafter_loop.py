@@ -100,7 +100,7 @@ class DrafterLoop:
         for batch, features in zip(mine, self.ring.features(mine), strict=True):
             watchdog.enter(f"{'training' if backward else 'validating'} on row {batch.place}", "busy", batch.place)
             row = self.row_of(batch)
-            blocks = learner.draw_blocks(row, self.schedule.anchor_random(batch))
+            blocks = learner.draw_blocks(row, self.schedule.anchor_random(batch), self.schedule.turn(batch))
             # In the last row, each layer's gradient is reduced while the layer below it is still computed.
             learner.accumulate(
                 row, blocks, features, self.sync.start if batch is mine[-1] else lambda _: None, backward

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.drafter.model import parameter_count
@@ -53,13 +54,13 @@ def estimated_rates(settings: Settings, config: Any, spec: DrafterSpec, work: Wo
         for each in (settings.target, train)
     )
     taught = 0 if train.loss in ("ce", "dpace") else min(tokens, train.anchors_per_row * spec.drafts)
-    row_flops = flops_of_row(spec, tokens, train.anchors_per_row, work.tokens / work.conversations, taught)
+    row_flops = flops_of_row(spec, train, tokens, work.tokens / work.conversations, taught)
     # For each weight, Muon's matmuls grow with the width, and any optimizer moves some 48 bytes.
     orthogonalizing = 0 if train.optimizer == "adamw" else 13 * spec.hidden_size / machine.flops
     costs = Costs(
         target_row=2 * _active_weights(facts) * tokens / target_flops / settings.target.gpus,
         drafter_row=row_flops / drafter_flops,
-        step=parameter_count(spec) * (orthogonalizing + 48 / machine.bytes),
+        step=parameter_count(spec, train) * (orthogonalizing + 48 / machine.bytes),
         shards=most_shards(settings),
     )
     decoding_s = max(LAYER_S * facts.layers, machine.entry_bytes * _active_weights(facts) / machine.bytes)
@@ -102,15 +103,17 @@ def _active_weights(facts: TargetFacts, mlps: float = 1) -> float:
     return facts.layers * facts.hidden_size * (attention + 3 * facts.mlp_size * mlps)
 
 
-def flops_of_row(spec: DrafterSpec, tokens: int, anchors: int, length: float, taught: int = 0) -> float:
+def flops_of_row(spec: DrafterSpec, train: TrainSettings, tokens: int, length: float, taught: int = 0) -> float:
     """The drafter's useful work, forward and backward: nothing recomputed, and no gradient for what is frozen.
 
     `length` is a conversation's, and `taught` is at how many positions the teacher passes through the head.
     """
-    hidden, slots = spec.hidden_size, anchors * spec.block_size
+    hidden, anchors = spec.hidden_size, train.anchors_per_row
+    slots = anchors * spec.block_size
     query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
     convolutions = 4 * spec.conv_lags * hidden // spec.conv_group if spec.kind == "dflash2" else 0
     matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size + convolutions) + tokens * key_value)
     attention = 12 * query * slots * (length / 2 + spec.block_size)
     ends = 4 * hidden * (tokens * spec.feature_size + (anchors * spec.drafts + taught / 2) * spec.vocab_size)
-    return len(spec.windows) * (matmuls + attention) + ends
+    readout = 6 * slots * hidden**2 if train.feature_loss else 0
+    return len(spec.windows) * (matmuls + attention + readout) + ends

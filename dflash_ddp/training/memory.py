@@ -39,7 +39,7 @@ class DrafterBytes(NamedTuple):
 def optimizer_bytes(settings: Settings, spec: DrafterSpec, drafters: int = 1) -> float:
     """On one of that many."""
     shards = drafters if settings.topology.shard_optimizer else 1
-    return parameter_count(spec) * (8 if settings.train.optimizer == "adamw" else 4) / shards
+    return parameter_count(spec, settings.train) * (8 if settings.train.optimizer == "adamw" else 4) / shards
 
 
 def history_bytes(settings: Settings, spec: DrafterSpec) -> float:
@@ -68,12 +68,13 @@ def drafter_bytes(settings: Settings, spec: DrafterSpec, buffers: int, drafters:
     train, tokens, layers, hidden = settings.train, settings.data.row_tokens, len(spec.windows), spec.hidden_size
     in_fp8, slots = train.precision == "fp8", train.anchors_per_row * spec.block_size
     # In float32, and again as the matmuls take them. The taps' projection is scaled and cast as a whole.
-    weights = parameter_count(spec) * (8 + (1 if in_fp8 else 4)) + optimizer_bytes(settings, spec, drafters)
+    weights = parameter_count(spec, train) * (8 + (1 if in_fp8 else 4)) + optimizer_bytes(settings, spec, drafters)
     weights += 5 * len(spec.target_layer_ids) * hidden**2
     vocabulary = spec.vocab_size * hidden * (6 if in_fp8 else 4)
     query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
     features = 2 * buffers * spec.feature_layout(train.loss, torch.bfloat16).width
     kept = 2 * (2 * spec.mlp_size + 3 * query + 2 * key_value + (6 if spec.kind == "dflash2" else 3) * hidden)
+    kept += 2 * hidden if train.feature_loss else 0  # That loss's gradient waits for the layer's backward pass.
     logits = 6 * spec.vocab_size * min(4096, max(512, slots / 8))
     context, blocks = 28 * tokens * hidden, slots * layers * kept + max(logits, 6 * slots * spec.mlp_size)
     return DrafterBytes(

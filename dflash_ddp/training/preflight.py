@@ -155,7 +155,7 @@ def _check_disk(settings: Settings, spec: DrafterSpec) -> None:
     """Room for the kept checkpoints, the best one, the one being written, and the export."""
     run, keep = settings.run_dir, settings.checkpoint.keep
     further = max(1, keep + 1 + bool(settings.validation.every) - len(run.saved_checkpoints()))
-    needed = parameter_count(spec) * (12 * further + 2)
+    needed = parameter_count(spec, settings.train) * (12 * further + 2)
     freed = sum(file.stat().st_size for folder in half_written(run) for file in folder.iterdir())
     if (free := shutil.disk_usage(run.path).free + freed) < needed:
         raise UserError(

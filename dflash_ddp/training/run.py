@@ -10,6 +10,7 @@ from dflash_ddp.distributed.groups import check_links, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
+from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.spec import rope_note
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.training.answering import help_generate
@@ -101,7 +102,8 @@ def _introduce(run: Run) -> None:
         + (f", from {state.init}" if state.init else ""),
         "Data": f"{corpus.tokens:,} tokens in {len(corpus):,} rows of {corpus.row_tokens:,}",
         "Steps": f"{state.steps:,} of {rows} rows; epochs {state.steps * rows / train.replay / len(corpus):.3g}, "
-        f"recipe {settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}",
+        f"recipe {settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}, "
+        f"peak rate {peak_rate(train, state.steps):.2g}",
         "Split": f"{'one process with both roles' if job.role == 'both' else roles}, on {job.device.type}",
         "Files": str(settings.run_dir),
     }

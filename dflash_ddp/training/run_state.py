@@ -7,7 +7,9 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-FORMAT_VERSION = 5  # Formats 2 to 4 only lack fields, here and in the spec, whose defaults say what those runs did.
+# Formats 2 to 4 only lack fields, here and in the spec, whose defaults say what those runs did. Up to format 5, the
+# weights never hold readouts.
+FORMAT_VERSION = 6
 
 
 @dataclass(frozen=True)

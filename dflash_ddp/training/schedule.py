@@ -54,10 +54,16 @@ class Schedule:
             yield from (batch for batch in self.step(number) + self.validation(number) if not batch.buffered)
 
     def anchor_random(self, batch: MicroBatch) -> np.random.Generator:
-        seed = [self.seed, 1 + 2 * batch.replayed_in, batch.row, batch.place // self.corpus_rows]
+        """Even anchors have one draw for all uses of a row, and are told apart by their `turn`."""
+        replayed_in = batch.replayed_in if self.train.anchors == "random" else 0
+        seed = [self.seed, 1 + 2 * replayed_in, batch.row, batch.place // self.corpus_rows]
         if batch.held_out:  # The same anchors every time, so that validations compare.
             seed = [0, 2, batch.row]
         return np.random.default_rng(seed + [batch.chunk] * (batch.chunks > 1))
+
+    def turn(self, batch: MicroBatch) -> int:
+        """Its step's place in the cycle, from 0."""
+        return (batch.replayed_in - 1) % self.train.replay if batch.replayed_in else 0
 
     def _batch(self, step: int) -> int:
         cycle, turn = divmod(step - 1, self.train.replay)

@@ -10,12 +10,14 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
+from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.reporting.metrics import Metrics
 from dflash_ddp.reporting.trackers import Trackers
 from dflash_ddp.training.balance import advice
 from dflash_ddp.training.checkpoints import Saver
 from dflash_ddp.training.drafter_loop import DrafterLoop, Step
+from dflash_ddp.training.guard import Guard
 from dflash_ddp.training.run_state import RunState
 
 ADVISE_AFTER_S, ADVISE_AFTER_STEPS = 60, 12
@@ -26,6 +28,7 @@ class StepLogger:
         self.job, self.split, self.settings, self.state, self.loop = job, split, settings, state, loop
         weights = loop.learner.drafter.state_dict(keep_vars=True)
         self.saver = Saver(settings.run_dir, weights, loop.optimizer.state_shapes, settings.checkpoint.keep)
+        self.guard = Guard(state.steps, state.warmup_steps, peak_rate(settings.train, state.steps))
         self.target_wait = 0.0
         self.waits: list[tuple[float, float, float]] | None = []  # each step's seconds and two shares, until the advice
 
@@ -75,6 +78,7 @@ class StepLogger:
         self._advise(seconds, line["drafter_wait"], line["target_wait"])
         if state.troubled_steps:
             self._report_trouble(totals.skipped_rows, totals.weight)
+        self._end_if_lost(totals)
         self._save_if_due()
 
     def save(self, due: bool) -> None:
@@ -142,6 +146,13 @@ class StepLogger:
                 f"{cause}. {remedy} The limit is train.max_skipped_steps."
             )
         log.warning(f"Step {state.step}: {cause}. Skipped: {state.skipped_rows} rows, {state.skipped_steps} steps.")
+
+    def _end_if_lost(self, totals: Totals) -> None:
+        run = self.settings.run_dir
+        if self.settings.train.guard and (why := self.guard.verdict(self.state.step, totals.loss, totals.acceptance)):
+            self.saver.wait()
+            first = f" First delete {run.checkpoints}, which holds the old rate." if run.saved_checkpoints() else ""
+            raise UserError(f"{why}{first} Generated answers are kept. train.guard=false goes on regardless.")
 
     def _remedy_for_gradients(self) -> str:
         if self.state.skipped_steps < self.state.step:

@@ -94,7 +94,8 @@ def test_the_benchmarks_have_the_real_shapes(shape, billions, teraflops):
     workload = WORKLOADS[shape]
     with torch.device("meta"):
         assert round(AutoModelForCausalLM.from_config(workload.config()).num_parameters() / 1e9) == billions
-    assert round(workload.drafter_flops(workload.fitted(Settings())[1]) / 1e12) == teraflops
+    settings, spec = workload.fitted(Settings())
+    assert round(workload.drafter_flops(spec, settings.train) / 1e12) == teraflops
 
 
 @pytest.mark.parametrize(

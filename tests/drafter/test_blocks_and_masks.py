@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_ddp.core.row import Row
-from dflash_ddp.drafter.blocks import draw_anchors, eligible_anchors, place_blocks
+from dflash_ddp.drafter.blocks import draw_anchors, eligible_anchors, even_anchors, place_blocks
 from dflash_ddp.drafter.losses import decaying_weights
 from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
 
@@ -50,6 +50,19 @@ def test_anchors_are_drawn_uniformly():
     row, random = make_row([(2, 4), (1, 8)], 16), np.random.default_rng(0)
     counts = torch.cat([draw_anchors(eligible_anchors(row), 3, random) for _ in range(2000)]).bincount()
     assert counts[counts > 0].tolist() == pytest.approx([600] * 10, rel=0.12)
+
+
+@given(st.integers(0, 300), st.integers(1, 100), st.floats(0, 1, exclude_max=True))
+def test_even_anchors_are_distinct_and_their_distances_differ_by_one_at_most(eligible, count, phase):
+    anchors = even_anchors(torch.arange(eligible), count, phase).tolist()
+    around = np.diff([*anchors, *(first + eligible for first in anchors[:1])])
+    assert len(anchors) == min(count, eligible)
+    assert not eligible or (around.min() >= 1 and around.max() - around.min() <= 1)
+
+
+def test_over_all_phases_even_anchors_favour_no_place():
+    counts = torch.cat([even_anchors(torch.arange(10), 3, (phase + 0.5) / 10) for phase in range(10)]).bincount()
+    assert counts.tolist() == [3] * 10
 
 
 @pytest.mark.parametrize(("size", "gamma"), [(16, 7), (10, 5), (8, 4)])

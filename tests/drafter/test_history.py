@@ -58,6 +58,14 @@ def test_eight_chunks_give_the_loss_gradients_and_drafts_of_the_whole(kind, loss
     assert accepted == accepted_drafts(whole, row, features)
 
 
+@pytest.mark.parametrize(("kind", "loss"), [("dflash", "ce"), ("dflash2", "topk_kl"), ("dspark", "dspark")])
+def test_chunks_give_the_gradients_of_the_whole_with_the_feature_loss(kind, loss):
+    spec, row, keys = make_spec(**KINDS[kind]), long_row([(5, 30), (10, 19)]), dict(loss=loss, feature_loss=5.0)
+    whole, chunked = make_learner(spec, 64, **keys), make_learner(spec, 20, longest=100, **keys)
+    features = features_of(whole, 64)
+    assert_alike(learn_in(chunked, row, features, 16), learn_in(whole, row, features, 64), 2e-5)
+
+
 def test_chunks_give_the_gradients_of_the_whole_with_attention_biases():
     spec, row = make_spec(attention_bias=True), long_row([(5, 30), (10, 19)])
     whole, chunked = make_learner(spec, 64), make_learner(spec, 20, longest=100)

@@ -41,6 +41,16 @@ def test_layers_are_copies_from_evenly_spaced_depths_where_the_shapes_fit():
         torch.testing.assert_close(ours.mlp.down_proj.weight, theirs * 0.02 / theirs.std())
 
 
+def test_each_head_starts_by_passing_on_a_part_of_what_it_attends_to():
+    drafter = started("qwen3")[0]
+    attention, spec = drafter.layers[0].self_attn, drafter.spec
+    assert attention.o_proj.weight.std().item() == pytest.approx(0.02, rel=0.05) and spec.heads > spec.kv_heads > 1
+    values = attention.v_proj.weight.split(spec.head_size)
+    for head, output in enumerate(attention.o_proj.weight.split(spec.head_size, 1)):
+        round_trip = output @ values[head * spec.kv_heads // spec.heads]
+        assert round_trip.diagonal().mean().item() == pytest.approx(0.7 * spec.head_size * 0.02**2, rel=0.1)
+
+
 def test_features_are_evened_out_and_the_export_gives_the_same_context_from_raw_ones(tmp_path):
     drafter, features = started("qwen3")[0], features_alone(reference(saved("qwen3")), CHATS)
     sizes = (features * drafter.feature_scale).square().mean(0).sqrt()

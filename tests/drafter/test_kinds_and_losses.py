@@ -206,6 +206,17 @@ def test_wsd_holds_its_peak_so_a_run_made_longer_has_had_the_same_rates():
     assert short[90] == pytest.approx(1.1) and short[-1] == pytest.approx(0.2, abs=0.02)
 
 
+def test_a_trapezoid_holds_its_peak_and_then_falls_along_a_line_to_zero():
+    train = TrainSettings(lr=6.0, schedule="trapezoid", decay_share=0.6)
+    assert [learning_rate(train, step, 10, 2) for step in range(1, 11)] == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])
+
+
+@pytest.mark.parametrize(("steps", "peak"), [(50, 6), (100, 6), (800, 3), (2700, 2)])
+def test_a_run_longer_than_lr_steps_has_a_lower_peak(steps, peak):
+    train = TrainSettings(lr=6.0, lr_steps=100)
+    assert max(learning_rate(train, step, steps, 4) for step in range(1, steps + 1)) == pytest.approx(peak)
+
+
 def test_the_estimate_of_acceptance_counts_leading_runs_of_valid_slots():
     correct = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]).bool()
     valid = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]).bool()

@@ -31,7 +31,7 @@ def plain_loss(logits, teacher_logits, blocks, rescore=None):
                 loss = loss - p[candidates] @ scores.log_softmax(0) + (1 - p[candidates].sum()) * math.log(16)
             losses.append(loss)
             chances.append(
-                0.5 + 0.5 * torch.minimum(p[candidates], scores.softmax(0)).sum().item() if valid[slot] else 1
+                0.7 + 0.3 * torch.minimum(p[candidates], scores.softmax(0)).sum().item() if valid[slot] else 1
             )
             reached.append(reached[-1] * max(0.5, float(p[blocks.label[block, slot]] / p.max())))
         runs = torch.tensor(chances).cumprod(0) * torch.tensor(valid)
@@ -51,7 +51,7 @@ def blocks_following(teacher_logits, places, valid):
 @pytest.mark.parametrize("logits", [{}, {"logit_scale": 1.7, "logit_cap": 4.0}])
 def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, logits, monkeypatch):
     monkeypatch.setattr("dflash_ddp.drafter.topk_loss.chunk_blocks", lambda *_: 3)
-    learner = make_learner(make_spec(**KINDS[kind], **logits), loss="topk_kl")
+    learner = make_learner(make_spec(**KINDS[kind], **logits), loss="topk_kl", dpace_alpha=0.7)
     vocabulary, selector = learner.vocabulary, learner.drafter.candidate_selector
     states, hidden = torch.randn(30, 32), torch.randn(11, 3, 32, requires_grad=True)
     places = torch.randint(27, (11, 1)) + torch.arange(3)

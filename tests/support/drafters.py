@@ -33,8 +33,11 @@ def make_spec(**changes):
 def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=False, longest=0, **train):
     """Weights large enough that attention is far from uniform, and exact in bf16 so that an export loses nothing."""
     torch.manual_seed(0)
-    drafter = Drafter(spec)
+    reads_out = "feature_loss" in train
+    drafter = Drafter(spec, scales_features=reads_out, reads_out=reads_out)
     with torch.no_grad():
+        if reads_out:
+            drafter.feature_scale.uniform_(0.5, 2)
         for parameter in drafter.parameters():
             std = 0.2 if parameter.ndim != 2 else parameter.shape[1] ** -0.5
             parameter.copy_((parameter + torch.randn_like(parameter) * std).bfloat16())

@@ -11,7 +11,7 @@ RECIPES = {
     "dspark": ("drafter.kind=dspark", "train.loss=dspark", *EXTRAS),
     "auto": (
         *("recipe=auto", *EXTRAS, "drafter.kind=dflash2"),
-        *("train.loss=topk_kl", "train.optimizer=normuon", "train.schedule=linear"),
+        *("train.loss=topk_kl", "train.optimizer=normuon", "train.schedule=trapezoid"),
     ),
 }
 

@@ -8,12 +8,13 @@ import pytest
 import torch
 from harness import assert_same_run, crash_after, settings_from, train_here
 from omegaconf import OmegaConf
-from transformers import LlamaConfig, MistralConfig, Qwen3Config
+from transformers import LlamaConfig, MistralConfig, Qwen3Config, Qwen3MoeConfig
 
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.target.checking import accept_fp8
 from dflash_ddp.training import auto
 from dflash_ddp.training.compile_warmup import check_precision, planned_spec
@@ -22,6 +23,10 @@ from dflash_ddp.training.schedule import total_steps
 H100, A100, RTX_4090 = Gpu((9, 0), 79 * 2**30), Gpu((8, 0), 79 * 2**30), Gpu((8, 9), 23 * 2**30)
 QWEN3_8B = dict(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, vocab_size=151936)
 SMOLLM2 = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, vocab_size=49152)
+
+
+def train_keys(values):
+    return TrainSettings(**{name[6:]: value for name, value in values.items() if name.startswith("train.")})
 
 
 @pytest.fixture(autouse=True)
@@ -82,20 +87,48 @@ def test_fp8_is_left_off_where_the_target_does_not_allow_it(chosen):
 
 def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
     small = LlamaConfig(**SMOLLM2)
-    assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6e-3
-    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 8.5e-3
-    assert chosen()["train.lr"] == 1.3e-3
-    assert chosen("train.lr=1e-4")["train.lr"] == 1e-4
+    assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 9e-3
+    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.4e-2
+    assert chosen()["train.lr"] == 6.1e-3
+
+
+@pytest.mark.parametrize(("overrides", "peak"), [([], 6.1e-3 / 4), (["train.lr=1e-4"], 1e-4)])
+def test_its_own_rate_falls_with_the_runs_length_and_a_given_one_does_not(chosen, overrides, peak):
+    assert peak_rate(train_keys(chosen(*overrides)), 25_600) == pytest.approx(peak)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lag"), [([], 1), (["train.rows_per_step=1"], 15), (["train.rows_per_step=1", "train.replay=3"], 7)]
+)
+def test_replay_lags_as_far_as_its_share_of_the_memory_allows(chosen, overrides, lag):
+    """A row takes 0.69 GiB, so 17 fit. The rows of this step and a spare one are among them."""
+    assert chosen(*overrides)["train.replay_lag"] == lag
+
+
+def test_the_drafter_has_as_many_kv_heads_as_the_target_unless_its_heads_are_others(chosen):
+    def kv_heads(*overrides, **config):
+        return chosen(*overrides, config=LlamaConfig(hidden_size=2048, num_hidden_layers=24, **config))[
+            "drafter.kv_heads"
+        ]
+
+    assert (kv_heads(), kv_heads("drafter.kv_heads=4")) == (32, 4)
+    assert kv_heads("drafter.heads=16") is kv_heads(num_key_value_heads=8) is kv_heads(head_dim=96) is None
+
+
+def test_the_feature_loss_and_the_long_decay_come_only_with_the_choices_that_they_were_tried_with(chosen):
+    assert (chosen()["train.feature_loss"], chosen()["train.decay_share"]) == (5, 0.6)
+    assert chosen("train.loss=kl")["train.feature_loss"] == chosen("drafter.kind=dspark")["train.feature_loss"] == 0
+    assert chosen("train.schedule=wsd")["train.decay_share"] == 0.2
 
 
 def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
     alone, on_cpu = chosen(), chosen(gpu=None)
     monkeypatch.setenv("WORLD_SIZE", "64")
-    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 1.9e-3}
+    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 9.7e-3}
     assert chosen("topology.drafters=4") == alone | {
         "topology.drafters": 4,
         "train.rows_per_step": 8,
-        "train.lr": 1.4e-3,
+        "train.lr": 6.7e-3,
     }
     assert chosen("train.rows_per_step=6") == alone
     assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
@@ -121,11 +154,8 @@ def test_dspark_keeps_its_own_loss(chosen):
 
 @pytest.mark.parametrize(("rows", "steps"), [(60, 60), (2400, 2400), (3000, 2000), (60_000, 20_000)])
 def test_small_data_is_repeated_for_at_most_six_passes_unless_the_epochs_are_given(chosen, rows, steps):
-    def train(values):
-        return TrainSettings(**{name[6:]: value for name, value in values.items() if name.startswith("train.")})
-
-    assert total_steps(train(chosen()), rows) == steps
-    assert total_steps(train(chosen("train.epochs=1")), rows) == rows // 3
+    assert total_steps(train_keys(chosen()), rows) == steps
+    assert total_steps(train_keys(chosen("train.epochs=1")), rows) == rows // 3
 
 
 def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_theirs(chosen):
@@ -145,6 +175,7 @@ def test_a_defaults_list_may_choose_it(chosen):
 def test_the_demo_has_its_method_and_the_named_recipe_keeps_its_own(chosen):
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
+    method += ["train.decay_share", "train.feature_loss"]
     derived = chosen("train.rows_per_step=3", "train.anchors_per_row=96", config=LlamaConfig(**SMOLLM2))
     assert all(
         demo[name] == derived[name] for name in (*method, "train.lr", "drafter.kind", "drafter.target_layer_ids")
@@ -179,8 +210,19 @@ def test_it_takes_the_architecture_and_the_weights_of_drafter_init(small, unbrok
     assert (folder / "drafter/model.safetensors").read_bytes() == Path("seed/model.safetensors").read_bytes()
 
 
+def test_a_trained_drafter_gets_a_quarter_of_the_rate_and_no_feature_loss(small, unbroken):
+    keys = "recipe=auto", *(key for key in small if key.startswith(("target.", "device"))), "drafter.block_size=4"
+    new, trained = settings_from(*keys).train, settings_from(*keys, f"drafter.init={unbroken / 'drafter'}").train
+    assert trained.lr == pytest.approx(new.lr / 4, rel=0.05) and (new.feature_loss, trained.feature_loss) == (5, 0)
+
+
 def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys(chosen):
     limit = chosen()["target.fp8_tolerance"]
     assert "up to 14.7%" in accept_fp8(0.147, limit) and "up to 79.0%" in accept_fp8(0.79, None)
     with pytest.raises(UserError, match=r"51\.0%.* target\.fp8_tolerance=0\.3\. Set target\.precision=bf16"):
         accept_fp8(0.51, limit)
+
+
+def test_a_mixture_runs_in_fp8_without_a_bound_on_its_features(chosen):
+    got = chosen(config=Qwen3MoeConfig())
+    assert (got["target.precision"], got["target.fp8_tolerance"]) == ("fp8", None)

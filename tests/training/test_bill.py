@@ -118,7 +118,7 @@ def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape, engine):
     peaks = {"flops": EFFICIENCY * 788e12, "bytes": EFFICIENCY * 4.3e12}
     machine = SimpleNamespace(**peaks, memory=139 * 2**30, entry_bytes=2, device=torch.device("cpu"))
     workload, settings, spec = WORKLOADS[shape].auto(Settings(), Gpu((9, 0), machine.memory), "fp8")
-    settings = settings.with_values({"regenerate.engine": engine})
+    settings = settings.with_values({"regenerate.engine": engine, "train.feature_loss": 0})  # As they were measured.
     rates = estimated_rates(settings, workload.config(), spec, Work(1, 1024, 512, 512, 512), machine)
     assert astuple(rates.costs)[:3] == pytest.approx(MEASURED[shape], rel=0.2)
     assert rates.generation == pytest.approx(GENERATED[engine][shape], rel=0.2)

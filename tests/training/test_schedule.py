@@ -1,8 +1,11 @@
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
+import torch
+from drafters import make_learner, make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Qwen3Config
@@ -45,6 +48,17 @@ def test_replay_reads_each_row_once_and_uses_it_again_with_fresh_anchors():
     assert [batch.place for batch in uses[30:36]] == [10, 8, 6, 11, 9, 7]
     assert {Counter(batch.place for batch in uses)[place] for place in range(5, 16)} == {3}
     assert len({schedule.anchor_random(batch).random() for batch in uses}) == 60
+
+
+@pytest.mark.parametrize("replay", [2, 3])
+def test_with_even_anchors_the_uses_of_a_row_share_out_its_places(replay):
+    keys, row = dict(anchors="even", replay=replay, replay_lag=2), make_row([(3, 61)], 64)
+    schedule, learner = planned(20, 1, **keys), make_learner(make_spec(), 60 // replay)
+    learner.train = replace(learner.train, **keys)
+    for place in range(5, 15):
+        uses = [batch for batch in micro_batches(schedule, 20 * replay) if batch.place == place]
+        drawn = [learner.draw_blocks(row, schedule.anchor_random(use), schedule.turn(use)).anchor for use in uses]
+        assert sorted(torch.cat(drawn).tolist()) == list(range(3, 63))
 
 
 @given(st.lists(st.sampled_from([1, 1, 1, 2, 9]), min_size=1, max_size=60), st.integers(1, 5), st.integers(0, 9))

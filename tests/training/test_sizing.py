@@ -51,7 +51,8 @@ def settings_for(tmp_path, monkeypatch):
         (dict(model_type="deepseek_v4"), [], (32, 8, 128, 7 * 2048)),
         (dict(model_type="glm4_moe_lite"), [], (32, 8, 128, 5 * 1536)),
         (dict(model_type="glm4_moe", head_dim=128), [], (64, 8, 128, 9 * 1408)),
-        (dict(model_type="llama"), [], (32, 8, 128, 11008)),
+        (dict(model_type="llama"), ["recipe=qwen3_8b"], (32, 8, 128, 11008)),
+        (dict(model_type="llama"), [], (32, 32, 128, 11008)),
         (GEMMA_26B_A4B, [], (32, 8, 128, 2112 + 8 * 704)),
         (QWEN3_8B, [], (32, 8, 128, 12288)),
         (MISTRAL_24B, [], (32, 8, 128, 4 * 5120)),
@@ -96,6 +97,7 @@ def test_the_estimate_is_near_the_measured_peaks(shape, kind, precision, peak_gi
     *_, settings, spec = (
         workload.auto(Settings(), H100, precision) if kind == "auto" else workload.fitted(Settings(), kind, precision)
     )
+    settings = settings.with_values({"train.feature_loss": 0})  # As they were measured.
     estimate = drafter_bytes(settings, spec, 5 if kind == "auto" else 2).total / GIB
     assert estimate == pytest.approx(peak_gib, rel=0.05)
 
