@@ -1,6 +1,6 @@
 """train.initialization=target: first weights that are taken from the target, and sized for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import cast
 
 import torch
@@ -13,9 +13,10 @@ from dflash_ddp.drafter.projection import STD, Projection
 CODE_STD = 0.3  # of the selector's tables
 PASSING_ON = 0.7  # the correlation of each head's output matrix with its values' matrix, transposed
 _CHUNK = 8192  # rows of the head in float32 at a time
+_GATE, _UP, _DOWN = (f"mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
 
-# From a target layer's index, and shapes by name, to those of its matrices that fit.
-ReadLayer = Callable[[int, Mapping[str, torch.Size]], Mapping[str, Tensor]]
+# From a target layer's index, and names within a layer, to those matrices that it has.
+ReadLayer = Callable[[int, Collection[str]], dict[str, Tensor]]
 
 
 @torch.no_grad()
@@ -65,7 +66,17 @@ def _copy_layers(drafter: Drafter, read_layer: ReadLayer) -> int:
     for number, layer in enumerate(drafter.layers, 1):
         depth = max(0, round(number * drafter.spec.target_layers / len(drafter.layers)) - 1)
         ours = {f"{name}.weight": each.weight for name, each in layer.named_modules() if isinstance(each, Projection)}
-        for name, matrix in read_layer(depth, {name: weight.shape for name, weight in ours.items()}).items():
-            ours[name].copy_(matrix).mul_(STD / ours[name].std().clamp_min(1e-12))
-            copied += 1
+        for name, matrix in _with_narrower_mlp(read_layer(depth, ours), drafter.spec.mlp_size).items():
+            if matrix.shape == ours[name].shape:
+                ours[name].copy_(matrix).mul_(STD / ours[name].std().clamp_min(1e-12))
+                copied += 1
     return copied
+
+
+def _with_narrower_mlp(matrices: dict[str, Tensor], size: int) -> dict[str, Tensor]:
+    """Of an MLP that is wider than `size`, the neurons with the largest weights in and out."""
+    if not {_GATE, _UP, _DOWN} <= matrices.keys() or len(matrices[_UP]) <= size:
+        return matrices
+    gate, up, down = matrices[_GATE], matrices[_UP], matrices[_DOWN]
+    kept = (up.float().norm(dim=1) * down.float().norm(dim=0)).topk(size).indices
+    return matrices | {_GATE: gate[kept], _UP: up[kept], _DOWN: down[:, kept]}

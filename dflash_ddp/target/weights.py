@@ -1,10 +1,9 @@
 """Parts of the target, read from its files without building the model. They stay on the host."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from dflash_ddp.config.target_keys import TargetSettings
@@ -60,14 +59,14 @@ def read_final_norm(target: TargetSettings) -> FinalNorm:
     return FinalNorm(found[0].float() + config.model_type.startswith(_NORM_LESS_ONE), eps)
 
 
-def read_layer(target: TargetSettings, index: int, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    """Those of a layer's matrices that have these names within the layer, and these shapes."""
+def read_layer(target: TargetSettings, index: int, names: Collection[str]) -> dict[str, Tensor]:
+    """Those of a layer's matrices that have these names within the layer."""
     stored, found = _stored(target), {}
     for module, _, kind in (name.rpartition(".") for name in stored):
         model, _, within = f"{module}.weight".partition(f"layers.{index}.")
-        if kind in MATRIX_NAMES and within in shapes and not re.search("vis|audio|mtp", model):  # They have layers too.
+        if kind in MATRIX_NAMES and within in names and not re.search("vis|audio|mtp", model):  # They have layers too.
             found[within] = read_matrix(stored, module)
-    return {name: matrix for name, matrix in found.items() if matrix.shape == shapes[name]}
+    return found
 
 
 def _stored(target: TargetSettings) -> dict[str, Tensor]:

@@ -16,10 +16,10 @@ from dflash_ddp.target.weights import read_layer
 CHATS = conversations([60, 40])
 
 
-def started(family):
+def started(family, **sizes):
     settings = saved(family)
     target, vocabulary = load_target(settings, TAPS, CPU, CHATS)
-    keys = DrafterSettings(kind="dflash2", layers=2, target_layer_ids=TAPS)
+    keys = DrafterSettings(kind="dflash2", layers=2, target_layer_ids=TAPS, **sizes)
     drafter = Drafter(DrafterSpec.for_target(keys, load_facts(settings), 0), scales_features=True)
     copied = start_from_target(drafter, vocabulary, torch.tensor(target.feature_rms), partial(read_layer, settings))
     return drafter, vocabulary, copied
@@ -39,6 +39,18 @@ def test_layers_are_copies_from_evenly_spaced_depths_where_the_shapes_fit():
     for ours, depth in zip(drafter.layers, (1, 4), strict=True):
         theirs = model.model.layers[depth].mlp.down_proj.weight
         torch.testing.assert_close(ours.mlp.down_proj.weight, theirs * 0.02 / theirs.std())
+
+
+def test_a_narrower_mlp_has_the_targets_strongest_neurons_whole():
+    ours, theirs = started("qwen3", mlp_size=16)[0].layers[1].mlp, reference(saved("qwen3")).model.layers[4].mlp
+
+    def neurons(mlp):
+        return mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight.T
+
+    strength = [(up.norm() * down.norm()).item() for _, up, down in zip(*neurons(theirs), strict=True)]
+    strongest = sorted(range(len(strength)), key=strength.__getitem__, reverse=True)[:16]
+    for copy, original in zip(neurons(ours), neurons(theirs), strict=True):
+        torch.testing.assert_close(copy, original[strongest] * 0.02 / original[strongest].std())
 
 
 def test_each_head_starts_by_passing_on_a_part_of_what_it_attends_to():

@@ -72,7 +72,7 @@ def test_a_quantized_head_and_layer_are_read(tmp_path, layout):
     save_file(tensors, tmp_path / "model.safetensors")
     (head, up), vocabulary = matrices.values(), read_vocabulary(target, load_facts(target))
     assert vocabulary.head.equal(head) and vocabulary.embedding.equal(tensors["model.embed_tokens.weight"])
-    assert read_layer(target, 2, {"mlp.up_proj.weight": up.shape})["mlp.up_proj.weight"].equal(up)
+    assert read_layer(target, 2, ["mlp.up_proj.weight"])["mlp.up_proj.weight"].equal(up)
 
 
 @pytest.mark.parametrize(
