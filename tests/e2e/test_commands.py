@@ -25,7 +25,7 @@ def test_help_has_examples_that_parse(command, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("python -m dflash_ddp.train train.anch", ["train.anchors_per_row="]),
+        ("python -m dflash_ddp.train train.anch", ["train.anchors_per_row=", "train.anchors="]),
         ("torchrun --nproc_per_node 8 -m dflash_ddp.train seed=1 drafter.kind=df", ["dflash", "dflash2"]),
         ("python -m dflash_ddp.plan recipe=qwen3_4", ["qwen3_4b"]),
         ("python -m dflash_ddp.train data.path=ch", []),
