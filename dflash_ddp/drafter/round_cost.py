@@ -57,8 +57,7 @@ def target_weights(facts: TargetFacts, tokens: int) -> float:
 
 def drafter_weights(spec: DrafterSpec, drafts: int) -> int:
     """How many a round reads: the layers, the projection of the taps, and the target's head."""
-    convolutions = 4 * spec.conv_lags * spec.hidden_size // spec.conv_group if spec.kind == "dflash2" else 0
-    layer = _attention_size(spec) + 3 * spec.mlp_size + convolutions
+    layer = _attention_size(spec) + 3 * spec.mlp_size + spec.convolution_size
     # DSpark's Markov head needs the draft before, so it is read once for each draft.
     markov = drafts * spec.rank * spec.vocab_size if spec.kind == "dspark" else 0
     return spec.hidden_size * (len(spec.windows) * layer + spec.feature_size + spec.vocab_size) + markov

@@ -68,6 +68,11 @@ class DrafterSpec:
     def feature_size(self) -> int:
         return len(self.target_layer_ids) * self.hidden_size
 
+    @property
+    def convolution_size(self) -> int:
+        """The coefficients that a layer's two convolutions work out for each slot."""
+        return 4 * self.conv_lags * self.hidden_size // self.conv_group if self.kind == "dflash2" else 0
+
     def is_causal(self, window: int | None) -> bool:
         """Whether the slots of a layer with this window see only earlier ones."""
         return window is not None if self.causal is None else self.causal

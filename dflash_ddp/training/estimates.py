@@ -76,12 +76,12 @@ def generation_rate(settings: Settings, config: Any, work: Work, machine: Machin
     def given(name: str) -> Any:
         return getattr(text, name, None) or 0
 
-    linear = list(given("layer_types") or []).count("linear_attention")
+    linear = facts.linear_layers
     for_token = (facts.layers - linear) * 2 * facts.kv_heads * facts.head_size * machine.entry_bytes
     for_slot = linear * given("linear_num_value_heads") * given("linear_key_head_dim") ** 2 * torch.float32.itemsize
-    experts = given("num_experts") or given("num_local_experts") or given("n_routed_experts") or 1
+    mlps = facts.experts / facts.active_experts if facts.experts else 1
     head = facts.vocab_size * facts.hidden_size
-    weights = machine.entry_bytes * (_active_weights(facts, experts / (given("num_experts_per_tok") or 1)) + 2 * head)
+    weights = machine.entry_bytes * (_active_weights(facts, mlps) + 2 * head)
 
     slots: float = FEW
     if machine.memory and not padded:
@@ -111,8 +111,8 @@ def flops_of_row(spec: DrafterSpec, train: TrainSettings, tokens: int, length: f
     hidden, anchors = spec.hidden_size, train.anchors_per_row
     slots = anchors * spec.block_size
     query, key_value = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
-    convolutions = 4 * spec.conv_lags * hidden // spec.conv_group if spec.kind == "dflash2" else 0
-    matmuls = 6 * hidden * (slots * (2 * query + key_value + 3 * spec.mlp_size + convolutions) + tokens * key_value)
+    widths = 2 * query + key_value + 3 * spec.mlp_size + spec.convolution_size
+    matmuls = 6 * hidden * (slots * widths + tokens * key_value)
     attention = 12 * query * slots * (length / 2 + spec.block_size)
     ends = 4 * hidden * (tokens * spec.feature_size + (anchors * spec.drafts + taught / 2) * spec.vocab_size)
     readout = 6 * slots * hidden**2 if train.feature_loss else 0

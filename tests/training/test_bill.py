@@ -27,7 +27,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.selection import select
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.bill import Bill, Rates, Work, bill
-from dflash_ddp.training.estimates import EFFICIENCY, Machine, estimated_rates
+from dflash_ddp.training.estimates import EFFICIENCY, Machine, estimated_rates, generation_rate
 from dflash_ddp.training.forecast import work_of
 
 HOUR = 3600
@@ -130,3 +130,12 @@ def test_every_family_gets_an_estimate(family):
     spec = DrafterSpec.for_target(DrafterSettings(layers=1), facts_of(config), 0)
     rates = estimated_rates(Settings(), config, spec, Work(1, 1024, 512, 512, 512), Machine(torch.device("cpu")))
     assert all(0 < each < math.inf for each in (*astuple(rates.costs)[:3], rates.generation, rates.decoding_s))
+
+
+def test_a_mixture_that_names_its_experts_as_gemma_4_does_generates_as_fast_as_its_like():
+    machine = SimpleNamespace(flops=5e14, bytes=3e12, memory=139 * 2**30, entry_bytes=2, device=torch.device("cpu"))
+    settings, work = Settings().with_values({"regenerate.engine": "vllm"}), Work(1, 1024, 512, 512, 512)
+    sizes = dict(hidden_size=2816, intermediate_size=2112, num_experts=128, moe_intermediate_size=704)
+    gemma = AutoConfig.for_model("gemma4_text", **sizes, enable_moe_block=True, top_k_experts=8)
+    alike = AutoConfig.for_model("gemma4_text", **sizes, enable_moe_block=True, top_k_experts=8, num_experts_per_tok=8)
+    assert generation_rate(settings, gemma, work, machine) == generation_rate(settings, alike, work, machine)
