@@ -131,7 +131,7 @@ class Learner:
         if backward:
             torch.autograd.backward(list(ends), list(ends.values()))
             del ends, hidden  # Their memory is free for the layers.
-            self._learn_features(row, on_device, features, weight)
+            self._learn_features(row, blocks, features, weight)
             finished(self.gradients[0])
             for flat in self.gradients[1:]:
                 self._stages.backward_one()
@@ -171,7 +171,7 @@ class Learner:
             if backward:
                 torch.autograd.backward(list(ends), list(ends.values()))
                 del ends
-                self._learn_features(row, blocks.to(self.device), features, weight)
+                self._learn_features(row, blocks, features, weight)
                 for _ in self.drafter.layers:
                     history.backward_one()
             history.forget()
@@ -185,7 +185,7 @@ class Learner:
         readouts, scale = self.drafter.readouts, self.drafter.feature_scale
         if not readouts:
             return
-        places = for_every_slot(blocks.teacher, self.spec)
+        places = to_device(for_every_slot(blocks.teacher, self.spec), self.device)
         weight = for_every_slot(weight.detach(), self.spec) * (self.train.feature_loss / len(readouts))
         outputs = (self._history if row.whole else self._stages).outputs(len(readouts))
         for readout, output, columns in zip(readouts, outputs, predicted_columns(self.spec), strict=True):
