@@ -50,13 +50,13 @@ class TrainSettings:
     steps: int | None = key(None, "Optimizer steps; when set, it overrides epochs.", least=1)
     rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
     anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
-    anchors: str = key("random", "Where they stand in a row.", among=("random", "even"), fixed=True)
+    anchors: str = key("random", "How a row's anchors are placed.", among=("random", "even"), fixed=True)
     lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
     lr_steps: int | None = key(
         None, "A longer run than this lowers the peak by the cube root of the ratio. Unset: never.", least=1, fixed=True
     )
     schedule: str = key("cosine", "How the rate falls; wsd and trapezoid hold it first.", among=SCHEDULES, fixed=True)
-    decay_share: float = key(0.2, "With those two, the share of the steps in which the rate falls.", above=0, most=1)
+    decay_share: float = key(0.2, "With wsd or trapezoid, the share of steps in which the rate falls.", above=0, most=1)
     warmup_share: float = key(0.04, "Share of the steps in which the rate rises.", least=0, most=1, fixed=True)
     weight_decay: float = key(0.0, "Weight decay on matrices.", least=0, fixed=True)
     max_grad_norm: float = key(1.0, "The gradient is clipped to this norm.", above=0, fixed=True)
