@@ -1,7 +1,7 @@
 """NorMuon (arXiv 2510.05491): Muon, with each output's row of the update scaled by its own running size."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT).mT
     x = torch.empty_like(matrices, dtype=torch.float16 if matrices.is_cuda else torch.float32)
-    torch.div(matrices, _norms(matrices), out=x)
+    _scaled_sums(x.unbind(), matrices, _norms(matrices).reciprocal().expand(-1, x.shape[1], 1))
 
     def factor(gram: Tensor, a: float, b: float, c: float) -> Tensor:
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -53,6 +53,19 @@ def flops_of_matrix(weight: Tensor) -> int:
 
 def _norms(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32).clamp_min(1e-20)
+
+
+def _scaled_sums(outs: Sequence[Tensor], matrices: Tensor, by_row: Tensor, kept: float = 0.0) -> None:
+    """Each of `outs` becomes `kept` times itself, plus its matrix with scaled rows."""
+    for out, matrix, scale in zip(outs, matrices, by_row, strict=True):
+        if out.is_cuda:
+            from dflash_ddp.drafter.normuon_kernel import scaled_sum
+
+            scaled_sum(out, matrix, scale, kept)
+        elif kept:
+            out.mul_(kept).addcmul_(matrix, scale)
+        else:
+            torch.mul(matrix, scale, out=out)
 
 
 class _Stack(NamedTuple):
@@ -95,6 +108,4 @@ class NorMuon:
             by_row = (row_power.lerp_(power, 1 - ROW_DECAY) + 1e-20).rsqrt()
             rms = ((power * by_row.square()).mean(1, True) / update.shape[2] + 1e-20).sqrt()
             by_row *= -lr * rate * UPDATE_RMS / rms
-            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
-            for weight, rows, scale in zip(weights, update, by_row, strict=True):
-                weight.addcmul_(rows, scale)
+            _scaled_sums(weights, update, by_row, kept=1 - lr * self.weight_decay)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -31,25 +35,26 @@ def test_so_they_do_in_float16(shape):
     assert_orthogonalizes(*shape, 0, 1e-3, "cuda")
 
 
-def test_stacked_steps_equal_the_formula_for_one_matrix_at_a_time(monkeypatch):
+@pytest.mark.parametrize(("device", "error"), [("cpu", 1e-4), pytest.param("cuda", 2e-2, marks=pytest.mark.gpu)])
+def test_stacked_steps_equal_the_formula_for_one_matrix_at_a_time(monkeypatch, device, error):
     monkeypatch.setattr("dflash_ddp.drafter.normuon.STACK_ENTRIES", 2 * 12 * 5)
     torch.manual_seed(0)
     shapes = {"a": (12, 5), "b": (12, 5), "c": (12, 5), "kernel_projection": (12, 5), "wide": (4, 9)}
-    weights = {name: torch.randn(shape, requires_grad=True) for name, shape in shapes.items()}
+    weights = {name: torch.randn(shape, requires_grad=True, device=device) for name, shape in shapes.items()}
     expected = {name: [weight.detach().clone(), 0, 0] for name, weight in weights.items()}
     optimizer = NorMuon(weights, momentum=0.8, weight_decay=0.1)
     for lr in (0.1, 0.3, 0.2):
         for name, (weight, momentum, power) in expected.items():
-            gradient = torch.randn_like(weight) * torch.rand(len(weight), 1)
+            gradient = torch.randn_like(weight) * torch.rand(len(weight), 1, device=device)
             weights[name].grad = gradient.clone()
             momentum = 0.8 * momentum + gradient
-            update = orthogonalized((gradient + 0.8 * momentum)[None])[0]
+            update = orthogonalized((gradient + 0.8 * momentum)[None])[0].float()
             power = 0.95 * power + update.square().mean(1, True)
             update = update / power.sqrt()
             rate = lr * (0.05 if name == "kernel_projection" else 0.2) / update.square().mean().sqrt()
             expected[name] = [weight * (1 - 0.1 * lr) - rate * update, momentum, power]
         optimizer.step(lr)
-    torch.testing.assert_close(weights, {name: each[0] for name, each in expected.items()}, atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights, {name: each[0] for name, each in expected.items()}, atol=error, rtol=0)
 
 
 def test_a_gradient_of_zeros_moves_nothing():
@@ -57,3 +62,24 @@ def test_a_gradient_of_zeros_moves_nothing():
     weight.grad = torch.zeros(3, 4)
     NorMuon({"a": weight}, 0.8, 0.0).step(1.0)
     assert weight.eq(1).all()
+
+
+KERNEL_CHECK = """
+import torch
+from dflash_ddp.drafter.normuon_kernel import scaled_sum
+
+torch.manual_seed(0)
+weight, update, by_row = torch.randn(70, 130), torch.randn(130, 70).half().T, torch.randn(70, 1)
+expected = 0.9 * weight + by_row * update
+scaled_sum(weight, update, by_row, 0.9)
+torch.testing.assert_close(weight, expected)
+
+unset = torch.full((130, 70), torch.nan, dtype=torch.float16)
+scaled_sum(unset, weight.T, torch.tensor(0.3).expand(130, 1))
+torch.testing.assert_close(unset, (0.3 * weight.T).half())
+"""
+
+
+def test_the_gpus_kernel_takes_any_strides_and_partial_tiles_and_ignores_what_it_replaces():
+    """In Triton's interpreter, which must be chosen before Triton is imported."""
+    subprocess.run([sys.executable, "-c", KERNEL_CHECK], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
