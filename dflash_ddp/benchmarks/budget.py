@@ -9,7 +9,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.training.bill import Bill, Rates, Work, bill
 from dflash_ddp.training.schedule import MOST_PASSES
 
-# Accepted drafts grew as the data to the power 0.5, and the passes over it to the power 0.25: see docs/recipes.md.
+# Twice the passes gain about half as much as twice the data: see docs/recipes.md.
 WORTH_OF_PASSES = 0.5
 
 

@@ -17,14 +17,7 @@ from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.estimates import LAYER_S
 
 PROMPTS = 800_000  # as in the paper
-# The recipe; the share of the prompts that are used; the share of those that the target answers; replay.
-JOBS = {
-    "paper": ("paper", 1, 1, 1),
-    "prompts": ("auto", 1, 1, 2),
-    "half_regenerated": ("auto", 1, 1 / 2, 2),
-    "quarter_regenerated": ("auto", 1, 1 / 4, 2),
-    "half_of_the_prompts": ("auto", 1 / 2, 1, 2),
-}
+JOBS = {"paper": ("paper", 1), "auto": ("auto", 2), "auto_without_replay": ("auto", 1)}  # the recipe, and its replay
 
 
 def measure_job(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
@@ -53,11 +46,11 @@ def job_bills(
     recipes: dict[str, tuple[Settings, Roles]], gpus: int, generation: float, decoding_s: float
 ) -> dict[str, Any]:
     """Each at its own fastest split."""
+    work = Work(PROMPTS, PROMPTS * (PROMPT + ANSWER), PROMPTS * ANSWER)
     bills: dict[str, dict[str, Any]] = {}
-    for name, (recipe, used, answered, replay) in JOBS.items():
+    for name, (recipe, replay) in JOBS.items():
         settings, roles = recipes[recipe]
         settings = replace(settings, train=replace(settings.train, replay=replay))
-        work = Work(PROMPTS, PROMPTS * (PROMPT + ANSWER), PROMPTS * ANSWER * answered).part(used)
         projection = project(settings, roles, gpus, settings.data.row_tokens)
         assert projection
         rates = Rates(roles.costs, settings.data.row_tokens, generation, decoding_s)
