@@ -34,6 +34,7 @@ from dflash_ddp.training.estimates import Machine, estimated_rates
 from dflash_ddp.training.forecast import answer_length, work_of
 from dflash_ddp.training.memory import cache_bytes, history_bytes
 from dflash_ddp.training.schedule import epochs
+from dflash_ddp.training.small_data import layers_for_data
 
 UNKNOWN_TOKENS, PLENTY = 1e9, 10**8  # Without data: the corpus, and the conversations that a budget may buy.
 
@@ -47,6 +48,8 @@ def plan(settings: Settings) -> None:
     has_data = settings.data.path is not None or settings.target.name == DEFAULT_TARGET
     work, row, tokens_per_row, chunks = _data(settings, spec) if has_data else _made_up_data(settings, spec)
     work, is_sized = work.part((settings.plan.tokens or work.tokens) / work.tokens), has_data or settings.plan.tokens
+    settings = settings.with_values({"drafter.layers": layers_for_data(settings, work.tokens)})
+    spec = replace(spec, windows=planned_spec(settings).windows)
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "this CPU"
     log.info(f"Measuring on {name}. From an empty compile cache this takes a few minutes.")
@@ -128,7 +131,9 @@ def _generation_rate(settings: Settings, config: Any, work: Work, device: torch.
 def advise(settings: Settings, work: Work, rates: Rates, chosen: Projection, most: int) -> str:
     """The whole job's bill, and the overrides. A budget may be spent on up to `most` conversations."""
     settings, rates, split = chosen.applied(settings, rates)
-    overrides = f"topology.drafters={split.drafters} train.rows_per_step={chosen.rows_per_step}"
+    overrides = f"topology.drafters={split.drafters}"
+    if "train.rows_per_step" not in settings.train.fit_to_data:  # Otherwise the run gives each drafter its rows.
+        overrides += f" train.rows_per_step={chosen.rows_per_step}"
     lines = [
         f"The whole job, for {work.conversations:,.0f} conversations and {work.generated:,.0f} generated tokens:",
         bill(settings, work, rates, split).table(split.world),

@@ -146,7 +146,10 @@ def _inherited(composer: Composer, given: Given, saved: Layer, above: list[Layer
 
 def _unused_trial(saved: Layer, settings: Settings) -> list[str]:
     unused = _differences(merge(saved), settings)
-    for name in (*NEVER_INHERITED, "target.revision"):
+    chosen_again = [*settings.train.fit_to_data, "train.fit_to_data", "target.revision"]
+    if settings.train.lr_steps and saved.values["train.lr_steps"]:  # The rate is recipe=auto's own, in both.
+        chosen_again.append("train.lr")
+    for name in (*NEVER_INHERITED, *chosen_again):
         unused.pop(name, None)
     note = f"{saved.origin} is from a start that saved no checkpoint, so these values are not used: {_listed(unused)}"
     return [note] if unused else []

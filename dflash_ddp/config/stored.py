@@ -29,6 +29,7 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "drafter.yarn_factor": None,
     "drafter.yarn_length": None,
     "train.min_steps": 0,
+    "train.fit_to_data": [],
     "train.momentum": 0.95,
     "train.initialization": "random",
     "train.anchors": "random",

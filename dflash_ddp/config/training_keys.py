@@ -8,6 +8,7 @@ from dflash_ddp.core.errors import UserError
 LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark", "topk_kl")
 OPTIMIZERS = ("adamw", "muon", "normuon")
 SCHEDULES = ("cosine", "wsd", "linear", "trapezoid")
+FITTED_TO_DATA = ("drafter.layers", "train.rows_per_step", "train.replay_lag")
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
@@ -49,6 +50,9 @@ class TrainSettings:
     min_steps: int = key(0, "Small data gets more epochs, up to six passes, to reach this many steps.", least=0)
     steps: int | None = key(None, "Optimizer steps; when set, it overrides epochs.", least=1)
     rows_per_step: int = key(6, "Rows in one optimizer step, over all drafters: the global batch.", least=1, fixed=True)
+    fit_to_data: list[str] = key(
+        [], f"Keys that a new run may fit to the size of its data: any of {', '.join(FITTED_TO_DATA)}."
+    )
     anchors_per_row: int = key(2048, "Blocks trained in each row.", least=1, fixed=True)
     anchors: str = key("random", "How a row's anchors are placed.", among=("random", "even"), fixed=True)
     lr: float = key(6e-4, "Peak learning rate.", above=0, fixed=True)
@@ -76,6 +80,10 @@ class TrainSettings:
     replay_lag: int = key(1, "New batches between two uses of a row; each is held in memory.", least=1, fixed=True)
     max_skipped_steps: int = key(10, "The run stops after this many non-finite steps in a row.", least=1)
     guard: bool = key(True, "Stop a run that diverges or learns nothing in its first half.")
+
+    def check(self) -> None:
+        if unknown := set(self.fit_to_data) - set(FITTED_TO_DATA):
+            raise UserError(f"train.fit_to_data cannot hold {min(unknown)}; it takes {', '.join(FITTED_TO_DATA)}.")
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.training_keys import FITTED_TO_DATA, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
@@ -20,6 +20,7 @@ from dflash_ddp.features.state_store import MANIFEST, Manifest
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.training.compile_warmup import planned_spec, why_not_fp8
 from dflash_ddp.training.memory import fitted_sizes
+from dflash_ddp.training.small_data import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG
 
 METHOD = {
     "drafter.kind": "dflash2",
@@ -36,12 +37,13 @@ METHOD = {
     "train.dpace_alpha": 0.7,
     "train.initialization": "target",
     "train.epochs": 1,
-    "train.min_steps": 2000,
+    "train.min_steps": ENOUGH_STEPS,
 }
 TAPS, ROW_TOKENS, LONGEST_ROW, FEWEST_ROWS = 10, 8192, 16384, 6
-RATE, AT_WIDTH, AT_ANCHORS, AT_STEPS = 9e-3, 576, 2048, 400  # near the best rate, and where that was found
+RATE, AT_WIDTH, AT_ANCHORS, AT_STEPS = 6.6e-3, 576, 2048, 1000  # the best rate for such a drafter, step and run
+WIDTH_POWER = 0.75
 FINE_TUNING = 0.25  # of the rate, for a drafter that is trained already
-DECAY_SHARE, FEATURE_LOSS, LONGEST_LAG, FP8_TOLERANCE = 0.6, 5.0, 16, 0.3
+DECAY_SHARE, FEATURE_LOSS, FP8_TOLERANCE = 0.6, 5.0, 0.3
 REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
 
 
@@ -57,6 +59,7 @@ def auto_values(
     choose_method(chosen, settings, facts)
     usual_taps = stored_taps(settings, facts) or deep_taps(facts.layers)
     taps = choose("drafter.target_layer_ids", usual_taps) or range(settings.drafter.layers)
+    choose("train.fit_to_data", [name for name in FITTED_TO_DATA if name not in stated])
 
     # Rows follow the GPU only where they must, so a corpus that was prepared on another machine mostly fits.
     longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
@@ -130,6 +133,7 @@ def deep_taps(layers: int) -> list[int]:
 
 
 def learning_rate_for(facts: TargetFacts, anchors_per_step: int, init: str | None) -> float:
-    """NorMuon's update is orthogonal and has entries of a fixed size, so its effect grows as the root of the width."""
-    rate = RATE * (AT_WIDTH / max(AT_WIDTH, facts.hidden_size)) ** 0.5 * (anchors_per_step / AT_ANCHORS) ** (1 / 3)
+    """For a run of up to AT_STEPS. docs/recipes.md explains the powers."""
+    narrowness = AT_WIDTH / max(AT_WIDTH, facts.hidden_size)
+    rate = RATE * narrowness**WIDTH_POWER * (anchors_per_step / AT_ANCHORS) ** BATCH_POWER
     return float(f"{rate * (FINE_TUNING if init else 1):.2g}")

@@ -8,6 +8,7 @@ from dflash_ddp.config.command_keys import DECODED_TOKENS
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.training.balance import Costs
 from dflash_ddp.training.schedule import total_steps
+from dflash_ddp.training.small_data import rows_for_data
 
 HOUR = 3600
 EVALUATION_BATCH = 64  # answers that are taken to be generated and scored in the time of a lone one
@@ -56,8 +57,9 @@ class Bill:
 
 
 def bill(settings: Settings, work: Work, rates: Rates, split: Split) -> Bill:
-    train, costs, evaluate = settings.train, rates.costs, settings.evaluate
-    cycles = total_steps(train, math.ceil(work.tokens / rates.tokens_per_row)) / train.replay
+    costs, evaluate, corpus_rows = rates.costs, settings.evaluate, math.ceil(work.tokens / rates.tokens_per_row)
+    train = replace(settings.train, rows_per_step=rows_for_data(settings.train, corpus_rows, split.drafters))
+    cycles = total_steps(train, corpus_rows) / train.replay
     cycle_s = costs.cycle_s(split, train.rows_per_step, train.replay)
     target_s = train.rows_per_step * costs.target_row if split.world == 1 else cycle_s * (split.world - split.drafters)
     # The answers come in batches. A few are also decoded plainly, and with the drafter, which is taken to halve that.

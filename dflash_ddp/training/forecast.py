@@ -18,6 +18,7 @@ from dflash_ddp.training.balance import possible_splits
 from dflash_ddp.training.bill import Work, bill
 from dflash_ddp.training.compile_warmup import planned_spec
 from dflash_ddp.training.estimates import Machine, estimated_rates
+from dflash_ddp.training.small_data import layers_for_data
 
 SAMPLE = 256  # conversations whose lengths stand for all
 FRAME = 5  # tokens that a chat template puts around a message
@@ -66,6 +67,7 @@ def announce(job: Job, tokenizer: Any, settings: Settings, selection: Selection)
     if not selection.asked.any() or settings.features.external:
         return
     work, split = work_of(settings, selection, tokenizer), Split.choose(settings, job.launch.world)
+    settings = settings.with_values({"drafter.layers": layers_for_data(settings, work.tokens)})
     rates = estimated_rates(settings, load_config(settings.target), planned_spec(settings), work, Machine(job.device))
     free_memory()  # vLLM wants nearly all of it.
     ours = bill(settings, work, rates, split)

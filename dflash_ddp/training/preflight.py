@@ -29,6 +29,7 @@ from dflash_ddp.training.rehearsal import rehearse, rehearse_nothing
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.run_state import RunState
 from dflash_ddp.training.schedule import total_steps
+from dflash_ddp.training.small_data import for_data, with_choices
 from dflash_ddp.training.target_start import check_can_load
 from dflash_ddp.training.without_target import check_coverage, check_source
 
@@ -38,6 +39,7 @@ def preflight(job: Job, settings: Settings) -> RunPlan:
     check_installed(settings)
     if found := resume.resume_point(settings.run_dir):
         _skip_generation(job)
+        settings = with_choices(settings, found[1].settings)
     plan = _resumed_run(job, settings, *found) if found else _new_run(job, settings)
     if settings.features.external and plan.state.steps > plan.state.step:
         check_coverage(plan.pin(settings), plan)
@@ -62,6 +64,9 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     corpus = prepare_corpus(on_data, tokenizer, inputs)
     if max(corpus.used_token_ids) >= spec.vocab_size:
         raise UserError(f"The corpus in {corpus.folder} has token ids past the target's {spec.vocab_size} embeddings.")
+    drafters = Split.choose(settings, job.launch.world, job.nodes).drafters
+    settings = for_data(settings, corpus.tokens, len(corpus), drafters)
+    spec = replace(spec, windows=planned_spec(settings).windows)  # The taps stay, since servers may supply them.
     if settings.drafter.mask_token_id is None:
         spec = replace(spec, mask_token_id=choose_mask_token(tokenizer, spec.vocab_size, corpus.used_token_ids))
     elif spec.mask_token_id in corpus.used_token_ids:
@@ -71,7 +76,7 @@ def _new_run(job: Job, asked: Settings) -> RunPlan:
     steps, suites = total_steps(settings.train, len(corpus)), prepare_evaluation(settings, corpus)
     state = RunState(
         spec=spec,
-        settings=resume.fixed_settings(asked) | chosen,
+        settings=resume.fixed_settings(replace(settings, target=asked.target)) | chosen,
         corpus=corpus.fingerprint,
         target=identify(settings.target),
         data=replace(inputs, date=corpus.manifest.get("date")),

@@ -51,11 +51,12 @@ def train(settings: Settings, owns_process: bool = False) -> TrainResult:
             help_rehearse(job, settings, groups.replica)
             help_generate(job, settings)
             plan = receive_plan(job, settings)
+        settings = plan.pin(settings)
         corpus, steps = plan.corpus, range(plan.state.step + 1, plan.state.steps + 1)
         validation = len(corpus.held_out_rows), settings.validation.every
         chunks = corpus.chunks, corpus.held_out_chunks
         schedule = Schedule(len(corpus), settings.train, settings.seed, steps, *validation, *chunks)
-        run = Run(job, groups, routing, with_own_cache(job, plan.pin(settings)), plan, schedule)
+        run = Run(job, groups, routing, with_own_cache(job, settings), plan, schedule)
         if job.rank == 0:
             _introduce(run)
         if steps:

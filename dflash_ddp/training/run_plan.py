@@ -17,6 +17,7 @@ from dflash_ddp.features.micro_batch import MicroBatch
 from dflash_ddp.target.identity import TargetIdentity, difference, identify
 from dflash_ddp.training.resume import fixed_settings
 from dflash_ddp.training.run_state import RunState
+from dflash_ddp.training.small_data import with_choices
 
 _TOPIC = "the data and the checkpoint"
 
@@ -32,8 +33,9 @@ class RunPlan:
     why_not_fast: str | None  # why the target runs transformers' own layers; None on the fast path
 
     def pin(self, settings: Settings) -> Settings:
-        """The same, with the target's commit for its revision."""
+        """The same, with the target's commit for its revision, and with what the run has fitted to its data."""
         assert self.state.target
+        settings = with_choices(settings, self.state.settings)
         return replace(settings, target=replace(settings.target, revision=self.state.target.commit))
 
     def row(self, batch: MicroBatch) -> Row:

@@ -87,14 +87,14 @@ def test_fp8_is_left_off_where_the_target_does_not_allow_it(chosen):
 
 def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
     small = LlamaConfig(**SMOLLM2)
-    assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 9e-3
-    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.4e-2
-    assert chosen()["train.lr"] == 6.1e-3
+    assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6.6e-3
+    assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.3e-2
+    assert chosen()["train.lr"] == 3.7e-3
 
 
-@pytest.mark.parametrize(("overrides", "peak"), [([], 6.1e-3 / 4), (["train.lr=1e-4"], 1e-4)])
+@pytest.mark.parametrize(("overrides", "peak"), [([], 3.7e-3 / 4), (["train.lr=1e-4"], 1e-4)])
 def test_its_own_rate_falls_with_the_runs_length_and_a_given_one_does_not(chosen, overrides, peak):
-    assert peak_rate(train_keys(chosen(*overrides)), 25_600) == pytest.approx(peak)
+    assert peak_rate(train_keys(chosen(*overrides)), 64_000) == pytest.approx(peak)
 
 
 @pytest.mark.parametrize(
@@ -124,13 +124,13 @@ def test_the_feature_loss_and_the_long_decay_come_only_with_the_choices_that_the
 def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
     alone, on_cpu = chosen(), chosen(gpu=None)
     monkeypatch.setenv("WORLD_SIZE", "64")
-    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 9.7e-3}
+    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 7.4e-3}
     assert chosen("topology.drafters=4") == alone | {
         "topology.drafters": 4,
         "train.rows_per_step": 8,
-        "train.lr": 6.7e-3,
+        "train.lr": 4.3e-3,
     }
-    assert chosen("train.rows_per_step=6") == alone
+    assert chosen("train.rows_per_step=6") == alone | {"train.fit_to_data": ["drafter.layers", "train.replay_lag"]}
     assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
 
 
@@ -176,10 +176,8 @@ def test_the_demo_has_its_method_and_the_named_recipe_keeps_its_own(chosen):
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
     method += ["train.decay_share", "train.feature_loss"]
-    derived = chosen("train.rows_per_step=3", "train.anchors_per_row=96", config=LlamaConfig(**SMOLLM2))
-    assert all(
-        demo[name] == derived[name] for name in (*method, "train.lr", "drafter.kind", "drafter.target_layer_ids")
-    )
+    derived = chosen(config=LlamaConfig(**SMOLLM2))
+    assert all(demo[name] == derived[name] for name in (*method, "drafter.kind", "drafter.target_layer_ids"))
     named = settings_from("recipe=smollm2")
     assert (named.recipe, named.train.loss, named.train.optimizer) == ("smollm2", "kl", "muon")
 

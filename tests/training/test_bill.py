@@ -1,7 +1,7 @@
 """GPU-hours, against sums done by hand."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import pytest
@@ -83,15 +83,21 @@ def test_a_budget_is_kept_and_one_more_conversation_would_break_it(budget, repla
         assert budget < bill(with_epochs(1, replay), WORK.part(1 / 6000), RATES, ONE).total
 
 
-def test_the_benchmarks_jobs_differ_in_what_they_generate_and_train_on():
+def test_small_data_is_billed_for_the_steps_that_its_fewer_rows_make():
+    settings = with_epochs(1).with_values({"train.fit_to_data": ["train.rows_per_step"]})
+    rates = replace(RATES, costs=Costs(target_row=0, drafter_row=0, step=HOUR))
+    assert [bill(settings, WORK.part(share), rates, ONE).drafter for share in (0.1, 1, 4)] == [600, 2000, 4000]
+
+
+def test_the_benchmarks_jobs_differ_in_their_passes():
     roles = Roles(Costs(target_row=1.0, drafter_row=1.0), 0, 0, 0, 0, 0)
     bills = job_bills({"paper": (with_epochs(6), roles), "auto": (with_epochs(1), roles)}, 1, 1000.0, 0.0)
     parts = {
         name: [each[part] / bills["paper"][part] for part in ("generation", "target", "drafter")]
         for name, each in bills.items()
     }
-    assert parts["quarter_regenerated"] == pytest.approx([1 / 4, 1 / 6, 1 / 3], rel=1e-3)
-    assert parts["half_of_the_prompts"] == pytest.approx([1 / 2, 1 / 12, 1 / 6], rel=1e-3)
+    assert parts["auto"] == pytest.approx([1, 1 / 6, 1 / 3], rel=1e-3)
+    assert parts["auto_without_replay"] == pytest.approx([1, 1 / 6, 1 / 6], rel=1e-3)
 
 
 def test_the_datas_work_is_near_what_the_template_gives(small, tiny_target, tmp_path):
@@ -108,7 +114,7 @@ def test_the_datas_work_is_near_what_the_template_gives(small, tiny_target, tmp_
 
 
 # From docs/benchmarks.md: seconds for a target's row, a drafter's row and the optimizer; and generated tokens a second.
-MEASURED = {"8b": (0.122, 0.183, 0.147), "27b": (0.422, 0.290, 0.247)}
+MEASURED = {"8b": (0.122, 0.204, 0.145), "27b": (0.422, 0.324, 0.262)}
 GENERATED = {"transformers": {"8b": 7920, "27b": 1670}, "vllm": {"8b": 9890, "27b": 2920}}
 
 
@@ -118,7 +124,7 @@ def test_estimates_from_an_h200s_peaks_are_near_its_benchmarks(shape, engine):
     peaks = {"flops": EFFICIENCY * 788e12, "bytes": EFFICIENCY * 4.3e12}
     machine = SimpleNamespace(**peaks, memory=139 * 2**30, entry_bytes=2, device=torch.device("cpu"))
     workload, settings, spec = WORKLOADS[shape].auto(Settings(), Gpu((9, 0), machine.memory), "fp8")
-    settings = settings.with_values({"regenerate.engine": engine, "train.feature_loss": 0})  # As they were measured.
+    settings = settings.with_values({"regenerate.engine": engine})
     rates = estimated_rates(settings, workload.config(), spec, Work(1, 1024, 512, 512, 512), machine)
     assert astuple(rates.costs)[:3] == pytest.approx(MEASURED[shape], rel=0.2)
     assert rates.generation == pytest.approx(GENERATED[engine][shape], rel=0.2)
