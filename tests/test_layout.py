@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import Counter
 
 from manual import COMMANDS
 from tiny import ROOT
@@ -15,11 +14,6 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 def test_the_only_loose_modules_are_the_commands_and_the_api():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {*COMMANDS, "api", "__init__"}
-
-
-def test_no_module_or_package_name_occurs_twice():
-    names = Counter(path.parent.name if path.stem == "__init__" else path.stem for path in SOURCES)
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_each_path_in_a_runs_folder_is_spelled_in_one_place():

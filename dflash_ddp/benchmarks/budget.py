@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dflash_ddp.config import Settings
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.training.bill import Bill, Rates, Work, bill
-from dflash_ddp.training.schedule import MOST_PASSES
+from dflash_ddp.planning.bill import Bill, Rates, Work, bill
+from dflash_ddp.planning.small_data import MOST_PASSES
 
 # Twice the passes gain about half as much as twice the data: see docs/recipes.md.
 WORTH_OF_PASSES = 0.5

@@ -18,9 +18,9 @@ from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.features.routing import Routing
+from dflash_ddp.planning.memory import GIB, optimizer_bytes
+from dflash_ddp.planning.shapes import planned_spec
 from dflash_ddp.training.compile_cache import CompileCache
-from dflash_ddp.training.compile_warmup import planned_spec
-from dflash_ddp.training.memory import GIB, optimizer_bytes
 
 PATIENCE_S = 65  # for a link, and for a folder: NFS may take a minute to show a new one
 SLOW_GB_S = 2  # Between GPUs, under this a link is plain TCP, or goes through the host.

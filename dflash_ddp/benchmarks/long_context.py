@@ -15,11 +15,11 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.stages import flat_gradients
 from dflash_ddp.features.ring import RING
+from dflash_ddp.planning.memory import GIB, drafter_bytes
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.training.compile_cache import compiling, graphs_traced
 from dflash_ddp.training.compile_warmup import random_model
-from dflash_ddp.training.memory import GIB, drafter_bytes
 
 TOKENS, DRAFTERS = 2**17, 3
 WORKLOAD = WORKLOADS["27b"]

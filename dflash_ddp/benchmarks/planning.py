@@ -25,16 +25,16 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.scope import conversations_of, scope_of
 from dflash_ddp.generation.selection import select
 from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.planning.balance import possible_splits
+from dflash_ddp.planning.bill import Rates, Work, bill
+from dflash_ddp.planning.estimates import Machine, estimated_rates
+from dflash_ddp.planning.forecast import answer_length, work_of
+from dflash_ddp.planning.memory import cache_bytes, history_bytes
+from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.planning.small_data import epochs, layers_for_data
 from dflash_ddp.training.answering import check_something_is_trainable, generating, needs_answers
-from dflash_ddp.training.balance import possible_splits
-from dflash_ddp.training.bill import Rates, Work, bill
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec, random_model
-from dflash_ddp.training.estimates import Machine, estimated_rates
-from dflash_ddp.training.forecast import answer_length, work_of
-from dflash_ddp.training.memory import cache_bytes, history_bytes
-from dflash_ddp.training.schedule import epochs
-from dflash_ddp.training.small_data import layers_for_data
+from dflash_ddp.training.compile_warmup import random_model
 
 UNKNOWN_TOKENS, PLENTY = 1e9, 10**8  # Without data: the corpus, and the conversations that a budget may buy.
 

@@ -22,7 +22,7 @@ from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.engines.serving import ONE_STATE, Deployment, serving_commands
-from dflash_ddp.training.auto import auto_values
+from dflash_ddp.planning.auto import auto_values
 
 LAYERS, DRAFTS = (2, 5), (3, 7)
 REQUESTS = (1, 8, 32, 128)

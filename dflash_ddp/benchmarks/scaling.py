@@ -14,14 +14,14 @@ from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.features.ring import RING, drafter_buffers
 from dflash_ddp.features.routing import Routing
+from dflash_ddp.planning.balance import Costs, most_shards, possible_splits
+from dflash_ddp.planning.bill import Rates
+from dflash_ddp.planning.memory import COMMUNICATOR, cache_bytes, optimizer_bytes
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.quantized import quantization_of
-from dflash_ddp.training.balance import Costs, most_shards, possible_splits
-from dflash_ddp.training.bill import Rates
 from dflash_ddp.training.compile_cache import compiling
 from dflash_ddp.training.compile_warmup import random_model
-from dflash_ddp.training.memory import COMMUNICATOR, cache_bytes, optimizer_bytes
 
 LAYERS_TIMED = 12  # Whole periods of every hybrid's pattern. The rest are taken to cost the same.
 GIB = 2**30

@@ -6,8 +6,8 @@ from dataclasses import replace
 from dflash_ddp.benchmarks.scaling import Roles, project
 from dflash_ddp.config import Settings
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.training.bill import HOUR
-from dflash_ddp.training.schedule import total_steps
+from dflash_ddp.planning.bill import HOUR
+from dflash_ddp.planning.small_data import total_steps
 
 
 def compare_sources(

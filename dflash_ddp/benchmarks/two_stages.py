@@ -13,8 +13,8 @@ from dflash_ddp.benchmarks.timing import peak_gib, start_afresh
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
+from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.reporting.metrics import read_metrics
-from dflash_ddp.training.auto import auto_values
 from dflash_ddp.training.capturing import capture
 from dflash_ddp.training.compile_warmup import random_model
 from dflash_ddp.training.run import train

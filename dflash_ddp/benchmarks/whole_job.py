@@ -12,9 +12,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.engine_choice import has_vllm
-from dflash_ddp.training.bill import Rates, Work, bill
+from dflash_ddp.planning.bill import Rates, Work, bill
+from dflash_ddp.planning.estimates import LAYER_S
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.estimates import LAYER_S
 
 PROMPTS = 800_000  # as in the paper
 JOBS = {"paper": ("paper", 1), "auto": ("auto", 2), "auto_without_replay": ("auto", 1)}  # the recipe, and its replay

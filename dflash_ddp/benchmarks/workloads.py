@@ -12,8 +12,8 @@ from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.training.auto import auto_values
-from dflash_ddp.training.estimates import flops_of_row
+from dflash_ddp.planning.auto import auto_values
+from dflash_ddp.planning.estimates import flops_of_row
 
 
 def random_row(lengths: list[int], vocab_size: int) -> Row:

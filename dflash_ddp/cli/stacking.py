@@ -116,7 +116,7 @@ def _auto_layers(below: list[Layer], recipe: Layer, *above: Layer) -> list[Layer
     if not recipe.derived:
         return []
     from dflash_ddp.core.devices import first_gpu
-    from dflash_ddp.training.auto import auto_values
+    from dflash_ddp.planning.auto import auto_values
 
     settings, stated = merge(*below, recipe, *above), {name for each in (recipe, *above) for name in each.values}
     load_facts(settings.target)  # It explains a model that cannot be a target.

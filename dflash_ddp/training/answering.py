@@ -28,7 +28,7 @@ from dflash_ddp.generation.regeneration import answer_together, check_engine, ch
 from dflash_ddp.generation.scope import conversations_of, scope_of, trainability_check
 from dflash_ddp.generation.server_sizing import GIB, GpuMemory
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
-from dflash_ddp.training.forecast import announce
+from dflash_ddp.planning.forecast import announce
 from dflash_ddp.training.resume import START_ANEW
 from dflash_ddp.training.run_state import Generated
 

@@ -34,10 +34,11 @@ from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
 from dflash_ddp.features.read_ahead import ReadAhead, Staged
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
+from dflash_ddp.planning.shapes import check_precision, planned_spec
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec, with_own_cache
+from dflash_ddp.training.compile_warmup import with_own_cache
 from dflash_ddp.training.target_start import check_can_load, start_target
 from dflash_ddp.training.without_target import require_target
 

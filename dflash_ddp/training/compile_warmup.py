@@ -3,7 +3,7 @@
 import copy
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,22 +14,21 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.assembler import why_fp8_is_miscompiled
 from dflash_ddp.core.console import log
-from dflash_ddp.core.devices import NO_FP8, Gpu, compute_dtype, synchronize
+from dflash_ddp.core.devices import compute_dtype, synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import write_text
-from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, load_config, load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.history import reach
-from dflash_ddp.drafter.importing import check_can_start_from, read_spec
+from dflash_ddp.drafter.importing import check_can_start_from
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.planning.shapes import check_precision, planned_spec
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.loading import hide_gpu_kernels
 from dflash_ddp.target.prefill import Target
@@ -37,37 +36,11 @@ from dflash_ddp.target.weights import read_vocabulary
 from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs
 
 
-def planned_spec(settings: Settings, facts: TargetFacts | None = None) -> DrafterSpec:
-    """The mask token may still be unknown. It is data to the compiled graphs, so any will do for them."""
-    facts, drafter = facts or load_facts(settings.target), settings.drafter
-    spec = DrafterSpec.for_target(drafter, facts, drafter.mask_token_id or 0)
-    return (spec.sized_as(read_spec(drafter.init, facts)) if drafter.init else spec).with_yarn(drafter, facts)
-
-
 def check_init(settings: Settings) -> None:
     """Whether training can start from the weights of drafter.init, so that no answers are generated in vain."""
     if settings.drafter.init:
         facts = load_facts(settings.target)
         check_can_start_from(settings.drafter.init, facts, partial(read_vocabulary, settings.target, facts))
-
-
-def why_not_fp8(sizes: DrafterSpec | TargetFacts, gpu: Gpu) -> str | None:
-    if not gpu.has_fp8:
-        return NO_FP8
-    if any(size % ALIGNMENT for size in (sizes.hidden_size, sizes.mlp_size, sizes.vocab_size)):
-        return f"the target's width, MLP and vocabulary must be multiples of {ALIGNMENT}"
-    return why_fp8_is_miscompiled(gpu.capability)
-
-
-def check_precision(settings: Settings, spec: DrafterSpec, device: torch.device, roles: Sequence[str] = ()) -> None:
-    """`roles` are the sections to check. Without any, those that a run has."""
-    roles = roles or (["train"] if settings.features.external else ["target", "train"])
-    for name in roles if device.type == "cuda" else ():
-        if getattr(settings, name).precision != "fp8":
-            continue
-        slow = why_not_fast(load_config(settings.target), settings, device) if name == "target" else None
-        if reason := why_not_fp8(spec, Gpu.of(device)) or slow:
-            raise UserError(f"{name}.precision=fp8 is not possible: {reason}. Set {name}.precision=bf16.")
 
 
 def blank_vocabulary(sizes: DrafterSpec | TargetFacts, device: torch.device) -> Vocabulary:

@@ -17,19 +17,19 @@ from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
 from dflash_ddp.evaluation.prompts import evaluation_suites, on_held_out, prepare_evaluation
+from dflash_ddp.planning.memory import check_drafter_fits
+from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.planning.small_data import for_data, total_steps, with_choices
 from dflash_ddp.reporting.trackers import check_installed
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training import answering, resume
 from dflash_ddp.training.checkpoints import half_written
 from dflash_ddp.training.compile_cache import CompileCache
-from dflash_ddp.training.compile_warmup import check_init, check_precision, planned_spec
-from dflash_ddp.training.memory import check_drafter_fits
+from dflash_ddp.training.compile_warmup import check_init
 from dflash_ddp.training.rehearsal import rehearse, rehearse_nothing
 from dflash_ddp.training.run_plan import RunPlan
 from dflash_ddp.training.run_state import RunState
-from dflash_ddp.training.schedule import total_steps
-from dflash_ddp.training.small_data import for_data, with_choices
 from dflash_ddp.training.target_start import check_can_load
 from dflash_ddp.training.without_target import check_coverage, check_source
 

@@ -14,10 +14,10 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.evaluation.prompts import Suite
 from dflash_ddp.features.micro_batch import MicroBatch
+from dflash_ddp.planning.small_data import with_choices
 from dflash_ddp.target.identity import TargetIdentity, difference, identify
 from dflash_ddp.training.resume import fixed_settings
 from dflash_ddp.training.run_state import RunState
-from dflash_ddp.training.small_data import with_choices
 
 _TOPIC = "the data and the checkpoint"
 

@@ -1,6 +1,5 @@
 """Which rows each step has: a pure function, so both roles know it and nothing is negotiated."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -9,8 +8,6 @@ import numpy as np
 
 from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.features.micro_batch import MicroBatch
-
-MOST_PASSES = 6  # over the data, replay included, that train.min_steps may ask for
 
 
 @dataclass(frozen=True)
@@ -89,12 +86,3 @@ class Schedule:
             rest = rest[: len(rest) // rows * rows]
             rest[:] = random.permutation(rest[self.chunks[rest].argsort(kind="stable")].reshape(-1, rows)).flatten()
         return order
-
-
-def total_steps(train: TrainSettings, corpus_rows: int) -> int:
-    return train.steps or math.ceil(epochs(train, corpus_rows) * corpus_rows / train.rows_per_step) * train.replay
-
-
-def epochs(train: TrainSettings, corpus_rows: float) -> int:
-    wanted = math.ceil(train.min_steps * train.rows_per_step / (train.replay * corpus_rows))
-    return max(train.epochs, min(wanted, MOST_PASSES // train.replay))

@@ -12,9 +12,9 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.planning.balance import advice
 from dflash_ddp.reporting.metrics import Metrics
 from dflash_ddp.reporting.trackers import Trackers
-from dflash_ddp.training.balance import advice
 from dflash_ddp.training.checkpoints import Saver
 from dflash_ddp.training.drafter_loop import DrafterLoop, Step
 from dflash_ddp.training.guard import Guard

@@ -15,6 +15,7 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.planning.memory import check_target_fits
 from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, Sample, accept_fp8, are_greedy
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
@@ -22,7 +23,6 @@ from dflash_ddp.target.prefill import Target, checked_target
 from dflash_ddp.target.quantized import check_loadable
 from dflash_ddp.training.compile_cache import CompileRecord
 from dflash_ddp.training.compile_warmup import in_turn
-from dflash_ddp.training.memory import check_target_fits
 
 
 class StartedTarget(NamedTuple):

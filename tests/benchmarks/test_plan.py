@@ -19,9 +19,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.training.balance import Costs
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec
-from dflash_ddp.training.memory import COMMUNICATOR, GIB, cache_bytes, history_bytes
+from dflash_ddp.planning.balance import Costs
+from dflash_ddp.planning.memory import COMMUNICATOR, GIB, cache_bytes, history_bytes
+from dflash_ddp.planning.shapes import check_precision, planned_spec
 
 ROLES = Roles(
     Costs(target_row=3.0, drafter_row=1.0), target_weights=50, target_rest=10, drafter=60, buffer=0, gradient=0

@@ -11,7 +11,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.assembler import VARIABLE
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.ops import graph
-from dflash_ddp.training.auto import auto_values
+from dflash_ddp.planning.auto import auto_values
 
 
 @pytest.fixture

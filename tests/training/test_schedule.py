@@ -15,7 +15,7 @@ from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.training.auto import auto_values
+from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.training.schedule import Schedule
 
 

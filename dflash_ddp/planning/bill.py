@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from dflash_ddp.config import Settings
 from dflash_ddp.config.command_keys import DECODED_TOKENS
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.training.balance import Costs
-from dflash_ddp.training.schedule import total_steps
-from dflash_ddp.training.small_data import rows_for_data
+from dflash_ddp.planning.balance import Costs
+from dflash_ddp.planning.small_data import rows_for_data, total_steps
 
 HOUR = 3600
 EVALUATION_BATCH = 64  # answers that are taken to be generated and scored in the time of a lone one

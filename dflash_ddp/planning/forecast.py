@@ -14,11 +14,11 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.generation.scope import conversations_of
 from dflash_ddp.generation.selection import Selection
-from dflash_ddp.training.balance import possible_splits
-from dflash_ddp.training.bill import Work, bill
-from dflash_ddp.training.compile_warmup import planned_spec
-from dflash_ddp.training.estimates import Machine, estimated_rates
-from dflash_ddp.training.small_data import layers_for_data
+from dflash_ddp.planning.balance import possible_splits
+from dflash_ddp.planning.bill import Work, bill
+from dflash_ddp.planning.estimates import Machine, estimated_rates
+from dflash_ddp.planning.shapes import planned_spec
+from dflash_ddp.planning.small_data import layers_for_data
 
 SAMPLE = 256  # conversations whose lengths stand for all
 FRAME = 5  # tokens that a chat template puts around a message

@@ -15,9 +15,9 @@ from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.features.ring import drafter_buffers
+from dflash_ddp.planning.memory import GIB, check_drafter_fits, drafter_bytes
+from dflash_ddp.planning.shapes import planned_spec
 from dflash_ddp.training import preflight
-from dflash_ddp.training.compile_warmup import planned_spec
-from dflash_ddp.training.memory import GIB, check_drafter_fits, drafter_bytes
 
 H100, RTX_4090, CUDA = Gpu((9, 0), 79 * GIB), Gpu((8, 9), int(23.5 * GIB)), torch.device("cuda")
 

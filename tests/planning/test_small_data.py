@@ -20,7 +20,7 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.depth import fastest_depth
 from dflash_ddp.features.ring import drafter_buffers
-from dflash_ddp.training.small_data import for_data, rows_for_data
+from dflash_ddp.planning.small_data import for_data, rows_for_data
 
 AUTOS_DRAFTER = DrafterSettings(kind="dflash2", block_size=8, full_layers=0, target_layer_ids=list(range(10)))
 AUTOS_LENGTH = TrainSettings(epochs=1, replay=2, min_steps=2000, fit_to_data=["train.rows_per_step"])
@@ -104,7 +104,7 @@ def test_what_the_user_gives_stays(keys):
 def test_a_run_resumes_with_its_choices_when_a_later_release_would_make_others(keys, loads_again, monkeypatch):
     unbroken, before = train_here("unbroken", *keys), api.load_settings(*keys, "output_dir=run")
     crash_after(3, "run", *keys, "checkpoint.every=2")
-    monkeypatch.setattr("dflash_ddp.training.small_data.ENOUGH_STEPS", 0)
+    monkeypatch.setattr("dflash_ddp.planning.small_data.ENOUGH_STEPS", 0)
     monkeypatch.setattr("dflash_ddp.drafter.depth.CLEAR_GAIN", 9.0)
     api.train(api.load_settings(*keys, "output_dir=run") if loads_again else before)
     assert_same_run("run", unbroken, len(column(unbroken, "step")))

@@ -1,5 +1,6 @@
 """train.fit_to_data: the settings that a new run chooses once it knows the size of its corpus."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,6 @@ from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.drafter.depth import fastest_depth
-from dflash_ddp.training.schedule import total_steps
 
 ENOUGH_STEPS, LONGEST_LAG = 2000, 16
 BATCH_POWER = 0.5  # recipe=auto's rate grows with the anchors in a step to this power.
@@ -53,3 +53,15 @@ def rows_for_data(train: TrainSettings, corpus_rows: int, drafters: int) -> int:
     while rows > drafters and total_steps(replace(train, rows_per_step=rows), corpus_rows) < ENOUGH_STEPS:
         rows = max(drafters, rows - drafters)
     return rows
+
+
+MOST_PASSES = 6  # over the data, replay included, that train.min_steps may ask for
+
+
+def total_steps(train: TrainSettings, corpus_rows: int) -> int:
+    return train.steps or math.ceil(epochs(train, corpus_rows) * corpus_rows / train.rows_per_step) * train.replay
+
+
+def epochs(train: TrainSettings, corpus_rows: float) -> int:
+    wanted = math.ceil(train.min_steps * train.rows_per_step / (train.replay * corpus_rows))
+    return max(train.epochs, min(wanted, MOST_PASSES // train.replay))

@@ -25,10 +25,10 @@ from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.selection import select
-from dflash_ddp.training.balance import Costs
-from dflash_ddp.training.bill import Bill, Rates, Work, bill
-from dflash_ddp.training.estimates import EFFICIENCY, Machine, estimated_rates, generation_rate
-from dflash_ddp.training.forecast import work_of
+from dflash_ddp.planning.balance import Costs
+from dflash_ddp.planning.bill import Bill, Rates, Work, bill
+from dflash_ddp.planning.estimates import EFFICIENCY, Machine, estimated_rates, generation_rate
+from dflash_ddp.planning.forecast import work_of
 
 HOUR = 3600
 WORK = Work(conversations=6000, tokens=600_000, generated=300_000)

@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.training.balance import advice
+from dflash_ddp.planning.balance import advice
 
 
 @pytest.mark.parametrize(

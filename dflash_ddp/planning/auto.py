@@ -17,10 +17,10 @@ from dflash_ddp.drafter.spec import choose_heads, has_plain_heads
 from dflash_ddp.features.outside import store_folder
 from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.features.state_store import MANIFEST, Manifest
+from dflash_ddp.planning.memory import fitted_sizes
+from dflash_ddp.planning.shapes import planned_spec, why_not_fp8
+from dflash_ddp.planning.small_data import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG
 from dflash_ddp.target.fast import why_not_fast
-from dflash_ddp.training.compile_warmup import planned_spec, why_not_fp8
-from dflash_ddp.training.memory import fitted_sizes
-from dflash_ddp.training.small_data import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG
 
 METHOD = {
     "drafter.kind": "dflash2",

@@ -15,10 +15,10 @@ from dflash_ddp.config.training_keys import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.optimizer import peak_rate
+from dflash_ddp.planning import auto
+from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.planning.small_data import total_steps
 from dflash_ddp.target.checking import accept_fp8
-from dflash_ddp.training import auto
-from dflash_ddp.training.compile_warmup import check_precision, planned_spec
-from dflash_ddp.training.schedule import total_steps
 
 H100, A100, RTX_4090 = Gpu((9, 0), 79 * 2**30), Gpu((8, 0), 79 * 2**30), Gpu((8, 9), 23 * 2**30)
 QWEN3_8B = dict(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, vocab_size=151936)

@@ -15,8 +15,8 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.continuous import CACHE_SHARE, MOST_SLOTS, USUAL_PROMPT
 from dflash_ddp.generation.request import FEW
 from dflash_ddp.generation.static_cache import why_no_static_cache
-from dflash_ddp.training.balance import Costs, most_shards
-from dflash_ddp.training.bill import Rates, Work
+from dflash_ddp.planning.balance import Costs, most_shards
+from dflash_ddp.planning.bill import Rates, Work
 
 # Round figures. Tests hold the estimates to docs/benchmarks.md, which has no padded batch and no lone sequence.
 EFFICIENCY = 0.7  # of what the device does in its first moments
