@@ -112,6 +112,13 @@ def warn_from_any_rank(message: str) -> None:
     log.handle(log.makeRecord(log.name, logging.WARNING, __file__, 0, message, (), None))
 
 
+def counted(number: float, noun: str, plural: str | None = None) -> str:
+    """For example "1 layer" or "1,024 rows". Give `plural` for a noun that does not simply take an s."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,.0f} {plural or noun + 's'}"
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
