@@ -25,9 +25,9 @@ from dflash_ddp.data import inspection
 from dflash_ddp.data.inspection import PrepareResult
 from dflash_ddp.evaluation import acceptance
 from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.training import capturing, run
-from dflash_ddp.training.capturing import CaptureResult
-from dflash_ddp.training.finishing import TrainResult
+from dflash_ddp.stages import capture, pipeline
+from dflash_ddp.stages.capture import CaptureResult
+from dflash_ddp.stages.pipeline import TrainResult
 
 __all__ = [
     *("CaptureResult", "Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),
@@ -55,13 +55,13 @@ def prepare(settings: Settings) -> PrepareResult:
 def capture(settings: Settings) -> CaptureResult:
     """Store the target's hidden states in features.path. Called again, it adds what is missing."""
     with _calling(settings):
-        return capturing.capture(settings)
+        return capture.capture(settings)
 
 
 def train(settings: Settings) -> TrainResult:
     """Generate, prepare, train, export and evaluate, all in this process. Called again, it does what is missing."""
     with _calling(settings):
-        return run.train(settings)
+        return pipeline.train(settings)
 
 
 def evaluate(settings: Settings) -> Evaluation:

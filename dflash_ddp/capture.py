@@ -12,7 +12,7 @@ KEYS = ("features", "recipe", "output_dir", "device", "target", "data", "drafter
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.training.capturing import capture
+    from dflash_ddp.stages.capture import capture
 
     capture(settings, owns_process=True)
 

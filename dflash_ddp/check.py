@@ -12,7 +12,7 @@ KEYS = ("recipe", "output_dir", "device", "target.name", "target.gpus", "data.ca
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.benchmarks.cluster import check_cluster
+    from dflash_ddp.stages.cluster_check import check_cluster
 
     check_cluster(settings)
 

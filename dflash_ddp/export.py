@@ -9,7 +9,7 @@ from dflash_ddp.config import Settings
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.training.publishing import export
+    from dflash_ddp.stages.publish import export
 
     export(settings)
 

@@ -22,7 +22,7 @@ KEYS_OF_THE_JOB = (
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.training.run import train
+    from dflash_ddp.stages.pipeline import train
 
     train(settings, owns_process=True)
 

@@ -13,7 +13,7 @@ KEYS_OF_TRAINING = ("train.anchors_per_row", "train.loss", "train.precision", "t
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.training.compile_warmup import fill_cache
+    from dflash_ddp.training.warmup import fill_cache
 
     fill_cache(settings)
 

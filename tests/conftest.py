@@ -158,7 +158,7 @@ def no_collecting_of_older_objects():
 def no_charts():
     """Drawing them would take longer than a tiny run does. The report's own tests, and real jobs, draw them."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("training.publishing", "evaluation.acceptance"):
+        for module in ("stages.publish", "evaluation.acceptance"):
             patch.setattr(f"dflash_ddp.{module}.write_report", lambda settings, _: settings.run_dir)
         yield
 

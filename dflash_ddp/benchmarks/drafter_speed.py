@@ -18,10 +18,10 @@ from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.features.ring import RING, drafter_buffers
-from dflash_ddp.training.checkpoints import Saver
+from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.training.compile_cache import compiling
-from dflash_ddp.training.compile_warmup import blank_vocabulary, new_learner, warm_up
-from dflash_ddp.training.run_state import RunState
+from dflash_ddp.training.models import blank_vocabulary, new_learner
+from dflash_ddp.training.warmup import warm_up
 
 
 class DrafterRank:

@@ -19,7 +19,7 @@ from dflash_ddp.generation.continuous import BURST
 from dflash_ddp.generation.local import new_batch
 from dflash_ddp.generation.request import Request
 from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
-from dflash_ddp.training.compile_warmup import random_model
+from dflash_ddp.training.models import random_model
 
 PROMPT = ANSWER = 512  # tokens, on average
 BURSTS = 16  # that are timed

@@ -19,7 +19,7 @@ from dflash_ddp.planning.memory import GIB, drafter_bytes
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.training.compile_cache import compiling, graphs_traced
-from dflash_ddp.training.compile_warmup import random_model
+from dflash_ddp.training.models import random_model
 
 TOKENS, DRAFTERS = 2**17, 3
 WORKLOAD = WORKLOADS["27b"]

@@ -19,31 +19,41 @@ from dflash_ddp.features.routing import Routing
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.training.compile_warmup import new_learner, random_model
-from dflash_ddp.training.drafter_loop import DrafterLoop
-from dflash_ddp.training.gradient_sync import GradientSync
+from dflash_ddp.training.models import new_learner, random_model
 from dflash_ddp.training.schedule import Schedule
+from dflash_ddp.training.trainer import GradientSync, Trainer
 
 
 def measure_one_gpu(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
-    """`planned` is what the planner predicts for it. Its measurements also do the compiling."""
+    """Time whole steps. The result's `planned` is the rate that the cost model predicts from each role alone."""
     workload = WORKLOADS[shape]
-    (settings, spec), config, row = workload.fitted(settings), workload.config(), workload.row()
-    costs, rows = measure_roles(settings, config, spec, row, device).costs, settings.train.rows_per_step
+    settings, spec = workload.fitted(settings)
+    config = workload.config()
+    row = workload.row()
+    rows = settings.train.rows_per_step
+    split = Split(1, 1)
+    costs = measure_roles(settings, config, spec, row, device).costs  # This also does all the compiling.
+
     start_afresh()
     model = random_model(config, config.num_hidden_layers, device)
-    vocabulary, target = (
-        vocabulary_of(model, facts_of(config)),
-        Target(model, spec.target_layer_ids, FastPath(row.tokens)),
-    )
+    vocabulary = vocabulary_of(model, facts_of(config))
+    target = Target(model, spec.target_layer_ids, FastPath(row.tokens))
     del model
-    learner, train, split = new_learner(settings, spec, vocabulary), settings.train, Split(1, 1)
+    learner = new_learner(settings, spec, vocabulary)
     with join(settings, Launch(), "both", "This benchmark needs a larger GPU", owns_process=False) as job:
         source = OwnTarget(target, lambda _: row, job.watchdog)
-        ring = FeatureRing(source, partial(learner.layout.buffer, row.tokens, device), train, split)
-        schedule, optimizer = Schedule(rows, train, settings.seed, range(1, 1001)), Optimizer(learner.drafter, train)
-        loop = DrafterLoop(job, schedule, Routing(split), source.row_of, ring, learner, optimizer, GradientSync(None))
-        steps = loop.steps(lambda _: 1e-6)
+        trainer = Trainer(
+            job=job,
+            schedule=Schedule(rows, settings.train, settings.seed, range(1, 1001)),
+            routing=Routing(split),
+            row_of=source.row_of,
+            ring=FeatureRing(source, partial(learner.layout.buffer, row.tokens, device), settings.train, split),
+            learner=learner,
+            optimizer=Optimizer(learner.drafter, settings.train),
+            sync=GradientSync(None),
+            learning_rate=lambda _: 1e-6,
+        )
+        steps = map(trainer.step, trainer.schedule.steps)
         step_ms = milliseconds(lambda: next(steps), settings.bench.repeats)
         return {
             "step_ms": step_ms,

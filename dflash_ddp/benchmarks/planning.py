@@ -32,9 +32,9 @@ from dflash_ddp.planning.forecast import answer_length, work_of
 from dflash_ddp.planning.memory import cache_bytes, history_bytes
 from dflash_ddp.planning.shapes import check_precision, planned_spec
 from dflash_ddp.planning.small_data import epochs, layers_for_data
-from dflash_ddp.training.answering import check_something_is_trainable, generating, needs_answers
+from dflash_ddp.stages.generate import check_something_is_trainable, needs_answers, with_answers_as_output
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.compile_warmup import random_model
+from dflash_ddp.training.models import random_model
 
 UNKNOWN_TOKENS, PLENTY = 1e9, 10**8  # Without data: the corpus, and the conversations that a budget may buy.
 
@@ -102,7 +102,7 @@ def _data(settings: Settings, spec: DrafterSpec) -> _Data:
     tokenizer, data = load_tokenizer(settings.target), settings.data
     if needs_answers(settings):
         check_something_is_trainable(settings)
-        scope = scope_of(generating(settings), for_training=True)
+        scope = scope_of(with_answers_as_output(settings), for_training=True)
         selection = select(conversations_of(settings, scope.keeps_plain, quiet=False), settings, scope)
         work = work_of(settings, selection, tokenizer)
         return _Data(work, row_of(data.row_tokens, work.tokens / work.conversations, spec.vocab_size), data.row_tokens)

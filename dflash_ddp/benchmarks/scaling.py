@@ -21,7 +21,7 @@ from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.quantized import quantization_of
 from dflash_ddp.training.compile_cache import compiling
-from dflash_ddp.training.compile_warmup import random_model
+from dflash_ddp.training.models import random_model
 
 LAYERS_TIMED = 12  # Whole periods of every hybrid's pattern. The rest are taken to cost the same.
 GIB = 2**30

@@ -14,7 +14,7 @@ from dflash_ddp.features.ring import RING
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.training.compile_cache import compiling
-from dflash_ddp.training.compile_warmup import random_model
+from dflash_ddp.training.models import random_model
 
 # Of transformers' others, batched_mm copies an expert for each token, and the rest fetch kernels from the hub.
 EXPERTS = ("eager", "grouped_mm")

@@ -15,9 +15,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.reporting.metrics import read_metrics
-from dflash_ddp.training.capturing import capture
-from dflash_ddp.training.compile_warmup import random_model
-from dflash_ddp.training.run import train
+from dflash_ddp.stages.capture import capture
+from dflash_ddp.stages.pipeline import train
+from dflash_ddp.training.models import random_model
 
 SMALL_GPU = Gpu((8, 9), int(23.5 * 2**30))
 CONVERSATIONS, LENGTH, STEPS = 48, 1024, 10

@@ -48,7 +48,7 @@ def _layers(settings: Settings) -> list[int]:
     from dflash_ddp.drafter.importing import read_spec
     from dflash_ddp.features.outside import outside_layers
     from dflash_ddp.planning.shapes import planned_spec
-    from dflash_ddp.training.answering import check_can_answer, needs_answers
+    from dflash_ddp.stages.generate import check_can_answer, needs_answers
 
     if COMMAND not in ("train", "capture", "evaluate"):
         raise UserError(f"COMMAND={COMMAND} is not possible: it must be train, capture or evaluate.")

@@ -1,4 +1,4 @@
-"""The one distributed start-up: a rank's place, its small messages to the others, and how its failure is told."""
+"""Joining a job: a rank's place, its small messages to the other ranks, and how its failure is reported."""
 
 import json
 import socket
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ class Job:
     role: str
     to_save_memory: str  # what to tell a user whose rank runs out of it
     device: torch.device
-    store: dist.Store  # this attempt's
+    store: dist.Store  # Its keys belong to this attempt alone.
     lasting_store: dist.Store  # It outlives a restart by torchrun.
     watchdog: Watchdog
     node_of: list[int] = field(default_factory=lambda: [0])  # by rank
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def nodes(self) -> tuple[int, ...]:
-        """How many ranks each has."""
+        """The number of ranks on each node."""
         return tuple(Counter(self.node_of).values())
 
     @property
@@ -49,45 +49,57 @@ class Job:
         return [rank for rank in here if not self.roles or self.roles[rank] == self.role]
 
     def assign(self, roles: Sequence[str]) -> None:
-        """For roles that depend on the nodes, which are known only once all ranks have met."""
-        self.roles, self.role = roles, roles[self.rank]
+        """Set every rank's role. Roles depend on the nodes, which are known only once all ranks have met."""
+        self.roles = roles
+        self.role = roles[self.rank]
         self.watchdog.take_role(self.role)
 
     def at_first_attempt(self, topic: str, value: Any) -> Any:
-        """The value that this was given first since torchrun started."""
+        """Return the first value that was given for this topic since torchrun started, through any restarts."""
         return json.loads(self.lasting_store.compare_set(f"first/{topic}", "", json.dumps(value)))
+
+    def broadcast(self, topic: str, value: Any, source: int = 0) -> Any:
+        """Return the value that the `source` rank gave. The other ranks wait for it, and their values are ignored.
+
+        Values travel as JSON through the store, so no GPU is involved. A topic serves for one meeting, and the watchdog
+        reports a rank as "waiting for" it.
+        """
+        if self.rank == source:
+            self.post(topic, value)
+        return self.read(topic, [source])[0]
+
+    def gather(self, topic: str, value: Any = None, among: Sequence[int] | None = None) -> list[Any]:
+        """Wait until all ranks, or those `among`, have called this, and return the values that they gave."""
+        self.post(topic, value)
+        return self.read(topic, range(self.launch.world) if among is None else among)
+
+    @contextmanager
+    def after(self, first: int, topic: str) -> Iterator[None]:
+        """The rank `first` runs the body at once, and every other rank runs it only when that one has finished."""
+        if self.rank != first:
+            self.read(topic, [first])
+        yield
+        self.post(topic)
 
     def post(self, topic: str, value: Any = None) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def read(self, topic: str, ranks: Sequence[int]) -> list[Any]:
-        """What these ranks posted, once they all have."""
+        """Return what these ranks posted, once they all have."""
         self.watchdog.enter(f"waiting for {topic}", "waiting")
         return [json.loads(self.store.get(f"{topic}/{rank}")) for rank in ranks]
-
-    def gather(self, topic: str, value: Any = None) -> list[Any]:
-        """A barrier of all ranks, which also tells each what the others brought."""
-        self.post(topic, value)
-        return self.read(topic, range(self.launch.world))
 
 
 @contextmanager
 def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, owns_process: bool) -> Iterator[Job]:
-    """Whatever is raised inside, on any rank, ends all ranks with one message.
+    """Join the job. Whatever is raised inside, on any rank, ends all ranks with one message.
 
-    Unless it `owns_process`, a job has one rank, leaves signals alone, and ends only by raising.
+    A job that does not own its process, as under the Python API, has one rank, leaves signals alone, and ends only by
+    raising.
     """
     assert owns_process or launch.world == 1
-    device, store, timeout_s = claim_device(settings, launch), connect(launch), settings.distributed.timeout_s
-    patience_s = max(timeout_s, 300)  # Importing torch from a cold network disk takes minutes.
-    attempt = agree_on_attempt(store, launch, patience_s)
-    own_connection = store.clone()  # type: ignore[attr-defined]
-    if launch.world > 1:
-        own_connection.set_timeout(timedelta(seconds=max(timeout_s, 20)))
-        break_when_cut(max(timeout_s, 20))
-    watchdog = Watchdog(dist.PrefixStore(attempt, own_connection), launch, role, settings.distributed)
-    job = Job(launch, role, to_save_memory, device, dist.PrefixStore(attempt, store), store, watchdog)
-    with watchdog.guarding() if owns_process else nullcontext():
+    job = _connect(settings, launch, role, to_save_memory)
+    with job.watchdog.guarding() if owns_process else nullcontext():
         try:
             if launch.world > 1:
                 _meet(job, settings.distributed.share_gpu)
@@ -95,31 +107,56 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
             if launch.world > 1:
                 _leave_together(job)
         except Exception as error:
-            known = error if isinstance(error, UserError) else None
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                known = UserError(f"{watchdog.describe()} ran out of memory (OOM). {job.to_save_memory}.")
             if isinstance(error, Stopped) and owns_process:
-                watchdog.end(error.exit_code, str(error), for_good=True)
-            if launch.world == 1:
-                if known is None or known is error:
-                    raise
-                raise known from error
-            if known is None and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-                watchdog.await_cause()
-            cause = known or f"{watchdog.describe()} failed.\n{traceback.format_exc()}"
-            watchdog.end(1, f"Error: {cause}", for_good=known is not None and known.would_recur)
+                job.watchdog.end(error.exit_code, str(error), for_good=True)
+            explained = _explain(job, error)
+            if launch.world > 1:
+                _end_all_ranks(job, error, explained)
+            if explained is None or explained is error:
+                raise
+            raise explained from error
 
 
-def _meet(job: Job, may_share: bool) -> None:
-    """Learn where all ranks are. Ranks that landed on one GPU by mistake would run slowly, or out of memory."""
+def _connect(settings: Settings, launch: Launch, role: str, to_save_memory: str) -> Job:
+    timeout_s = settings.distributed.timeout_s
+    device = claim_device(settings, launch)
+    store = connect(launch)
+    attempt = agree_on_attempt(store, launch, max(timeout_s, 300))  # Importing torch from a network disk takes minutes.
+    watchdogs_store = store.clone()  # type: ignore[attr-defined]
+    if launch.world > 1:
+        watchdogs_store.set_timeout(timedelta(seconds=max(timeout_s, 20)))
+        break_when_cut(max(timeout_s, 20))
+    watchdog = Watchdog(dist.PrefixStore(attempt, watchdogs_store), launch, role, settings.distributed)
+    return Job(launch, role, to_save_memory, device, dist.PrefixStore(attempt, store), store, watchdog)
+
+
+def _explain(job: Job, error: Exception) -> UserError | None:
+    """Return the error in words for the user, or None if it needs its traceback."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return UserError(f"{job.watchdog.describe()} ran out of memory (OOM). {job.to_save_memory}.")
+    return error if isinstance(error, UserError) else None
+
+
+def _end_all_ranks(job: Job, error: Exception, explained: UserError | None) -> NoReturn:
+    if explained:
+        job.watchdog.end(1, f"Error: {explained}", for_good=explained.would_recur)
+    if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+        job.watchdog.await_cause()
+    job.watchdog.end(1, f"Error: {job.watchdog.describe()} failed.\n{traceback.format_exc()}")
+
+
+def _meet(job: Job, may_share_gpu: bool) -> None:
+    """Learn where all ranks are. Ranks that landed on one GPU by mistake would run slowly, or run out of memory."""
     job.watchdog.enter("starting its device", "slow")
-    own = str(torch.cuda.get_device_properties(0).uuid) if job.device.type == "cuda" else None
-    found = job.gather("the devices", [own, job.launch.node, socket.gethostname()])
-    gpus, job.node_of, job.hosts = map(list, zip(*found, strict=True))
+    gpu = str(torch.cuda.get_device_properties(0).uuid) if job.device.type == "cuda" else None
+    ranks = job.gather("the devices", {"gpu": gpu, "node": job.launch.node, "host": socket.gethostname()})
+    job.node_of = [rank["node"] for rank in ranks]
+    job.hosts = [rank["host"] for rank in ranks]
+    gpus = [rank["gpu"] for rank in ranks]
     if any(gpus) and not all(gpus):
         raise UserError(f"Rank {gpus.index(None)} has no GPU while others do; fix its node, or set device=cpu.")
-    if own and not may_share and gpus.index(own) != job.rank:
-        raise UserError(f"Ranks {gpus.index(own)} and {job.rank} are on the same GPU; check CUDA_VISIBLE_DEVICES.")
+    if gpu and not may_share_gpu and gpus.index(gpu) != job.rank:
+        raise UserError(f"Ranks {gpus.index(gpu)} and {job.rank} are on the same GPU; check CUDA_VISIBLE_DEVICES.")
 
 
 def _leave_together(job: Job) -> None:

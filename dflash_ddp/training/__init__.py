@@ -1,1 +1,1 @@
-"""A training run: preflight, resume, the schedule, both roles' loops and checkpoints."""
+"""The training itself: the schedule, the trainer, the loops of both roles, and the compile warm-up."""

@@ -2,6 +2,7 @@
 
 Inductor raises on a truncated source file, and a truncated library can kill the process that loads it. So whoever
 fills the cache lists its files with their checksums, and the next one to come checks that list first.
+torch's `save_cache_artifacts` cannot take its place, since those artifacts leave out the compiled C++ libraries.
 """
 
 import fcntl
@@ -19,22 +20,25 @@ from typing import TextIO
 import torch
 
 from dflash_ddp.config.training_keys import CompileSettings
-from dflash_ddp.core.console import log
+from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.files import checksum, try_lock, wait_for_lock, write_json, writing
 
-_LIST, _FILLING = "checksums.json", "filling"
+_LIST = "checksums.json"
+_FILLING = "filling"  # This file exists while a process compiles into the cache.
 _REMEDY = "Set compile.cache_dir to a folder that you can write to"
 _TUNING = ".best_config"  # Ranks that only load a graph may still rewrite these, so they are parsed and not listed.
 
 
 class CompileCache:
-    """Each role has its own, so that they warm up side by side."""
+    """Each role has a cache of its own, so that the roles warm up side by side."""
 
     def __init__(self, settings: CompileSettings, role: str = "drafter") -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dflash_ddp"
         # A folder for each environment, so that another installation never changes this one's files.
         name = f"torch-{torch.__version__}-python-{platform.python_version()}-{platform.machine()}"
-        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / (name + "-target" * (role == "target"))
+        if role == "target":
+            name += "-target"
+        self.folder = Path(settings.cache_dir or home).expanduser().resolve() / name
 
     @contextmanager
     def use(self, fill: bool) -> Iterator[None]:
@@ -45,8 +49,10 @@ class CompileCache:
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
         os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
-        torch._inductor.config.cpp.dynamic_threads = True  # Or the thread count, which torchrun sets, is in the key.
-        torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # Or FP8 is traced at each start.
+        # Without this the cache's keys hold the thread count, which torchrun changes.
+        torch._inductor.config.cpp.dynamic_threads = True
+        # Without this the FP8 matmuls are traced again at each start.
+        torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
         with self.open_lock() as lock:
             wait_for_lock(lock, fcntl.LOCK_EX if fill else fcntl.LOCK_SH)
             if fill:
@@ -58,7 +64,7 @@ class CompileCache:
                 (self.folder / _FILLING).unlink()
 
     def open_lock(self) -> TextIO:
-        """Raises where the cache cannot be written, as under a read-only home, or locked."""
+        """Open the lock file. Raises if the cache cannot be written or locked, as under a read-only home."""
         with writing(self.folder.parent, _REMEDY):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with Path(f"{self.folder}.lock").open("a+") as trial:
@@ -70,7 +76,9 @@ class CompileCache:
         return [str(path.relative_to(self.folder)) for path in files if path.name not in (_LIST, _FILLING)]
 
     def _repair(self) -> None:
-        present, listed = set(self._files()), {}
+        """Set a damaged cache aside, and remove what an interrupted compile left behind."""
+        present = set(self._files())
+        listed = {}
         with suppress(FileNotFoundError, ValueError):
             listed = json.loads((self.folder / _LIST).read_bytes())
         with writing(self.folder, _REMEDY):
@@ -93,13 +101,13 @@ class CompileCache:
 
 
 def compiling(settings: CompileSettings, role: str = "drafter") -> AbstractContextManager[None]:
-    """For a process that has no peers to take turns with."""
+    """Use and fill the compile cache, in a process that has no peers to take turns with."""
     return CompileCache(settings, role).use(fill=True) if settings.enabled else nullcontext()
 
 
 @contextmanager
 def forgetting_graphs(settings: CompileSettings) -> Iterator[None]:
-    """torch allows a function only so many compiled forms in a process, and a sweep or a notebook makes many runs."""
+    """Drop the compiled graphs at the end, since a sweep or a notebook would soon pass torch's limit on recompiles."""
     try:
         yield
     finally:
@@ -112,7 +120,7 @@ def forgetting_graphs(settings: CompileSettings) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class CompileRecord:
-    """For startup.json: graphs that this process loaded from the cache, and graphs that it had to compile."""
+    """How many graphs this process loaded from the cache and how many it compiled, for startup.json."""
 
     cache_hits: int
     cache_misses: int
@@ -132,7 +140,9 @@ class CompileRecord:
         return self.compile_finished - self.compile_started
 
     def __str__(self) -> str:
-        return f"Warm-up took {self.seconds:.0f} s: {self.cache_hits} cache hits, {self.cache_misses} misses."
+        hits = counted(self.cache_hits, "cache hit")
+        misses = counted(self.cache_misses, "miss", "misses")
+        return f"Warm-up took {self.seconds:.0f} s: {hits}, {misses}."
 
 
 def graphs_traced() -> int:

@@ -1,6 +1,7 @@
 """train.guard: ends a run that has clearly diverged or is not learning, while most of its hours are still unspent.
 
-It judges the means of windows of steps, and begins anew when a run resumes. docs/failures.md has the evidence.
+It judges the means over windows of steps, and begins anew when a run resumes. The limits only catch a ruinous learning
+rate, and let a merely poor one pass.
 """
 
 import math
@@ -9,10 +10,11 @@ from typing import NamedTuple
 
 WINDOW = 50  # steps
 PATIENCE = 100  # steps after the warm-up, by which any healthy run has learned something
-FEW_DRAFTS = 0.2  # accepted in a block
-LEAST_FALL = 0.15  # of the loss, since the first window
-COLLAPSE = 0.5  # of the best window's accepted drafts
-LOSS_RISE = 1.5  # times that window's loss
+FEW_DRAFTS = 0.2  # A drafter that has fewer drafts accepted in a block has learned next to nothing.
+LEAST_FALL = 0.15  # A run is still learning if its loss has fallen by this share since the first window.
+# A run has diverged if its accepted drafts and its loss both pass these multiples of their values in its best window.
+COLLAPSE = 0.5
+LOSS_RISE = 1.5
 
 
 class Window(NamedTuple):
@@ -22,7 +24,9 @@ class Window(NamedTuple):
 
 class Guard:
     def __init__(self, steps: int, warmup_steps: int, peak_rate: float) -> None:
-        self.steps, self.warmup_steps, self.peak_rate = steps, warmup_steps, peak_rate
+        self.steps = steps
+        self.warmup_steps = warmup_steps
+        self.peak_rate = peak_rate
         self._windows: list[Window] = []
         self._latest: list[Window] = []
 
@@ -33,12 +37,14 @@ class Guard:
         self._latest.append(Window(loss, acceptance - 1))
         if len(self._latest) < WINDOW:
             return None
-        self._windows.append(Window(*map(fmean, zip(*self._latest, strict=True))))
+        losses, drafts = zip(*self._latest, strict=True)
+        self._windows.append(Window(fmean(losses), fmean(drafts)))
         self._latest.clear()
         return self._diverged() or self._not_learning(step)
 
     def _diverged(self) -> str | None:
-        best, last = max(self._windows, key=lambda each: each.drafts), self._windows[-1]
+        best = max(self._windows, key=lambda window: window.drafts)
+        last = self._windows[-1]
         if best.drafts < FEW_DRAFTS or last.drafts > COLLAPSE * best.drafts or last.loss < LOSS_RISE * best.loss:
             return None
         return (
@@ -48,7 +54,8 @@ class Guard:
         )
 
     def _not_learning(self, step: int) -> str | None:
-        first, last = self._windows[0], self._windows[-1]
+        first = self._windows[0]
+        last = self._windows[-1]
         too_soon = step < self.warmup_steps + PATIENCE or len(self._windows) * WINDOW <= PATIENCE
         if too_soon or last.drafts >= FEW_DRAFTS or last.loss <= (1 - LEAST_FALL) * first.loss:
             return None

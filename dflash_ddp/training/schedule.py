@@ -24,42 +24,53 @@ class Schedule:
     steps: range  # those that this attempt makes, counted from 1
     held_out_rows: int = 0
     validate_every: int = 0
-    chunks: np.ndarray | None = None  # of each row. None is one for all.
+    chunks: np.ndarray | None = None  # the number of chunks in each row, or None if every row has one
     held_out_chunks: Sequence[int] = ()
 
     def step(self, number: int) -> list[MicroBatch]:
-        """A batch that straddles the end of an epoch goes on into the next."""
-        batch, rows, replay = self._batch(number), self.train.rows_per_step, self.train.replay
+        """Return the micro-batches of a step. A batch that straddles the end of an epoch goes on into the next."""
+        rows = self.train.rows_per_step
+        replay = self.train.replay
+        batch = self._batch(number)
         # Features that were held when the last attempt ended are gone, so a resumed run has them computed again.
-        buffered = any(
-            self._batch(earlier) == batch for earlier in range(max(self.steps[0], batch * replay + 1), number)
-        )
+        earlier_steps = range(max(self.steps[0], batch * replay + 1), number)
+        buffered = any(self._batch(earlier) == batch for earlier in earlier_steps)
         replayed_in = number if (number - 1) % replay else 0
-        places = range(batch * rows, (batch + 1) * rows)
-        whole = (MicroBatch(place, self._row(place), replayed_in, buffered) for place in places)
-        return [part for each in whole for part in each.in_chunks(self._chunks_of(each.row))]
+        batches = []
+        for place in range(batch * rows, (batch + 1) * rows):
+            row = self._row(place)
+            batches += MicroBatch(place, row, replayed_in, buffered).in_chunks(self._chunks_of(row))
+        return batches
 
     def validation(self, number: int) -> list[MicroBatch]:
-        """The held-out rows that follow this step."""
-        due = self.validate_every and (number % self.validate_every == 0 or number == self.steps[-1])
-        counts = enumerate(self.held_out_chunks or [1] * self.held_out_rows) if due else ()
-        return [part for row, count in counts for part in MicroBatch(row, row, held_out=True).in_chunks(count)]
+        """Return the held-out micro-batches that follow a step. After most steps there are none."""
+        if not self.validate_every or (number % self.validate_every and number != self.steps[-1]):
+            return []
+        batches = []
+        for row, chunks in enumerate(self.held_out_chunks or [1] * self.held_out_rows):
+            batches += MicroBatch(row, row, held_out=True).in_chunks(chunks)
+        return batches
 
     def to_compute(self) -> Iterator[MicroBatch]:
-        """All that need features from the target, in order."""
+        """Yield all micro-batches whose features the target must compute, in order."""
         for number in self.steps:
             yield from (batch for batch in self.step(number) + self.validation(number) if not batch.buffered)
 
     def anchor_random(self, batch: MicroBatch) -> np.random.Generator:
-        """Even anchors have one draw for all uses of a row, and are told apart by their `turn`."""
+        """Return the generator that places a micro-batch's anchors.
+
+        Evenly spaced anchors use one draw for all uses of a row, and `turn` then shifts them.
+        """
         replayed_in = batch.replayed_in if self.train.anchors == "random" else 0
         seed = [self.seed, 1 + 2 * replayed_in, batch.row, batch.place // self.corpus_rows]
-        if batch.held_out:  # The same anchors every time, so that validations compare.
+        if batch.held_out:  # Every validation has the same anchors, so that their results can be compared.
             seed = [0, 2, batch.row]
-        return np.random.default_rng(seed + [batch.chunk] * (batch.chunks > 1))
+        if batch.chunks > 1:
+            seed.append(batch.chunk)
+        return np.random.default_rng(seed)
 
     def turn(self, batch: MicroBatch) -> int:
-        """Its step's place in the cycle, from 0."""
+        """Return the place of the micro-batch's step in its cycle of replay, counted from 0."""
         return (batch.replayed_in - 1) % self.train.replay if batch.replayed_in else 0
 
     def _batch(self, step: int) -> int:
@@ -78,11 +89,16 @@ class Schedule:
         return lru_cache(maxsize=4)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        """Rows with about as many chunks share a step, or all drafters would wait for the one that has a long row."""
-        random, rows = np.random.default_rng([self.seed, 0, epoch]), self.train.rows_per_step
+        """Return an epoch's order of rows.
+
+        Rows with about as many chunks share a step. Otherwise all drafter ranks would wait for the one with a long row.
+        """
+        random = np.random.default_rng([self.seed, 0, epoch])
+        rows = self.train.rows_per_step
         order = random.permutation(self.corpus_rows)
         if self.chunks is not None and self.chunks.max() > 1:
             rest = order[-epoch * self.corpus_rows % rows :]  # The first few complete the last epoch's last step.
             rest = rest[: len(rest) // rows * rows]
-            rest[:] = random.permutation(rest[self.chunks[rest].argsort(kind="stable")].reshape(-1, rows)).flatten()
+            steps = rest[self.chunks[rest].argsort(kind="stable")].reshape(-1, rows)
+            rest[:] = random.permutation(steps).flatten()  # `rest` is a view of `order`.
         return order

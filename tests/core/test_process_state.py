@@ -56,7 +56,7 @@ def test_what_the_compile_cache_sets_is_undone_after_an_error_too(fails, small, 
             if fails:
                 raise ZeroDivisionError
 
-    monkeypatch.setattr("dflash_ddp.training.run.train", work)
+    monkeypatch.setattr("dflash_ddp.stages.pipeline.train", work)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "the caller's")
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     inductor.cpp.dynamic_threads = False  # torch's defaults, which an earlier test's compile cache may have changed
@@ -75,7 +75,7 @@ def test_the_generator_of_every_gpu_is_put_back(small, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, gpu: states.update({gpu: state}))
-    monkeypatch.setattr("dflash_ddp.training.run.train", lambda _: states.update({0: "seeded", 1: "seeded"}))
+    monkeypatch.setattr("dflash_ddp.stages.pipeline.train", lambda _: states.update({0: "seeded", 1: "seeded"}))
     api.train(settings)
     assert states == {0: "first", 1: "second"}
 

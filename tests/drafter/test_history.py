@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.rounds import accepted_drafts
 from dflash_ddp.training.compile_cache import graphs_traced
-from dflash_ddp.training.compile_warmup import warm_up
+from dflash_ddp.training.warmup import warm_up
 
 
 def long_row(turns):

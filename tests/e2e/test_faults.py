@@ -56,7 +56,8 @@ def break_then_resume(folder, run, ranks, breaks, probe, timeout_s=TIMEOUT_S):
     """Each break is a signal, the rank that gets it (None for torchrun), and what the job must say."""
     for i, (number, rank, said) in enumerate(breaks):
         watchful = f"distributed.timeout_s={timeout_s}"
-        with Launched(folder, *run, watchful, "checkpoint.every=2", ranks=ranks, probe=probe) as job:
+        torchrun = [] if rank is None else None  # A signal to the launcher needs the real one.
+        with Launched(folder, *run, watchful, "checkpoint.every=2", ranks=ranks, probe=probe, torchrun=torchrun) as job:
             pids = job.reach(max(4 * i + 3, len(column(folder, "step")) + 1 if i else 0))
             os.kill(job.process.pid if rank is None else pids[rank], number)
             sent = time.monotonic()

@@ -12,9 +12,13 @@ from tiny import ROOT, command_line
 
 def install(folder):
     """From a copy, so that the build leaves nothing in the checkout."""
-    shutil.copytree(ROOT, folder / "copy", ignore=shutil.ignore_patterns(".*", "runs", "tests", "build", "*.egg-info"))
+    copy = folder / "copy"
+    for name in ("dflash_ddp", "conf"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
-    subprocess.run([*pip, "--target", folder / "site", folder / "copy"], check=True)
+    subprocess.run([*pip, "--target", folder / "site", copy], check=True)
     return folder / "site"
 
 

@@ -30,7 +30,7 @@ def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_p
     assert column(run, "step")[-1] == 8
     assert "Answering" not in killed_in("evaluation", 2)
     assert (run / "drafter").exists() and not evaluation.exists()
-    output = Launched(run, *keys).finish()
+    output = Launched(run, *keys, torchrun=[]).finish()
 
     rows = words_in(answers)
     assert [[row["messages"][0]["content"]] for row in rows] == TURNS

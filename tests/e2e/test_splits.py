@@ -30,7 +30,9 @@ def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_ro
     alone, ranks = train_here(tmp_path / "alone", *run), targets + drafters
     split = [] if ranks == 8 else [f"topology.drafters={drafters}"]
     probe = {"record": str(tmp_path), "slow_rank": drafters - 1, "slow_s": 0.1}
-    output = Launched(tmp_path / "run", *run, *split, "evaluate.prompts=3", ranks=ranks, probe=probe).finish()
+    output = Launched(
+        tmp_path / "run", *run, *split, "evaluate.prompts=3", ranks=ranks, probe=probe, torchrun=[]
+    ).finish()
 
     assert ("does not divide" in output) == (drafters > 1)
     for name in ("loss", "grad_norm", "accuracy", "tokens", "lr"):

@@ -70,7 +70,7 @@ def test_the_launch_scripts_give_a_save_all_its_time_whatever_else_is_pressed(sm
     [(signal.SIGUSR1, "the end of torchrun"), pytest.param(signal.SIGHUP, "SIGHUP", marks=pytest.mark.long)],
 )
 def test_ranks_save_when_plain_torchrun_dies_or_hangs_up(number, cause, small, tmp_path):
-    with Launched(tmp_path / "run", *small, ENDLESS) as job:
+    with Launched(tmp_path / "run", *small, ENDLESS, torchrun=[]) as job:
         job.reach(2)
         ranks = job.children()
         os.kill(job.process.pid, number)

@@ -33,9 +33,11 @@ def cold(varied, tmp_path_factory):
     """Two jobs started together on one empty cache, one of them with two drafters."""
     folder = tmp_path_factory.mktemp("cold")
     compiled = (*varied, "compile.enabled=true", f"compile.cache_dir={folder / 'cache'}")
-    with Launched(folder / "split", *compiled, "topology.drafters=2", "evaluate.prompts=2", ranks=3) as split:
+    with Launched(
+        folder / "split", *compiled, "topology.drafters=2", "evaluate.prompts=2", ranks=3, torchrun=[]
+    ) as split:
         until(lambda: any(folder.glob("cache/*/filling")) or split.process.poll() is not None, "the compile to start")
-        Launched(folder / "alone", *compiled, ranks=1).finish()
+        Launched(folder / "alone", *compiled, ranks=1, torchrun=[]).finish()
         split.finish()
     return folder
 
@@ -59,7 +61,9 @@ def test_warmup_rebuilds_a_damaged_cache_without_weights_and_then_no_rank_misses
     shutil.copy(tiny_target / "config.json", tmp_path / "bare")
     output = run("warmup", *compiled, f"target.name={tmp_path / 'bare'}", env={"OMP_NUM_THREADS": "2"})
     assert "set aside" in output and any((cold / "cache").glob("*.damaged"))
-    assert "set aside" not in Launched(tmp_path / "run", *compiled, "topology.drafters=2", ranks=3).finish()
+    assert (
+        "set aside" not in Launched(tmp_path / "run", *compiled, "topology.drafters=2", ranks=3, torchrun=[]).finish()
+    )
     assert [(rank["cache_misses"], rank["cache_hits"] > 0) for rank in startup(tmp_path / "run")] == [
         (0, True),
         (0, True),

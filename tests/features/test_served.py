@@ -182,9 +182,7 @@ def test_a_run_has_the_streamed_runs_losses_and_evaluation(serve, small, tiny_ta
 
 def test_requests_run_ahead_by_a_bounded_number_of_rows(serve, small, tiny_target, tmp_path, monkeypatch):
     server, begun, ahead, start = serve(tiny_target, RUN_IDS), [], [], ReadAhead.start
-    monkeypatch.setattr(
-        "dflash_ddp.training.run_plan.RunPlan.row", lambda plan, b: begun.append(b) or plan.corpus.row(0)
-    )
+    monkeypatch.setattr("dflash_ddp.stages.records.RunPlan.row", lambda plan, b: begun.append(b) or plan.corpus.row(0))
 
     def starting(source, batch, buffer):
         ahead.append(max(each.place for each in begun) - batch.place)

@@ -44,7 +44,7 @@ def finished(small, tmp_path_factory):
     prompts = write_jsonl(folder / "prompts.jsonl", [chat(MARKUP, "a")])
     keys = f"evaluate.path={prompts}", "evaluate.prompts=1", "evaluate.max_new_tokens=8", "train.steps=3"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dflash_ddp.training.publishing.write_report", write_report)
+        patch.setattr("dflash_ddp.stages.publish.write_report", write_report)
         return train_here(folder / "my run", *small, *keys)
 
 

@@ -5,10 +5,10 @@ import re
 import subprocess
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
+from preloaded import PreloadedJob, can_preload
 from safetensors.torch import load_file
 from tiny import command_line, environment, read_jsonl
 
@@ -19,7 +19,6 @@ from dflash_ddp.cli.stacking import load_runs
 from dflash_ddp.core.overrides import overrides as spelled
 from dflash_ddp.data.inputs import READER_VERSION
 from dflash_ddp.data.tokenizing import Tokenizing
-from dflash_ddp.training.step_logger import StepLogger
 
 SMALL = (
     "recipe=smollm2",
@@ -50,21 +49,18 @@ def settings_from(*overrides, **reads):
     return loaded.settings
 
 
-def train_here(folder, *overrides):
-    api.train(api.load_settings(*map(str, overrides), *spelled({"output_dir": str(folder)})))
+def train_here(folder, *overrides, after_step=None):
+    api.train(api.load_settings(*map(str, overrides), *spelled({"output_dir": str(folder)})), after_step)
     return Path(folder)
 
 
 def crash_after(step, folder, *overrides):
-    record = StepLogger.record
-
-    def crashing(logger, results):
-        record(logger, results)
-        if logger.state.step == step:
+    def crash(number):
+        if number == step:
             raise ZeroDivisionError
 
-    with mock.patch.object(StepLogger, "record", crashing), pytest.raises(ZeroDivisionError):
-        train_here(folder, *overrides)
+    with pytest.raises(ZeroDivisionError):
+        train_here(folder, *overrides, after_step=crash)
     return Path(folder)
 
 
@@ -72,7 +68,7 @@ def change_the_reader(monkeypatch):
     """As a later release might: the same data gives other tokens."""
     masked = Tokenizing.masked
     monkeypatch.setattr(Tokenizing, "masked", lambda self, ids, spans: masked(self, ids + ids[-1:], spans))
-    for module in ("data.inputs", "training.resume"):
+    for module in ("data.inputs", "runs.resume"):
         monkeypatch.setattr(f"dflash_ddp.{module}.READER_VERSION", READER_VERSION + 1)
 
 
@@ -119,22 +115,26 @@ def until(condition, what, limit_s=300):
 
 
 class Launched:
-    """A job in the background. With `probe`, its ranks run tests/probe.py, which takes those options."""
+    """A job in the background. With `probe`, its ranks run probe.py, which takes those options.
 
-    def __init__(self, folder, *overrides, ranks=2, torchrun=(), probe=None, line=None, env=None):
+    Its ranks are forked from a preloaded process, unless it is given a command `line` or arguments for `torchrun`.
+    """
+
+    def __init__(self, folder, *overrides, command="train", ranks=2, torchrun=None, probe=None, line=None, env=None):
         self.folder = Path(folder)
         self.log = self.folder.with_name(f"{self.folder.name}.{time.monotonic_ns()}.log")
-        line = line or command_line("train", ranks=ranks, torchrun=torchrun)
+        self.seen = set()
+        arguments = [*map(str, overrides), f"output_dir={folder}"]
+        env = environment(PROBE=json.dumps(probe), **env or {})
+        if line is None and torchrun is None and can_preload():
+            module = f"dflash_ddp.{command}" if probe is None else "probe"
+            self.process = PreloadedJob(module, arguments, ranks, env, self.log)
+            return
+        line = line or command_line(command, ranks=ranks, torchrun=torchrun or ())
         if probe is not None:
             line = [*line[:-2], str(Path(__file__).with_name("probe.py"))]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*line, *map(str, overrides), f"output_dir={folder}"],
-                env=environment(PROBE=json.dumps(probe), **env or {}),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
-        self.seen = set()
+            self.process = subprocess.Popen([*line, *arguments], env=env, stdout=log, stderr=subprocess.STDOUT)
 
     def __enter__(self):
         return self

@@ -35,8 +35,8 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.drafter.learner import Learner
-from dflash_ddp.training import checkpoints
-from dflash_ddp.training.step_logger import StepLogger
+from dflash_ddp.runs import checkpoints
+from dflash_ddp.training.trainer import Trainer
 
 OPTIONS, RANK = json.loads(os.environ["PROBE"]), int(os.environ.get("RANK", 0))
 calls, memory, learners = [], [], set()
@@ -111,10 +111,10 @@ def slowly(inner, *args):
     return inner(*args)
 
 
-def awaiting_stop(inner, logger, step):
-    while logger.state.step + 1 == OPTIONS["await_stop_at"] and not logger.job.watchdog.stop:
+def awaiting_stop(inner, trainer, number):
+    while RANK == 0 and number == OPTIONS["await_stop_at"] and not trainer.job.watchdog.stop:
         time.sleep(0.05)
-    inner(logger, step)
+    return inner(trainer, number)
 
 
 def remember(inner, learner, *args):
@@ -134,22 +134,22 @@ def main(settings):
 
         wrap(Target, "features", features)
     if "slow_prepare_s" in OPTIONS:
-        from dflash_ddp.training import preflight
+        from dflash_ddp.stages import prepare
 
-        wrap(preflight, "prepare_corpus", slowly)
+        wrap(prepare, "prepare_corpus", slowly)
     if "hang_loading" in OPTIONS:
-        from dflash_ddp.training import target_start
+        from dflash_ddp.stages import sources
 
-        wrap(target_start, "load_model", lambda *_: time.sleep(3600))
+        wrap(sources, "load_model", lambda *_: time.sleep(3600))
     if "await_stop_at" in OPTIONS:
-        wrap(StepLogger, "record", awaiting_stop)
+        wrap(Trainer, "step", awaiting_stop)
     if "die_in" in OPTIONS:
         from dflash_ddp.evaluation import spot_check
         from dflash_ddp.generation.journal import AnswerFile
 
         stages = {
             "generation": (AnswerFile, "write"),
-            "training": (StepLogger, "record"),
+            "training": (Trainer, "step"),
             "evaluation": (spot_check, "decode_speculatively"),
         }
         wrap(*stages[OPTIONS["die_in"][0]], dying)

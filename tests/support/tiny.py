@@ -5,7 +5,10 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+from preloaded import PreloadedJob, can_preload
 
 ROOT = Path(__file__).parents[2]
 TEMPLATE = (
@@ -92,10 +95,18 @@ def environment(**changes):
 
 
 def run(name, *overrides, ranks=1, fails=False, env=None):
-    """Run a real command, under torchrun when there are several ranks, and return all that it printed."""
-    line = command_line(name, *overrides, ranks=ranks)
-    done = subprocess.run(
-        line, env=environment(**env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=500
-    )
-    assert (done.returncode != 0) == fails, done.stdout
-    return done.stdout
+    """Run a command and return all that it printed. Several ranks are forked from a preloaded process."""
+    env = environment(**env or {})
+    with tempfile.NamedTemporaryFile() as log:
+        if ranks > 1 and can_preload():
+            process = PreloadedJob(f"dflash_ddp.{name}", list(map(str, overrides)), ranks, env, Path(log.name))
+        else:
+            line = command_line(name, *overrides, ranks=ranks)
+            process = subprocess.Popen(line, env=env, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            process.wait(500)
+        finally:
+            process.kill()
+        output = Path(log.name).read_text()
+    assert (process.returncode != 0) == fails, output
+    return output

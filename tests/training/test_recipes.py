@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import dflash.model
 import pytest
@@ -21,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from dflash_ddp import export
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.training.step_logger import StepLogger
+from dflash_ddp.training.trainer import Trainer
 
 
 def test_it_learns_validates_and_decodes_to_the_plain_text(recipe):
@@ -42,12 +43,14 @@ def test_it_resumes_exactly_in_the_middle_of_a_replay(recipe, tmp_path):
 def test_validation_leaves_training_as_it_was_and_the_best_checkpoint_stays(
     small, unbroken, tmp_path, monkeypatch, capsys
 ):
-    validated, scores = StepLogger._validated, iter([1.1, 1.5, 1.2, 1.3])
+    validate = Trainer.validate
+    scores = {5: 1.1, 10: 1.5, 15: 1.2, 20: 1.3}
 
-    def scripted(logger, totals, by_source):
-        return validated(logger, type(totals)(**vars(totals) | {"acceptance": next(scores)}), by_source)
+    def scripted(trainer, number):
+        found = validate(trainer, number)
+        return found and replace(found, totals=replace(found.totals, acceptance=scores[number]))
 
-    monkeypatch.setattr(StepLogger, "_validated", scripted)
+    monkeypatch.setattr(Trainer, "validate", scripted)
     folder = train_here(tmp_path / "run", *small, "validation.every=5", "checkpoint.every=3", "checkpoint.keep=1")
     assert_same_run(folder, unbroken, 20)
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step_10", "step_20"]

@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -75,12 +76,16 @@ def test_long_rows_come_whole_and_in_order_and_share_steps_with_their_like(chunk
     assert sum(len({batch.chunks for batch in step}) > 1 for step in steps) <= 6
 
 
+@cache
+def autos_settings(target_gpus, world):
+    asked = Settings().with_values({"target.gpus": target_gpus})
+    return asked.with_values(auto_values(asked, ["target.gpus"], Qwen3Config(), Gpu((9, 0), 79 * 2**30), world))
+
+
 @pytest.mark.parametrize("world", range(1, 65))
 def test_under_autos_choices_no_drafter_idles_and_no_rank_has_over_eight_links(world):
-    config = Qwen3Config()
-    for target_gpus, node in product([1, 2, 4] if world % 8 == 0 else [1], [4, 8, world]):
-        asked = Settings().with_values({"target.gpus": target_gpus})
-        settings = asked.with_values(auto_values(asked, ["target.gpus"], config, Gpu((9, 0), 79 * 2**30), world))
+    for target_gpus, node in product([1, 2, 4] if world % 8 == 0 else [1], {min(4, world), min(8, world), world}):
+        settings = autos_settings(target_gpus, world)
         nodes = tuple(Counter(rank // node for rank in range(world)).values())
         routing = Routing(split := Split.choose(settings, world, nodes))
         schedule = Schedule(1000, settings.train, 0, range(1, 1 + settings.train.replay * len(split.senders)))

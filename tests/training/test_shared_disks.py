@@ -7,16 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from harness import train_here, until
+from harness import train_here
 
 from dflash_ddp import api
-from dflash_ddp.benchmarks.machine import host_memory
 from dflash_ddp.config.training_keys import CompileSettings
 from dflash_ddp.core import files
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.stop_requests import ask_to_stop
+from dflash_ddp.stages.cluster_check import host_memory
 from dflash_ddp.training.compile_cache import CompileCache
-from dflash_ddp.training.step_logger import StepLogger
 
 
 @pytest.mark.parametrize(("cached_s", "found"), [(65, True), (1000, False)])
@@ -48,17 +47,17 @@ def test_one_role_fills_its_cache_while_the_other_does(tmp_path, monkeypatch):
         assert not files.try_lock(same) and files.try_lock(other)
 
 
-def test_a_run_of_the_api_stops_by_raising(small, tmp_path, monkeypatch):
-    settings, record = api.load_settings(*small, f"output_dir={tmp_path}"), StepLogger.record
+def test_a_run_of_the_api_stops_by_raising(small, tmp_path):
+    settings = api.load_settings(*small, "train.steps=100000", f"output_dir={tmp_path}")
 
-    def asking(logger, step):
-        pool.submit(ask_to_stop, settings.run_dir)
-        until(lambda: logger.job.watchdog.stop, "the request")
-        record(logger, step)
+    def ask(step):
+        if step == 1:
+            pool.submit(ask_to_stop, settings.run_dir)
 
-    monkeypatch.setattr(StepLogger, "record", asking)
-    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="Stopped by request and saved at step 1"):
-        api.train(settings)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="Stopped by request and saved at step") as stop:
+        api.train(settings, after_step=ask)
+    (checkpoint,) = settings.run_dir.saved_checkpoints()
+    assert f"step {checkpoint.step}." in str(stop.value)
 
 
 @pytest.mark.parametrize(

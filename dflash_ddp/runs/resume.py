@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.stored import with_later_keys
 from dflash_ddp.config.target_keys import TargetSettings
-from dflash_ddp.core.console import log
+from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.pretrained import canonical_name
@@ -17,17 +18,17 @@ from dflash_ddp.data.cache import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, survey
 from dflash_ddp.drafter.optimizer import learning_rate
+from dflash_ddp.generation.journal_header import BEFORE_FORMAT_3, SHARE, what_decides_answers
+from dflash_ddp.runs import migration
+from dflash_ddp.runs.checkpoints import Generated, RunState, newest_intact, verify
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
-from dflash_ddp.training import migration
-from dflash_ddp.training.checkpoints import newest_intact, verify
-from dflash_ddp.training.run_state import RunState
 
 START_ANEW = "or choose another output_dir to start a new run"
 TARGET_KEYS = ("target.name", "target.revision")  # The target is compared by its content.
 
 
 def resume_point(run: RunDir) -> tuple[CheckpointDir, RunState] | None:
-    """None for a new run. A folder with results that cannot be continued is refused, and left as it is."""
+    """Return the checkpoint to resume from, or None for a new run. Results that cannot be continued are refused."""
     if found := newest_intact(run, to_resume=True):
         return found
     if run.saved_checkpoints():
@@ -42,6 +43,7 @@ def resume_point(run: RunDir) -> tuple[CheckpointDir, RunState] | None:
 
 
 def fixed_settings(settings: Settings) -> dict[str, Any]:
+    """Return the keys that may not change when a run resumes, as a checkpoint stores them."""
     fixed = {name: value for name, value, declared in walk(settings) if declared.metadata["fixed"]}
     return json.loads(json.dumps(fixed | {"target.name": canonical_name(settings.target.name)}))
 
@@ -54,19 +56,26 @@ def check_same_settings(saved: RunState, settings: Settings) -> None:
     stored = with_later_keys(saved.settings)
     for name in fixed:
         if name not in TARGET_KEYS and fixed[name] != stored[name]:
-            now, then = (
-                value if isinstance(value, str) else json.dumps(value) for value in (fixed[name], stored[name])
-            )
+            now = _as_typed(fixed[name])
+            then = _as_typed(stored[name])
             raise UserError(
                 f"{name}={now} would change the run in {settings.run_dir}, which has {name}={then}. "
                 f"Set it back to resume, {START_ANEW}."
             )
 
 
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def same_target(saved: RunState, asked: TargetSettings) -> tuple[TargetSettings, TargetIdentity]:
-    """Pinned. The name and revision that began the run mean the commit that they meant then."""
-    name, revision = (saved.settings[each] for each in TARGET_KEYS)
-    commit = saved.target.commit if saved.target and asked.name == name and asked.revision in (None, revision) else None
+    """Return the run's target, pinned to a commit, and refuse any other model.
+
+    The name and revision that began the run still mean the commit that they meant then.
+    """
+    name = saved.settings["target.name"]
+    is_named_as_before = asked.name == name and asked.revision in (None, saved.settings["target.revision"])
+    commit = saved.target.commit if saved.target and is_named_as_before else None
     target = pinned(replace(asked, revision=commit or asked.revision))
     identity = identify(target, saved.target)
     if saved.target:
@@ -82,8 +91,10 @@ def same_target(saved: RunState, asked: TargetSettings) -> tuple[TargetSettings,
 
 
 def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Corpus, DataInputs]:
-    """The run's own, while the user has changed nothing. Failing that, one that is built again and comes out alike."""
-    stored, inputs, change = list(stored_corpora(settings, settings.run_dir, saved.corpus)), saved.data, None
+    """Return the run's stored corpus if the user has changed nothing. Otherwise a new one must come out the same."""
+    stored = list(stored_corpora(settings, settings.run_dir, saved.corpus))
+    inputs = saved.data
+    change = None
     if inputs:
         change = change_since(inputs, settings.data, tokenizer)
         usable = [] if change else stored
@@ -105,6 +116,7 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
 
 
 def _why_another(then: DataInputs | None, stored: bool, tokenizer: Any) -> str:
+    """Explain why the same settings now give another corpus, when no change of the user's was found."""
     if stored:
         return "the data, the tokenizer or the chat template has changed"
     if not (then and then.date) and "strftime_now" in str(tokenizer.chat_template):
@@ -119,12 +131,13 @@ def _why_another(then: DataInputs | None, stored: bool, tokenizer: Any) -> str:
 
 
 def check_new_length(checkpoint: CheckpointDir, saved: RunState, steps: int, settings: Settings) -> None:
-    """Say what another number of steps means for the learning rate."""
-    train, run = settings.train, settings.run_dir
+    """Refuse an impossible number of steps, and say what any other change of it means for the learning rate."""
+    train = settings.train
+    run = settings.run_dir
     if steps < saved.step:
         raise UserError(
-            f"train.steps and train.epochs ask for {steps} steps, but the run in {run} has made {saved.step}. "
-            f"Raise them, {START_ANEW}."
+            f"train.steps and train.epochs ask for {counted(steps, 'step')}, but the run in {run} has made "
+            f"{saved.step}. Raise them, {START_ANEW}."
         )
     if steps > saved.step == saved.steps:
         try:
@@ -146,3 +159,33 @@ def check_new_length(checkpoint: CheckpointDir, saved: RunState, steps: int, set
             f"{saved.warmup_steps:,} steps, where a new run of this length would have {afresh:,}. "
             "To start afresh with the whole schedule, choose another output_dir."
         )
+
+
+def check_same_prompts(generated: Generated, settings: Settings, tokenizer: Any) -> None:
+    """Once a run has a checkpoint its answers are final, so settings or prompts that ask for others are refused."""
+    share = settings.regenerate.share
+    if share is None:
+        share = generated.keys.get(SHARE, 0.0)
+    recorded = BEFORE_FORMAT_3 | generated.keys
+    changes = [
+        f"{name} has changed from {recorded[name]} to {value}"
+        for name, value in what_decides_answers(settings, share).items()
+        if recorded.get(name, value) != value
+    ]
+    if not reads_own_answers(settings) and (change := change_since(generated.prompts, settings.data, tokenizer)):
+        changes.append(change)
+    if changes:
+        raise UserError(
+            f"The run in {settings.run_dir} is trained on the answers that it generated, but {changes[0]}. "
+            f"Restore that to resume, {START_ANEW}."
+        )
+
+
+def answers_file(settings: Settings) -> Path:
+    """The file in which a run keeps the answers that it generates."""
+    return Path(settings.regenerate.out).expanduser() if settings.regenerate.out else settings.run_dir.answers
+
+
+def reads_own_answers(settings: Settings) -> bool:
+    path = settings.data.path
+    return isinstance(path, str) and Path(path).expanduser().resolve() == answers_file(settings).resolve()

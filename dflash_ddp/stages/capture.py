@@ -1,5 +1,6 @@
-"""The `capture` command. Every rank holds the target, or asks servers. Started again, it does only what is missing."""
+"""The `capture` command: store the target's hidden states for a corpus. A restart adds only what is missing."""
 
+import math
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -35,14 +36,13 @@ from dflash_ddp.features.outside import open_states, outside_layers, require_lay
 from dflash_ddp.features.read_ahead import ReadAhead, Staged
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
 from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.stages.sources import check_can_load, require_stored_target, start_target
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
 from dflash_ddp.training.compile_cache import forgetting_graphs
-from dflash_ddp.training.compile_warmup import with_own_cache
-from dflash_ddp.training.target_start import check_can_load, start_target
-from dflash_ddp.training.without_target import require_target
+from dflash_ddp.training.warmup import with_cache_for_node
 
-WRITERS = 3  # shards that are on their way to the disk
+WRITERS = 3  # At most this many shards are on their way to the disk.
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,38 @@ class CaptureResult:
 def capture(settings: Settings, owns_process: bool = False) -> CaptureResult:
     if settings.features.path is None:
         raise UserError("capture needs features.path, the folder to fill.")
-    launch, folder, served = Launch.from_environment(), store_folder(settings), settings.features.url is not None
-    split = Split(launch.world, drafters=0, target_gpus=1 if served else settings.target.gpus)
-    if launch.world % (gpus := split.target_gpus):
+    launch = Launch.from_environment()
+    folder = store_folder(settings)
+    gpus = settings.target.gpus
+    if settings.features.url is not None:  # The GPUs belong to the servers.
+        gpus = 1
+        settings = replace(settings, device="cpu")
+    if launch.world % gpus:
         raise UserError(f"target.gpus={gpus} needs torchrun --nproc_per_node {gpus}, or a multiple; or set it to 1.")
-    settings = replace(settings, device="cpu") if served else settings  # The GPUs are the servers'.
+    split = Split(launch.world, drafters=0, target_gpus=gpus)
+
     with join(settings, launch, "target", "Lower data.row_tokens", owns_process) as job, ExitStack() as held:
         held.enter_context(stoppable(job, settings.run_dir))
         job.watchdog.after_stop = "The stored hidden states are kept, and the same command adds the rest."
         shares = Mailbox(job.store, "rows to capture")
+        plan = None
         if job.rank == 0:
             job.watchdog.enter("checking the settings, the data and the folder", "slow")
             held.enter_context(_owning(folder))
-            settings, corpus, rows = _plan(replace(settings, target=pinned(settings.target)), job.device)
+            settings = replace(settings, target=pinned(settings.target))
+            corpus, rows = _missing_rows(settings, job.device)
             for rank in range(launch.world):
                 shares.put(rank, rows[rank // gpus :: len(split.senders)])
-            job.post("the plan", [settings.target.revision, str(corpus.folder), len(rows)])
-        ((revision, corpus_folder, to_write),) = job.read("the plan", [0])
-        settings, store = replace(settings, target=replace(settings.target, revision=revision)), StateStore(folder)
-        if to_write:
-            settings = with_own_cache(job, settings)
+            plan = [settings.target.revision, str(corpus.folder), len(rows)]
+        revision, corpus_folder, rows_to_write = job.broadcast("the plan", plan)
+
+        store = StateStore(folder)
+        if rows_to_write:
+            settings = with_cache_for_node(job, settings.with_values({"target.revision": revision}))
             with forgetting_graphs(settings.compile):
                 _write_share(job, settings, split, store, Corpus(corpus_folder), shares.take(job.rank))
         job.gather("all ranks to write their shards")
+
     size = sum(path.stat().st_size for path in shard_files(folder))
     log.info(f"{folder} is complete, with {size / 1e9:,.3g} GB. To use it, give train the same keys.")
     return CaptureResult(folder, store.manifest.layers, size)
@@ -95,8 +104,8 @@ def _owning(folder: Path) -> Iterator[None]:
         yield
 
 
-def _plan(settings: Settings, device: torch.device) -> tuple[Settings, Corpus, list[list[int]]]:
-    """The sequences that are missing, by their numbers, in rows."""
+def _missing_rows(settings: Settings, device: torch.device) -> tuple[Corpus, list[list[int]]]:
+    """Return the corpus, and the numbers of its sequences that are not stored yet, packed into rows."""
     spec = planned_spec(settings)
     if settings.features.url is None:
         check_can_load(settings, device)
@@ -106,25 +115,33 @@ def _plan(settings: Settings, device: torch.device) -> tuple[Settings, Corpus, l
             pass
     corpus = prepare_corpus(settings, load_tokenizer(settings.target))
     store = _open_or_begin(settings, spec)
-    stored, missing, lengths = _intact_keys(store), [], []
+    stored = _intact_keys(store)
+    missing = []
+    lengths = []
     for number, (ids, _) in enumerate(corpus.kept()):
-        if (key := key_of(ids)) not in stored:
+        key = key_of(ids)
+        if key not in stored:
             stored.add(key)
             missing.append(number)
             lengths.append(len(ids))
-    _announce(store, sum(lengths))
-    order, starts = pack(np.array(lengths), corpus.row_tokens) if missing else ([], [])
-    return settings, corpus, [[missing[each] for each in order[first:last]] for first, last in pairwise(starts)]
+    _check_disk(store, sum(lengths))
+    if not missing:
+        return corpus, []
+    order, starts = pack(np.array(lengths), corpus.row_tokens)
+    numbers = [missing[place] for place in order]
+    return corpus, [numbers[first:last] for first, last in pairwise(starts)]
 
 
 def _open_or_begin(settings: Settings, spec: DrafterSpec) -> StateStore:
-    folder, layers, precision = store_folder(settings), outside_layers(settings, spec), settings.features.precision
+    folder = store_folder(settings)
+    layers = outside_layers(settings, spec)
+    precision = settings.features.precision
     if not (folder / MANIFEST).exists() and not shard_files(folder):
         # The last state stays in bf16, since the target's own logits come from it.
         in_fp8 = spec.target_layer_ids if precision == "fp8" else []
         Manifest(settings.target.name, identify(settings.target), spec.hidden_size, layers, in_fp8).write(folder)
     store = StateStore(folder)
-    require_target(store, identify(settings.target, store.manifest.target), settings)
+    require_stored_target(store, identify(settings.target, store.manifest.target), settings.target)
     require_layers(store, layers)
     if bool(store.manifest.in_fp8) != (precision == "fp8"):
         raise UserError(f"features.path={folder} was not begun with features.precision={precision}; set the other.")
@@ -132,8 +149,9 @@ def _open_or_begin(settings: Settings, spec: DrafterSpec) -> StateStore:
 
 
 def _intact_keys(store: StateStore) -> set[int]:
-    """It reads all that is there, and removes what is damaged or half written."""
-    files, keys = shard_files(store.folder), set[int]()
+    """Read every shard, remove those that are damaged or half written, and return the keys of the sequences left."""
+    files = shard_files(store.folder)
+    keys: set[int] = set()
     remove_half_written(store.folder)
 
     def verified(path: Path) -> list[int]:
@@ -152,8 +170,10 @@ def _intact_keys(store: StateStore) -> set[int]:
     return keys
 
 
-def _announce(store: StateStore, tokens: int) -> None:
-    each, free = store.manifest.token_bytes, shutil.disk_usage(store.folder).free
+def _check_disk(store: StateStore, tokens: int) -> None:
+    """Say how much will be stored, and refuse a disk that is too small."""
+    each = store.manifest.token_bytes
+    free = shutil.disk_usage(store.folder).free
     log.info(
         f"To store: {tokens * each / 1e9:,.3g} GB, for {tokens:,} tokens at {each:,} bytes (layers "
         f"{store.manifest.layers}). That pays only for several epochs or runs, or where the target and the drafter do "
@@ -174,10 +194,14 @@ def _write_share(
     def row_of(batch: MicroBatch) -> Row:
         return corpus.row_of(rows[batch.row]).chunk(batch.chunk, corpus.row_tokens)
 
-    counts = [-(-corpus.length_of(numbers[0]) // corpus.row_tokens) for numbers in rows]
-    batches = [part for place, count in enumerate(counts) for part in MicroBatch(place, place).in_chunks(count)]
-    layers, parts = store.manifest.layers, list[Staged]()
-    width, pending = len(layers) * store.manifest.hidden_size, deque[Future[None]]()
+    batches: list[MicroBatch] = []
+    for place, numbers in enumerate(rows):
+        chunks = math.ceil(corpus.length_of(numbers[0]) / corpus.row_tokens)  # A long sequence is alone in its row.
+        batches += MicroBatch(place, place).in_chunks(chunks)
+    layers = store.manifest.layers
+    width = len(layers) * store.manifest.hidden_size
+    parts: list[Staged] = []  # the chunks of the current row so far
+    pending: deque[Future[None]] = deque()
     with _source(job, settings, split, corpus, layers, batches, row_of) as source, ThreadPoolExecutor(WRITERS) as pool:
         buffer = torch.empty(corpus.row_tokens, width, dtype=compute_dtype(job.device), device=job.device)
         progress = Progress("Rows captured by the first rank:", len(batches))
@@ -195,13 +219,16 @@ def _write_share(
                     pending.append(pool.submit(store.write, row.whole or row, _joined(parts)))
                     parts = []
             job.watchdog.enter("writing shards", "slow")
-            while len(pending) > (WRITERS if batch is not batches[-1] else 0):
+            most_pending = 0 if batch is batches[-1] else WRITERS
+            while len(pending) > most_pending:
                 pending.popleft().result()
             progress.advance()
 
 
 def _joined(chunks: list[Staged]) -> Staged:
-    return {name: torch.cat([each[name] for each in chunks]) for name in chunks[0]} if chunks[1:] else chunks[0]
+    if len(chunks) == 1:
+        return chunks[0]
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Checkpoints: atomic, checked when read, free of pickled code, and the same for any split."""
+"""Checkpoints, which are atomic, checked when they are read, free of pickled code, and the same for any split."""
 
 import json
 import math
@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -21,11 +21,78 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import PARTIAL, atomic_folder, checksum, unused_name, write_json, writing
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
-from dflash_ddp.training.run_state import FORMAT_VERSION, RunState, from_format_1
+from dflash_ddp.data.inputs import DataInputs
+from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.target.identity import TargetIdentity
+
+# Formats 2 to 4 only lack some fields of RunState and DrafterSpec, whose defaults say what those runs did. Up to
+# format 5, the weights never hold the feature loss's readouts.
+FORMAT_VERSION = 6
+
+
+@dataclass(frozen=True)
+class SampledChecksums:
+    """All that format 1 knew of its target's weights."""
+
+    files: str  # empty unless target.name was a folder of safetensors
+    vocabulary: str
+
+
+@dataclass(frozen=True)
+class Generated:
+    """What a run that generated its own answers made them from."""
+
+    prompts: DataInputs
+    keys: dict[str, Any]
+
+
+@dataclass
+class RunState:
+    """What a run is and how far it has come, as state.json holds it.
+
+    The order of the rows, the anchors and the learning rate all follow from `step`.
+    """
+
+    spec: DrafterSpec
+    settings: dict[str, Any]  # the keys that may not change, by dotted name
+    corpus: str  # its fingerprint
+    # A state of format 1 has only the last of these three. Resuming gives it the other two in its place.
+    target: TargetIdentity | None = None
+    data: DataInputs | None = None
+    sampled: SampledChecksums | None = None
+    generated: Generated | None = None  # With it, `data` describes the file of answers.
+    init: str | None = None  # the drafter that it started from
+    warmup_steps: int = 0  # fixed at the start, so that a run made longer does not warm up again
+    steps: int = 0
+    step: int = 0
+    tokens: int = 0
+    skipped_rows: int = 0
+    skipped_steps: int = 0
+    troubled_steps: int = 0  # the latest steps in a row that were skipped, or lost a row
+    best_step: int = 0  # the step with the best validation, whose checkpoint is never removed
+    best_acceptance: float = 0.0
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "RunState":
+        records: dict[str, Any] = {
+            "spec": DrafterSpec.from_json(fields["spec"]),
+            "target": fields["target"] and TargetIdentity(**fields["target"]),
+            "data": fields["data"] and DataInputs.from_json(fields["data"]),
+            "sampled": fields["sampled"] and SampledChecksums(**fields["sampled"]),
+        }
+        if generated := fields.get("generated"):
+            records["generated"] = Generated(DataInputs.from_json(generated["prompts"]), generated["keys"])
+        return cls(**fields | records)
+
+
+def from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    rest = dict(fields)
+    sampled = {"files": rest.pop("target_files", ""), "vocabulary": rest.pop("vocabulary", "")}
+    return rest | {"target": None, "data": None, "sampled": sampled}
 
 
 class Tensors(NamedTuple):
-    """By name."""
+    """The tensors of a checkpoint, by name."""
 
     weights: Mapping[str, Tensor]
     optimizer: Mapping[str, Tensor]
@@ -38,10 +105,11 @@ class Tensors(NamedTuple):
 
 
 def read_state(checkpoint: CheckpointDir) -> RunState:
-    """Checks the state and the weights, which is all that an export needs."""
+    """Read state.json, and verify it and the weights. An export needs no more than those two."""
     with _reading(checkpoint):
         fields = json.loads(checkpoint.state.read_bytes())
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        version = fields.pop("format_version")
+        if version > FORMAT_VERSION:
             raise UserError(f"{checkpoint} was written by a newer dflash_ddp; upgrade to open it.")
     verify(checkpoint, checkpoint.state, checkpoint.weights)
     return RunState.from_json(from_format_1(fields) if version == 1 else fields)
@@ -64,12 +132,12 @@ def _reading(checkpoint: CheckpointDir) -> Iterator[None]:
     except (ValueError, KeyError) as error:
         unread = f"{checkpoint.state.name} or {checkpoint.checksums.name}"
         raise Damaged(f"{checkpoint} is damaged: {unread} cannot be read.") from error
-    except OSError as error:  # The disk's trouble, or a permission: no reason to give up on the checkpoint.
+    except OSError as error:  # A failing disk or a missing permission does not mean that it is damaged.
         raise UserError(f"Cannot read {checkpoint}: {error}.") from error
 
 
 def newest_intact(run: RunDir, to_resume: bool) -> tuple[CheckpointDir, RunState] | None:
-    """Only a run that has steps left needs its optimizer state."""
+    """Return the newest usable checkpoint. Its optimizer state counts only for resuming a run that has steps left."""
     for checkpoint in reversed(run.saved_checkpoints()):
         try:
             state = read_state(checkpoint)
@@ -107,13 +175,16 @@ def load_into(tensors: Tensors, checkpoint: CheckpointDir) -> None:
 
 
 class Saver:
-    """Training waits only for a copy to host memory; a thread writes that copy."""
+    """Writes checkpoints. Training waits only for a copy to host memory, and a thread writes that copy."""
 
     def __init__(
         self, run: RunDir, weights: Mapping[str, Tensor], optimizer_shapes: Mapping[str, Sequence[int]], keep: int
     ) -> None:
-        self.run, self.keep, self.weights = run, keep, weights
-        shapes, pinned = {name: each.shape for name, each in weights.items()}, next(iter(weights.values())).is_cuda
+        self.run = run
+        self.keep = keep
+        self.weights = weights
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        pinned = next(iter(weights.values())).is_cuda
         self.copies = Tensors(_on_host(shapes, pinned), _on_host(optimizer_shapes, pinned))
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._write: Future[None] | None = None
@@ -142,7 +213,8 @@ class Saver:
         self.wait()
         self._writer.shutdown()
         for named in self.copies:
-            if (first := next(iter(named.values()))).is_pinned():
+            first = next(iter(named.values()))  # It starts the block that holds them all.
+            if first.is_pinned():
                 torch.cuda.cudart().cudaHostUnregister(first.data_ptr())
 
     def _write_folder(self, state: RunState) -> None:
@@ -161,7 +233,7 @@ class Saver:
 
 
 def _on_host(shapes: Mapping[str, Sequence[int]], pinned: bool) -> dict[str, Tensor]:
-    """Float32 tensors in one block, which is pinned in place: torch's pinned pool rounds sizes up."""
+    """Return float32 tensors in one block of memory. It is pinned in place, since torch's pool rounds sizes up."""
     sizes = list(map(math.prod, shapes.values()))
     block = torch.frombuffer(mmap.mmap(-1, 4 * sum(sizes), mmap.MAP_PRIVATE), dtype=torch.float32).zero_()
     if pinned:

@@ -1,4 +1,4 @@
-"""Resuming a checkpoint of format 1, which recorded less of its inputs. They are checked as far as that goes."""
+"""Resuming a checkpoint of format 1, which recorded little of its inputs. They are checked as far as it allows."""
 
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ from dflash_ddp.data.cache import what_decides_tokens
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.data.templates.chat_template import template_variables
+from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.target.weights import read_vocabulary
-from dflash_ddp.training.run_state import RunState
 
-# Such a run's corpus is in a folder named by a digest of its inputs and of the reader's source files. These are theirs.
+# Such a run named its corpus by a digest of its inputs and of the reader's source files, whose checksums these are.
 _READER_SOURCES = (
     "1768912d01174ae1 05b374abda88160c 3a2a3df7c1ced685 5c05b7cf5891414d fac14f2a066c513a 193cd98d5aa08b86 "
     "169d003f12550d80 97b05b90f3fe692e 03d6d897f6d43c04 1c4d159d7c13284a 2ce25e49058fba76 ae950acd731b8366 "
@@ -26,20 +26,20 @@ _READER_SOURCES = (
 
 
 def target_difference(saved: RunState, asked: TargetSettings, target: TargetSettings) -> str | None:
-    """`target` is `asked`, pinned."""
+    """Return how the target differs from the run's, or None. `target` is `asked`, pinned to a commit."""
     assert saved.sampled
-    name, revision, spec, facts = (
-        saved.settings["target.name"],
-        saved.settings["target.revision"],
-        saved.spec,
-        load_facts(target),
-    )
+    name = saved.settings["target.name"]
+    revision = saved.settings["target.revision"]
+    spec = saved.spec
+    facts = load_facts(target)
     if saved.sampled.files:
         if _sample_of_files(Path(target.name).expanduser()) != saved.sampled.files:
             return "its weights have changed"
     elif canonical_name(name) != canonical_name(target.name) or revision not in (None, asked.revision, target.revision):
         return "an earlier release began the run, and knew its target only by name and revision"
-    sizes = {"layers": spec.target_layers} | ({} if saved.init else {"rope_theta": spec.rope_theta})
+    sizes: dict[str, Any] = {"layers": spec.target_layers}
+    if not saved.init:  # A drafter that was imported keeps its own RoPE.
+        sizes["rope_theta"] = spec.rope_theta
     sizes |= {each: getattr(spec, each) for each in ("hidden_size", "embedding_scale", "logit_scale", "logit_cap")}
     for each, then in sizes.items():
         if getattr(facts, each) != then:
@@ -50,7 +50,9 @@ def target_difference(saved: RunState, asked: TargetSettings, target: TargetSett
 
 
 def was_built_from(corpus: Corpus, inputs: DataInputs, saved: RunState, settings: Settings, tokenizer: Any) -> bool:
-    data, contents = settings.data, [(file.suffixes, content) for file, content in inputs.files]
+    """Whether the name of the corpus's folder is the digest that the first release would have made of these inputs."""
+    data = settings.data
+    contents = [(file.suffixes, content) for file, content in inputs.files]
     keys = [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)]
     config = read_config(settings.run_dir)
     if inputs.embedded and config.get("data", {}).get("path") is None:

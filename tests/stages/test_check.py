@@ -53,12 +53,12 @@ def too_few_embeddings(folder):
         (make_target, ["drafter.yarn_factor=2", "drafter.yarn_length=16"], "YaRN covers 32"),
     ],
 )
-def test_a_target_or_a_setting_is_refused_before_any_answer(make, keys, refusal, tmp_path, monkeypatch):
+def test_a_target_or_a_setting_is_refused_before_any_answer(make, keys, refusal, tmp_path):
     make(tmp_path / "target")
-    monkeypatch.delattr("dflash_ddp.training.answering.generate")
     named = f"target.name={tmp_path}/target", f"data.path={numbered_prompts(tmp_path, 10)}"
     with pytest.raises(UserError, match=refusal):
         train_here(tmp_path / "run", *QUICK, *named, *keys)
+    assert not list(tmp_path.glob("run/answers.jsonl*"))
 
 
 def test_lfm2_passes_the_self_check_before_it_generates_and_then_trains(tmp_path, capsys):
@@ -81,7 +81,7 @@ def test_the_check_of_the_fast_path_in_fp8_leaves_the_gpu_to_the_generator(tmp_p
     target = make_target(tmp_path / "target", hidden_size=1024, intermediate_size=16384, initializer_range=0.02)
     keys = f"target.name={target}", f"data.path={numbered_prompts(tmp_path, 10)}", "data.row_tokens=128"
     keys += f"compile.cache_dir={tmp_path}/cache", "target.precision=fp8"
-    monkeypatch.setattr("dflash_ddp.training.answering.generate", generate)
+    monkeypatch.setattr("dflash_ddp.stages.pipeline.generate_missing_answers", generate)
     before = torch.cuda.memory_allocated()
     with pytest.raises(MemoryHeld) as held:
         train_here(tmp_path / "run", *keys)

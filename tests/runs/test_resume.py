@@ -17,8 +17,8 @@ from tiny import make_chats, make_target
 from dflash_ddp import export
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.runs import checkpoints
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.training import checkpoints
 
 STEPS = 13
 

@@ -1,0 +1,1 @@
+"""What a run keeps in its folder between starts: checkpoints, the rules for resuming, and the migrations."""

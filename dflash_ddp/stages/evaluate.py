@@ -1,0 +1,63 @@
+"""The last stage of `train`: evaluate the export, and write the model card and the report."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from dflash_ddp.core.console import log
+from dflash_ddp.core.files import appears
+from dflash_ddp.core.overrides import command_line
+from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.distributed.job import Job
+from dflash_ddp.evaluation.announcing import announce
+from dflash_ddp.evaluation.exact import evaluate_by_server, evaluate_stored, vocabulary_on
+from dflash_ddp.evaluation.prompts import on_held_out
+from dflash_ddp.evaluation.results import Evaluation, write_evaluation
+from dflash_ddp.evaluation.together import evaluate_together
+from dflash_ddp.features.outside import open_states
+from dflash_ddp.features.read_ahead import states_of
+from dflash_ddp.stages.publish import write_card_and_report
+from dflash_ddp.stages.records import Placement, Published, RunPlan
+from dflash_ddp.target.checking import are_greedy_by_states
+
+
+def evaluate_export(job: Job, placement: Placement, plan: RunPlan, export: Published) -> None:
+    """A run evaluates its own export, whatever drafter.path and evaluate.url say, unless it has a result already."""
+    settings = plan.settings
+    result = None
+    if export.needs_evaluation:
+        job.watchdog.enter("looking for the export", "patient")
+        appears(settings.run_dir.export.provenance, settings.distributed.timeout_s)
+        if placement.split.has_target:
+            result = evaluate_together(
+                job, placement.split, placement.groups.replica, settings, export.path, plan.suites
+            )
+        elif job.rank == 0:
+            job.watchdog.enter("evaluating", "patient")
+            result = _evaluate_without_target(plan, export.path, job.device)
+    if job.rank == 0:
+        job.watchdog.enter("writing the report", "slow")
+        if result:
+            announce(settings.run_dir, write_evaluation(settings, result))
+        write_card_and_report(settings, plan.state)
+
+
+def _evaluate_without_target(plan: RunPlan, export: Path, device: torch.device) -> Evaluation | None:
+    """Servers can answer any prompt. Files hold only the held-out answers, which must be the target's greedy ones."""
+    settings = plan.settings
+    if settings.features.url is not None:
+        return evaluate_by_server(settings, export, plan.suites, device)
+    is_greedy = settings.evaluate.temperature == 0
+    if on_held_out(settings) and is_greedy and load_facts(settings.target).residual_streams == 1:
+        with open_states(settings, plan.state.spec, rank=0) as states:
+            vocabulary = vocabulary_on(device, settings)
+            answered = plan.corpus.held_out_conversations(settings.evaluate.prompts)
+            read = partial(states_of, states, [plan.state.spec.target_layers - 1], vocabulary.head)
+            if all(ids in states for ids, _ in answered) and are_greedy_by_states(read, vocabulary, answered):
+                return evaluate_stored(settings, export, answered, states, vocabulary)
+    command = command_line("evaluate", {"output_dir": str(settings.run_dir)})
+    log.info(
+        f"Stored states can evaluate only the target's greedy held-out answers. To load it and decode:\n  {command}"
+    )
+    return None

@@ -1,0 +1,7 @@
+import pytest
+from preloaded import start_preloading
+
+
+@pytest.fixture(scope="session", autouse=True)
+def preloading():
+    start_preloading()
