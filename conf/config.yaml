@@ -1,5 +1,5 @@
-# Hydra composes only what you give: arguments, and your own files. Each key's default and meaning are declared in
-# dflash_ddp/config/, and the recipe is laid under your values. See docs/settings.md.
+# Hydra composes only what you give, which is your arguments and your own files. Those values override the recipe,
+# and the recipe overrides the defaults that dflash_ddp/config/ declares. See docs/settings.md.
 defaults:
   - recipe: null
   - _self_

@@ -1,1 +1,2 @@
-# A defaults list may name this. Every value is checked against dflash_ddp/config/ either way.
+# This file is empty. It exists for users' config files that name `schema` in their defaults list.
+# Every value is checked against dflash_ddp/config/ whether they name it or not.

@@ -1,12 +1,13 @@
-"""The commands as functions, for notebooks and for loops that retrain a drafter as its target changes.
+"""The Python API, for notebooks and for loops that retrain a drafter as its target changes.
 
-They read no sys.argv, install no signal handler and never exit the process: a mistake raises UserError. They leave
-the random generators, the environment and the settings of torch and of logging as they found them.
+These functions do not read sys.argv, install no signal handler and never exit the process: a mistake raises UserError.
+They leave the random generators, the environment and the settings of torch and of logging as they found them.
 
     from dflash_ddp import api
 
     settings = api.load_settings("target.name=./my-model", "data.path=answers.jsonl")
     print(api.train(settings).drafter)
+    print(api.load_drafter(settings).generate([{"role": "user", "content": "Hello!"}]).text)
 """
 
 import os
@@ -14,29 +15,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dflash_ddp.cli.arguments import Reads
-from dflash_ddp.cli.compose import Composer
-from dflash_ddp.cli.stacking import load_runs
+from dflash_ddp.cli.composer import Composer
+from dflash_ddp.cli.loader import load_runs
+from dflash_ddp.cli.speculative_model import Reply, SpeculativeModel
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
 from dflash_ddp.core.environment import environment_restored
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.process_state import compiler_settings_restored, generators_restored
-from dflash_ddp.data import inspection
 from dflash_ddp.data.inspection import PrepareResult
-from dflash_ddp.evaluation import acceptance
+from dflash_ddp.data.inspection import prepare as _prepare
+from dflash_ddp.evaluation.acceptance import evaluate as _evaluate
 from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.stages import capture, pipeline
 from dflash_ddp.stages.capture import CaptureResult
+from dflash_ddp.stages.capture import capture as _capture
 from dflash_ddp.stages.pipeline import TrainResult
+from dflash_ddp.stages.pipeline import train as _train
 
 __all__ = [
-    *("CaptureResult", "Evaluation", "PrepareResult", "Settings", "TrainResult", "UserError"),
-    *("capture", "evaluate", "load_settings", "prepare", "train"),
+    "CaptureResult",
+    "Evaluation",
+    "PrepareResult",
+    "Reply",
+    "Settings",
+    "SpeculativeModel",
+    "TrainResult",
+    "UserError",
+    "capture",
+    "evaluate",
+    "load_drafter",
+    "load_settings",
+    "prepare",
+    "train",
 ]
 
 
 def load_settings(*overrides: str) -> Settings:
-    """From what a command line would hold: key=value, and perhaps --config-dir and --config-name."""
+    """Return the settings for the arguments of a command line: key=value, --config-dir and --config-name."""
     with environment_restored(), generators_restored(on_gpus=False), console():
         loaded, *others = load_runs(Composer(overrides), Reads(init=True, export=True))
         if others:
@@ -48,36 +63,44 @@ def load_settings(*overrides: str) -> Settings:
 
 def prepare(settings: Settings) -> PrepareResult:
     """Build the corpus, or find the one that was built before."""
-    with _calling(settings, loads_models=False):
-        return inspection.prepare(settings)
+    with _api_call(settings, loads_models=False):
+        return _prepare(settings)
 
 
 def capture(settings: Settings) -> CaptureResult:
-    """Store the target's hidden states in features.path. Called again, it adds what is missing."""
-    with _calling(settings):
-        return capture.capture(settings)
+    """Store the target's hidden states in features.path. A second call adds only what is missing."""
+    with _api_call(settings):
+        return _capture(settings)
 
 
 def train(settings: Settings) -> TrainResult:
-    """Generate, prepare, train, export and evaluate, all in this process. Called again, it does what is missing."""
-    with _calling(settings):
-        return pipeline.train(settings)
+    """Generate, prepare, train, export and evaluate, all in this process. A second call does only what is missing."""
+    with _api_call(settings):
+        return _train(settings)
 
 
 def evaluate(settings: Settings) -> Evaluation:
-    """Of the drafter in drafter.path, or of the run's export."""
-    with _calling(settings):
-        if (result := acceptance.evaluate(settings)) is None:
-            raise UserError("evaluate.prompts=0 leaves nothing to evaluate.")
-        return result
+    """Evaluate the drafter in drafter.path, or else the run's export."""
+    with _api_call(settings):
+        result = _evaluate(settings)
+    if result is None:
+        raise UserError("evaluate.prompts=0 leaves nothing to evaluate.")
+    return result
+
+
+def load_drafter(settings: Settings) -> SpeculativeModel:
+    """Load the drafter in drafter.path, or else the run's export, with its target. Call `generate` on the result."""
+    with _api_call(settings):
+        return SpeculativeModel(settings)
 
 
 @contextmanager
-def _calling(settings: Settings, loads_models: bool = True) -> Iterator[None]:
+def _api_call(settings: Settings, loads_models: bool = True) -> Iterator[None]:
+    """Check the settings, which the caller may have edited, and restore the process's state after the call."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError(
-            "dflash_ddp.api works in one process, since only exiting frees a rank whose peer has failed. "
-            "For several GPUs, start torchrun -m dflash_ddp.train as a subprocess."
+            "dflash_ddp.api works in one process, because a rank whose peer has failed can free itself only by "
+            "exiting. For several GPUs, start torchrun -m dflash_ddp.train as a subprocess."
         )
     settings.check()
     with environment_restored(), generators_restored(loads_models), compiler_settings_restored(), console(), one_run():

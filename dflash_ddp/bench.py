@@ -1,4 +1,4 @@
-"""Run the documented benchmarks. All but `preparation` and `acceptance` need a GPU, and most an 80 GB one.
+"""Run the documented benchmarks. All but `preparation` and `acceptance` need a GPU, and most need one of 80 GB.
 
 python -m dflash_ddp.bench
 python -m dflash_ddp.bench 'bench.only=[drafter_27b,saving]'
@@ -9,6 +9,8 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
+KEYS = ("bench", "compile")
+
 
 def main(settings: Settings) -> None:
     from dflash_ddp.benchmarks.catalog import run_benchmarks
@@ -17,4 +19,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, ("bench", "compile"), Reads(unnamed_run=False))
+    run(main, __doc__, KEYS, Reads(unnamed_run=False))

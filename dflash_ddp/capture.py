@@ -1,4 +1,6 @@
-"""Store the target's hidden states for data.path, so that `train` with the same keys loads no target. It resumes.
+"""Store the target's hidden states for data.path, so that training with the same keys need not load the target.
+
+Give the same command again to add what is missing.
 
 python -m dflash_ddp.capture target.name=Qwen/Qwen3-8B data.path=answers.jsonl features.path=states
 torchrun --nproc_per_node 8 -m dflash_ddp.capture recipe=qwen3_8b data.path=a.jsonl features.path=states
@@ -9,6 +11,7 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
 KEYS = ("features", "recipe", "output_dir", "device", "target", "data", "drafter.target_layer_ids", "compile")
+COMMON_KEYS = ("target.name", "data.path", "features.path", "features.precision", "drafter.target_layer_ids")
 
 
 def main(settings: Settings) -> None:
@@ -18,4 +21,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, KEYS, Reads(init=True))
+    run(main, __doc__, KEYS, Reads(init=True), common=COMMON_KEYS)

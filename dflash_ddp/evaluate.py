@@ -13,13 +13,24 @@ from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
 KEYS = ("output_dir", "seed", "device", "drafter.path", "evaluate", "target", "data.thinking", "data.template_kwargs")
+COMMON_KEYS = (
+    "output_dir",
+    "drafter.path",
+    "evaluate.suites",
+    "evaluate.path",
+    "evaluate.prompts",
+    "evaluate.max_new_tokens",
+    "evaluate.temperature",
+    "evaluate.url",
+    "evaluate.baseline_url",
+)
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.evaluation.acceptance import evaluate  # Late, so that --help need not wait for torch.
+    from dflash_ddp.evaluation.acceptance import evaluate
 
     evaluate(settings, owns_process=True)
 
 
 if __name__ == "__main__":
-    run(main, __doc__, KEYS, Reads(export=True))
+    run(main, __doc__, KEYS, Reads(export=True), common=COMMON_KEYS)

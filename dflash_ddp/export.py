@@ -1,4 +1,4 @@
-"""Write output_dir/drafter from a checkpoint. It is safe beside a running job.
+"""Write the drafter in a checkpoint to output_dir/drafter, ready to serve. This is safe while the job is running.
 
 python -m dflash_ddp.export output_dir=runs/mine
 python -m dflash_ddp.export output_dir=runs/mine export.checkpoint=best
@@ -6,6 +6,8 @@ python -m dflash_ddp.export output_dir=runs/mine export.checkpoint=best
 
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
+
+KEYS = ("output_dir", "export")
 
 
 def main(settings: Settings) -> None:
@@ -15,4 +17,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, ("output_dir", "export"))
+    run(main, __doc__, KEYS)

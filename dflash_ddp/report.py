@@ -1,4 +1,4 @@
-"""Write output_dir/report.html, for a finished run, a running one, or a folder of evaluations.
+"""Write output_dir/report.html for a finished run, a running one, or a folder of evaluations.
 
 python -m dflash_ddp.report output_dir=runs/mine
 python -m dflash_ddp.report output_dir=runs/mine 'report.compare=[runs/other,runs/third]'
@@ -11,6 +11,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.run_dir import RunDir
 
+KEYS = ("output_dir", "report")
+
 
 def main(settings: Settings) -> None:
     from dflash_ddp.reporting.html_report import write_report
@@ -20,4 +22,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, ("output_dir", "report"))
+    run(main, __doc__, KEYS)

@@ -1,4 +1,6 @@
-"""Ask the train, regenerate or capture job in output_dir to save and end, and wait until it has. Nothing restarts it.
+"""Ask the train, regenerate or capture job in output_dir to save and end, and wait until it has ended.
+
+Neither torchrun nor Slurm restarts a job that was stopped in this way.
 
 python -m dflash_ddp.stop
 python -m dflash_ddp.stop output_dir=runs/mine
@@ -6,6 +8,8 @@ python -m dflash_ddp.stop output_dir=runs/mine
 
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
+
+KEYS = ("output_dir",)
 
 
 def main(settings: Settings) -> None:
@@ -15,4 +19,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, ("output_dir",))
+    run(main, __doc__, KEYS)

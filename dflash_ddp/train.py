@@ -1,4 +1,6 @@
-"""Generate any missing answers, prepare the data, warm up, train, export and evaluate. Run it again to resume.
+"""Train a drafter. This generates any missing answers, prepares the data, trains, exports and evaluates.
+
+Give the same command again to resume.
 
 torchrun --nproc_per_node 8 -m dflash_ddp.train target.name=Qwen/Qwen3-8B data.path=prompts.jsonl
 python -m dflash_ddp.train target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
@@ -8,8 +10,16 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
-KEYS = ("recipe", "output_dir", "seed", "device", "target", "features", "data", "drafter", "train")
-KEYS_OF_THE_JOB = (
+KEYS = (
+    "recipe",
+    "output_dir",
+    "seed",
+    "device",
+    "target",
+    "features",
+    "data",
+    "drafter",
+    "train",
     "validation",
     "monitor",
     "topology",
@@ -18,6 +28,20 @@ KEYS_OF_THE_JOB = (
     "distributed",
     "regenerate",
     "evaluate",
+)
+COMMON_KEYS = (
+    "target.name",
+    "data.path",
+    "output_dir",
+    "recipe",
+    "data.max_length",
+    "data.thinking",
+    "drafter.kind",
+    "drafter.init",
+    "train.epochs",
+    "train.lr",
+    "topology.drafters",
+    "monitor.trackers",
 )
 
 
@@ -28,4 +52,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, KEYS + KEYS_OF_THE_JOB, Reads(init=True))
+    run(main, __doc__, KEYS, Reads(init=True), common=COMMON_KEYS)

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Train on this machine, listening on loopback only:  launch/node.sh target.name=Qwen/Qwen3-8B data.path=answers.jsonl
-#   NPROC         processes (default: one for each GPU)
-#   MAX_RESTARTS  times that torchrun starts a failed job again (default: 0)
-#   COMMAND       what torchrun starts: train, capture, regenerate, evaluate or check (default: train)
-#   PYTHON        the interpreter (default: python3)
+# Train on this machine. The job listens only on the loopback interface.
+#   launch/node.sh target.name=Qwen/Qwen3-8B data.path=answers.jsonl
+# The script reads these variables:
+#   NPROC         the number of processes (default: one for each GPU)
+#   MAX_RESTARTS  how many times torchrun restarts a failed job (default: 0)
+#   COMMAND       the command to run: train, capture, regenerate, evaluate or check (default: train)
+#   PYTHON        the Python interpreter (default: python3)
 set -euo pipefail
 
 read -ra rendezvous <<<"${RENDEZVOUS:---standalone}"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Train under Slurm, from the checkout:
+# Train under Slurm. Submit the job from the root of the checkout:
 #   sbatch --nodes 2 --time 24:00:00 launch/slurm.sh target.name=Qwen/Qwen3-8B data.path=answers.jsonl output_dir=/shared/run
 # Five minutes before the time limit the job saves, and puts itself back in the queue.
 #SBATCH --job-name=dflash
@@ -25,8 +25,12 @@ step=$!
 wait "$step"
 status=$?
 if $warned; then
-  wait "$step" # The trap cut the first wait short; this one lasts until the checkpoint is written.
+  # The trap cut the first wait short. This wait lasts until the checkpoint is written.
+  wait "$step"
   status=$?
-  ((status == 0)) || scontrol requeue "$SLURM_JOB_ID" # 0 is a run that has finished, or that dflash_ddp.stop ended.
+  # The status is 0 if the run has finished, or if the stop command ended it.
+  if ((status != 0)); then
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
 fi
 exit "$status"

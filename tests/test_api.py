@@ -1,3 +1,5 @@
+"""The Python API: what its calls return, and what they leave as it was."""
+
 import copy
 import os
 import sys
@@ -16,19 +18,18 @@ def test_the_three_calls_return_records_from_any_thread_and_change_nothing_they_
     monkeypatch.setattr(sys, "argv", None)
     keys = "train.steps=2", "evaluate.prompts=1", "evaluate.max_new_tokens=6", "evaluate.url=http://127.0.0.1:1"
     settings = api.load_settings(*small, *keys, f"output_dir={tmp_path}")
-    given, threads = copy.deepcopy(settings), set(threading.enumerate())
+    given = copy.deepcopy(settings)
+    threads = set(threading.enumerate())
     with ThreadPoolExecutor(1) as elsewhere:  # Only the main thread could install a signal handler.
         prepared, trained = (elsewhere.submit(call, settings).result() for call in (api.prepare, api.train))
         evaluated = elsewhere.submit(api.evaluate, api.load_settings(f"output_dir={tmp_path}")).result()
-    assert settings == given and {each for each in threading.enumerate() if "tqdm" not in str(type(each))} <= threads
-    assert (prepared.conversations, prepared.held_out, prepared.skipped, prepared.corpus.parent) == (
-        40,
-        4,
-        0,
-        tmp_path / "corpus",
-    )
+    assert settings == given
+    assert {each for each in threading.enumerate() if "tqdm" not in str(type(each))} <= threads
+    assert (prepared.conversations, prepared.held_out, prepared.skipped) == (40, 4, 0)
+    assert prepared.corpus.parent == tmp_path / "corpus"
     assert (trained.drafter, trained.steps, trained.loss) == (tmp_path / "drafter", 2, column(tmp_path, "loss")[-1])
-    assert evaluated.identical == 1 and evaluated.rounds == trained.evaluation.rounds > 0
+    assert evaluated.identical == 1
+    assert evaluated.rounds == trained.evaluation.rounds > 0
 
 
 @pytest.mark.parametrize(

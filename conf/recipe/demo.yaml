@@ -1,5 +1,5 @@
 # @package _global_
-# What runs when you name no target, data or recipe: auto's method, at the sizes of smollm2.
+# This recipe runs when you name no target, data or recipe. It has the method of auto and the sizes of smollm2.
 defaults: [smollm2, _self_]
 recipe: demo
 drafter:

@@ -1,5 +1,6 @@
 # @package _global_
-# A short second stage on long conversations, for the trained drafter in drafter.init. The rest is recipe=auto's.
+# This recipe is a short second stage on long conversations, for the trained drafter in drafter.init.
+# The keys that it does not set get the values of recipe=auto.
 recipe: long_context
 _derived_: true
 data:

@@ -1,5 +1,5 @@
 # @package _global_
-# Both roles on one 24 GB GPU.
+# This recipe fits both the target and the drafter on one 24 GB GPU.
 recipe: qwen3_4b
 target:
   name: Qwen/Qwen3-4B

@@ -1,5 +1,6 @@
 # @package _global_
-# Eight 80 GB GPUs. Four sliding layers and a full one, as in the published drafter for this target.
+# This recipe is for eight 80 GB GPUs. Like the published drafter for this target, its drafter has four sliding-window
+# layers and one layer with full attention.
 recipe: qwen3_6_27b
 target:
   name: Qwen/Qwen3.6-27B

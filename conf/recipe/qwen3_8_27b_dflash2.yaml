@@ -1,5 +1,6 @@
 # @package _global_
-# Eight 80 GB GPUs. The published DFlash2 drafter's architecture for this target, with distillation and Muon.
+# This recipe is for eight 80 GB GPUs. It trains the architecture of the published DFlash2 drafter for this target,
+# with distillation and Muon.
 recipe: qwen3_8_27b_dflash2
 target:
   name: Qwen/Qwen3.8-27B

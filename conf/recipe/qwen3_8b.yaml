@@ -1,5 +1,5 @@
 # @package _global_
-# The DFlash paper's run.
+# This recipe repeats the run of the DFlash paper.
 recipe: qwen3_8b
 target:
   name: Qwen/Qwen3-8B

@@ -1,5 +1,5 @@
 # @package _global_
-# A small drafter on the embedded conversations, in minutes on any machine. docs/recipes.md compares the choices.
+# This recipe trains a small drafter on the embedded conversations, in minutes on any machine.
 recipe: smollm2
 target:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

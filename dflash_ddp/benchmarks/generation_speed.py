@@ -13,7 +13,7 @@ from dflash_ddp.benchmarks.timing import peak_gib, profile, seconds, start_afres
 from dflash_ddp.benchmarks.vllm_load import load_on, random_server, shaped_target
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.engines.vllm_process import target_arguments
 from dflash_ddp.generation.continuous import BURST
 from dflash_ddp.generation.local import new_batch

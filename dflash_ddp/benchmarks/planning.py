@@ -14,7 +14,7 @@ from dflash_ddp.benchmarks.source_costs import compare_sources
 from dflash_ddp.benchmarks.timing import start_afresh
 from dflash_ddp.benchmarks.workloads import row_of
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_tokenizer

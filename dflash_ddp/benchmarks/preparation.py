@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.cache import prepare_corpus

@@ -13,7 +13,7 @@ import httpx
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.endpoints import client_options, quoted
 from dflash_ddp.engines.vllm_process import vllm_server

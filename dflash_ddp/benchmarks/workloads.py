@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import DrafterSettings, TrainSettings
+from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row

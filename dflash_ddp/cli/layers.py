@@ -1,6 +1,5 @@
-"""Settings are layers over the defaults. Merging them reads no file and changes nothing."""
+"""Settings are made by merging layers of values over the defaults. Merging reads no file and changes no layer."""
 
-import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,53 +7,75 @@ from typing import Any, cast
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dflash_ddp.config import Settings
-from dflash_ddp.config.keys import check_ranges, walk
+from dflash_ddp.cli.help import not_a_key
+from dflash_ddp.config import DEFAULTS, SECTIONS, Settings
+from dflash_ddp.config.keys import check_ranges
 from dflash_ddp.core.errors import UserError
 
-DEFAULTS = {name: value for name, value, _ in walk(Settings())}
 _SCHEMA = OmegaConf.structured(Settings)
-SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
+# These keys take one path or URL, or a list of them.
 LIST_KEYS = {"data.path", "evaluate.path", "features.url", "regenerate.url", "report.compare"}
-# Paths, names and addresses: text, whatever it looks like.
+# These keys take paths, names and URLs, which are text even where they look like numbers.
 TEXT_KEYS = LIST_KEYS | {
-    *("output_dir", "target.name", "target.revision", "data.subset", "data.split", "data.cache_dir"),
-    *("drafter.init", "drafter.path", "compile.cache_dir", "prepare.out", "regenerate.out", "regenerate.model"),
-    *("evaluate.url", "export.checkpoint", "features.path", "target.merged_dir"),
-    *("evaluate.baseline_url", "evaluate.name", "evaluate.suite_dir", "evaluate.group_by", "evaluate.variant"),
+    "output_dir",
+    "target.name",
+    "target.revision",
+    "target.merged_dir",
+    "features.path",
+    "data.subset",
+    "data.split",
+    "data.cache_dir",
+    "drafter.init",
+    "drafter.path",
+    "compile.cache_dir",
+    "prepare.out",
+    "regenerate.out",
+    "regenerate.model",
+    "evaluate.name",
+    "evaluate.suite_dir",
+    "evaluate.group_by",
+    "evaluate.url",
+    "evaluate.variant",
+    "evaluate.baseline_url",
+    "export.checkpoint",
 }
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Values from one place, by dotted key. Text may hold OmegaConf's interpolations."""
+    """The values from one source, by dotted key. Text in them may hold OmegaConf's interpolations."""
 
-    origin: str
+    origin: str  # Messages name the source in these words.
     values: Mapping[str, Any]
-    derived: bool = False  # whether recipe=auto's choices lie under these
+    derived: bool = False  # If true, this is a recipe that has the choices of recipe=auto under its own values.
 
     @classmethod
     def of_sections(cls, origin: str, sections: Mapping[str, Any]) -> "Layer":
-        """From YAML's nested form. Refuses what is not a key."""
+        """Make a layer from the nested form that YAML has, and refuse any unknown key."""
         values = dict(_dotted(sections))
         for name, value in values.items():
-            if mistake := _mistake(name, value):
-                raise UserError(f"{mistake} (from {origin})")
+            if mistake := _mistake_in(name, value):
+                raise UserError(f"{mistake} The mistake is in {origin}.")
         return cls(origin, values)
 
 
 def merge(*layers: Layer) -> Settings:
-    """Later layers override earlier ones. Mappings, such as data.template_kwargs, merge entry by entry."""
+    """Return the settings that the layers give together.
+
+    A later layer overrides an earlier one. Mappings, such as data.template_kwargs, are merged entry by entry.
+    """
     values = dict(DEFAULTS)
     try:
         for layer in layers:
-            below, values = values, _overlay(values, layer.values)
-            values |= {name: value for name, value in _implied(layer, below, values) if name not in layer.values}
+            below = values
+            values = _overlay(below, layer.values)
+            implied = _implied_values(layer, below, values)
+            values |= {name: value for name, value in implied.items() if name not in layer.values}
         changed = {name: value for name, value in values.items() if value is not DEFAULTS[name]}
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(_SCHEMA, _nested(changed))))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}.") from error
-    except TypeError as error:  # OmegaConf does not say which.
+    except TypeError as error:  # OmegaConf does not say which key it was.
         raise UserError(f"A key that takes a list was given a mapping, or the other way round: {error}.") from error
     check_ranges(settings)
     return settings
@@ -63,35 +84,45 @@ def merge(*layers: Layer) -> Settings:
 def _overlay(below: Any, above: Any) -> Any:
     if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
         return above
-    return {**below, **{name: _overlay(below.get(name), value) for name, value in above.items()}}
+    merged = dict(below)
+    for name, value in above.items():
+        merged[name] = _overlay(below.get(name), value)
+    return merged
 
 
-def _implied(layer: Layer, below: dict[str, Any], merged: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What a layer's choices bring with them, since a value from below would silently undo them."""
+def _implied_values(layer: Layer, below: dict[str, Any], merged: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that a layer's choices bring with them, lest a lower layer silently undo those choices."""
+    implied: dict[str, Any] = {}
     if "train.epochs" in layer.values:
-        yield "train.steps", None
-        yield "train.min_steps", 0
+        implied["train.steps"] = None
+        implied["train.min_steps"] = 0
     if layer.values.get("regenerate.share") is not None:
-        yield "regenerate.in_train", True
+        implied["regenerate.in_train"] = True
     if layer.values.get("features.url") is not None:
-        yield "features.path", None
+        implied["features.path"] = None
     if layer.values.get("features.path") is not None:
-        yield "features.url", None
-    if _resolved(merged, "drafter.kind") == "dspark" != _resolved(below, "drafter.kind"):
-        yield "train.loss", "dspark"
+        implied["features.url"] = None
+    if _resolved(merged, "drafter.kind") == "dspark" and _resolved(below, "drafter.kind") != "dspark":
+        implied["train.loss"] = "dspark"
     if _resolved(merged, "target.name") != _resolved(below, "target.name"):
-        yield "target.revision", None
+        implied["target.revision"] = None
+    return implied
 
 
 def _resolved(values: dict[str, Any], name: str) -> Any:
-    return OmegaConf.select(OmegaConf.create(_nested(values)), name) if "${" in str(values[name]) else values[name]
+    """Return a key's value, with any interpolation in it resolved."""
+    if "${" not in str(values[name]):
+        return values[name]
+    return OmegaConf.select(OmegaConf.create(_nested(values)), name)
 
 
 def _dotted(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in sections.items():
+        is_empty_section = name in SECTIONS and value is None
         if isinstance(value, dict):
-            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
-        elif not (name in SECTIONS and value is None):
+            for key, inner_value in value.items():
+                yield f"{name}.{key}", inner_value
+        elif not is_empty_section:
             yield str(name), value
 
 
@@ -99,24 +130,19 @@ def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     for name, value in values.items():
         section, _, key = name.rpartition(".")
-        (sections.setdefault(section, {}) if section else sections)[key] = value
+        if section:
+            sections.setdefault(section, {})[key] = value
+        else:
+            sections[key] = value
     return sections
 
 
-def not_a_key(name: str) -> str:
-    if name.partition(".")[2] in {*SECTIONS, *DEFAULTS}:
-        return f"{name} is not a key. A group's file that sets other sections must begin with # @package _global_"
-    close = difflib.get_close_matches(name, DEFAULTS, n=1)
-    return f"{name} is not a key. " + (f"Did you mean {close[0]}?" if close else "--help lists them.")
-
-
-def _mistake(name: str, value: Any) -> str | None:
+def _mistake_in(name: str, value: Any) -> str | None:
     if name not in DEFAULTS:
         return not_a_key(name)
     if value == MISSING:
         return f"{name} is {MISSING}, so it must be given."
-    if name in TEXT_KEYS and any(
-        isinstance(each, float | bool) for each in (value if type(value) is list else [value])
-    ):
+    entries = value if isinstance(value, list) else [value]
+    if name in TEXT_KEYS and any(isinstance(entry, float | bool) for entry in entries):
         return f"{name} was read as {value}, which is not text; put it in quotes."
     return None

@@ -1,4 +1,4 @@
-"""The typed settings. Hydra stops at the entry point; everything past it takes these records."""
+"""The typed settings. Only the command line knows Hydra; all other code takes these dataclasses."""
 
 import copy
 import os
@@ -7,24 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dflash_ddp.config.command_keys import (
+from dflash_ddp.config.keys import check_ranges, key, walk
+from dflash_ddp.config.sections import (
     BenchSettings,
+    CheckpointSettings,
+    CompileSettings,
+    DataSettings,
+    DistributedSettings,
+    DrafterSettings,
     EvaluateSettings,
     ExportSettings,
+    FeatureSettings,
+    MonitorSettings,
     PlanSettings,
     PrepareSettings,
     RegenerateSettings,
     ReportSettings,
-)
-from dflash_ddp.config.data_keys import DataSettings
-from dflash_ddp.config.keys import check_ranges, key
-from dflash_ddp.config.target_keys import FeatureSettings, TargetSettings
-from dflash_ddp.config.training_keys import (
-    CheckpointSettings,
-    CompileSettings,
-    DistributedSettings,
-    DrafterSettings,
-    MonitorSettings,
+    TargetSettings,
     TopologySettings,
     TrainSettings,
     ValidationSettings,
@@ -35,10 +34,24 @@ from dflash_ddp.core.run_dir import RunDir
 
 @dataclass
 class Settings:
-    recipe: str = key("auto", "auto, or another file in conf/recipe. With no target and no data, it is demo.")
-    output_dir: str | None = key(None, "Where the run's files go. Unset: runs/ and the target's name.")
-    seed: int = key(0, "Decides initial weights, row order, anchors and sampling.", least=0, most=2**32 - 1, fixed=True)
-    device: str = key("auto", "auto is the GPU on a machine that has one.", among=("auto", "cuda", "cpu"))
+    recipe: str = key(
+        "auto",
+        "The preset that supplies values for the keys that you do not give. auto works them out from the target and "
+        "the GPU. A command that names neither a target nor data uses demo.",
+    )
+    output_dir: str | None = key(
+        None, "The folder for the run's files. If unset, it is runs/ followed by the target's name."
+    )
+    seed: int = key(
+        0,
+        "The random seed for initial weights, the order of the data, anchors and sampling.",
+        least=0,
+        most=2**32 - 1,
+        fixed=True,
+    )
+    device: str = key(
+        "auto", "The device to compute on. auto uses the GPU if the machine has one.", among=("auto", "cuda", "cpu")
+    )
     target: TargetSettings = field(default_factory=TargetSettings)
     features: FeatureSettings = field(default_factory=FeatureSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -60,19 +73,20 @@ class Settings:
 
     @property
     def run_dir(self) -> RunDir:
-        named_after = Path(os.path.abspath(os.path.expanduser(self.target.name))).name
-        return RunDir(Path(self.output_dir or f"runs/{named_after}").expanduser())
+        """The run's folder: output_dir, or else a folder in runs/ that is named after the target."""
+        target_name = Path(os.path.abspath(os.path.expanduser(self.target.name))).name
+        return RunDir(Path(self.output_dir or f"runs/{target_name}").expanduser())
 
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
-        """A copy with these, by the dotted names of keys in sections."""
+        """Return a copy with other values. Each is named by its section and key, as in "train.lr"."""
         changed = copy.deepcopy(self)
         for name, value in values.items():
-            section, _, within = name.partition(".")
-            setattr(getattr(changed, section), within, value)
+            section, _, key_name = name.partition(".")
+            setattr(getattr(changed, section), key_name, value)
         return changed
 
     def check(self) -> None:
-        """Refuse impossible values: each key alone, then each section's own `check`, where it has one."""
+        """Refuse impossible values: first of each key alone, then within each section, then across sections."""
         check_ranges(self)
         for section in vars(self).values():
             if hasattr(section, "check"):
@@ -84,3 +98,8 @@ class Settings:
             )
         if (self.drafter.kind, self.train.loss) == ("dspark", "topk_kl"):
             raise UserError("train.loss=topk_kl cannot train DSpark's Markov head; set train.loss=dspark.")
+
+
+# This has every key's default by its dotted name, in the order of the declarations.
+DEFAULTS = {name: value for name, value, _ in walk(Settings())}
+SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}

@@ -1,8 +1,8 @@
-"""How a key is declared: its default, meaning and legal values stand in one place."""
+"""How a key is declared, with its default, its description and its legal values in one place."""
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import Field, field, fields, is_dataclass
 from typing import Any
 
@@ -19,7 +19,11 @@ def key(
     among: tuple[Any, ...] | None = None,
     fixed: bool = False,
 ) -> Any:
-    """`fixed` marks a key that decides what a run computes, and so may not change when it resumes."""
+    """Declare a key as a dataclass field.
+
+    `meaning` is shown alone by --help and in the reference, so it must not lean on its neighbours. `fixed` marks a key
+    that decides what a run computes, and so may not change when the run resumes.
+    """
     metadata = {"meaning": meaning, "least": least, "above": above, "most": most, "among": among, "fixed": fixed}
     if isinstance(default, dict | list):
         return field(default_factory=lambda: copy.copy(default), metadata=metadata)
@@ -27,7 +31,7 @@ def key(
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field]]:
-    """Every key below a section: its dotted name, its value and its declaration."""
+    """Yield the dotted name, the value and the declaration of every key in a section, or in all the settings."""
     for declared in fields(section):
         value = getattr(section, declared.name)
         if is_dataclass(value):
@@ -37,20 +41,23 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field]]:
 
 
 def check_ranges(section: Any) -> None:
+    """Refuse the first value that its key's declaration does not allow. An unset key is always allowed."""
     for name, value, declared in walk(section):
-        if value is not None and (rule := _broken_rule(value, **declared.metadata)):
+        if value is None:
+            continue
+        if rule := _broken_rule(value, declared.metadata):
             raise UserError(f"{name}={value} is not possible: it must be {rule}.")
 
 
-def _broken_rule(value: Any, least: Any, above: Any, most: Any, among: Any, **_: Any) -> str | None:
+def _broken_rule(value: Any, rules: Mapping[str, Any]) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return "a finite number"
-    if least is not None and value < least:
-        return f"at least {least}"
-    if above is not None and value <= above:
-        return f"above {above}"
-    if most is not None and value > most:
-        return f"at most {most}"
-    if among is not None and value not in among:
-        return " or ".join(map(str, among))
+    if rules["least"] is not None and value < rules["least"]:
+        return f"at least {rules['least']}"
+    if rules["above"] is not None and value <= rules["above"]:
+        return f"above {rules['above']}"
+    if rules["most"] is not None and value > rules["most"]:
+        return f"at most {rules['most']}"
+    if rules["among"] is not None and value not in rules["among"]:
+        return " or ".join(map(str, rules["among"]))
     return None

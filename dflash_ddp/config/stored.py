@@ -1,13 +1,26 @@
-"""The migration of a stored run's settings, which leaves every default free to change.
+"""Settings as they are stored: writing them without secrets, reading them back, and migrating those of older runs.
 
-A run stores all keys of the release that began it. A key that came later gets the value below, never its default.
+A run stores every key of the release that began it. A key that was added later gets its value from `BEFORE_THE_KEY`,
+and never from its default. That leaves every default free to change.
 """
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import asdict
 from typing import Any
 
-# Every key that the first release lacked, with the value that does what runs did before it. These never change.
+from omegaconf import OmegaConf
+from yaml import YAMLError
+
+from dflash_ddp.config import Settings
+from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.overrides import escaped, without_credentials
+from dflash_ddp.core.ownership import are_saved_settings, has_held_a_run
+from dflash_ddp.core.redaction import without_secrets
+from dflash_ddp.core.run_dir import RunDir
+
+# Each key that the first release lacked has the value here that reproduces what runs did before the key existed.
+# These values must never change.
 BEFORE_THE_KEY: Mapping[str, Any] = {
     "target.fp8_tolerance": None,
     "target.merged_dir": None,
@@ -63,5 +76,39 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
 
 
 def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored run's values by dotted key, completed with the keys that its release lacked."""
+    """Complete a stored run's values, which are named by dotted key, with the keys that its release lacked."""
     return deepcopy({**BEFORE_THE_KEY, **stored})
+
+
+def shareable(settings: Settings) -> dict[str, Any]:
+    """Return the settings as nested dicts, without the passwords and queries of URLs or secret arguments for vLLM."""
+    sections = asdict(settings)
+    for name, key in (("features", "url"), ("regenerate", "url"), ("evaluate", "url"), ("evaluate", "baseline_url")):
+        sections[name][key] = without_credentials(sections[name][key])
+    for name in ("features", "regenerate"):
+        sections[name]["vllm_args"] = without_secrets(sections[name]["vllm_args"])
+    return sections
+
+
+def to_yaml(settings: Settings) -> str:
+    """Return the text that a run saves and that --cfg prints. It holds no secrets."""
+    return OmegaConf.to_yaml(escaped(shareable(settings)))
+
+
+def read_config(run: RunDir) -> dict[str, Any]:
+    """Return the sections of a run's saved settings, or an empty dict if there are none.
+
+    In a folder that has never held a run, a file of that name is the user's own config, and is not read.
+    """
+    if not (run.config.is_file() and has_held_a_run(run)):
+        return {}
+    try:
+        sections: Any = OmegaConf.to_container(OmegaConf.load(run.config))
+        if not are_saved_settings(sections):
+            raise ValueError("a run saves every section, and no defaults list")
+        return sections
+    except (OSError, ValueError, TypeError, YAMLError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(
+            f"{run.config} does not hold a run's settings ({reason}); fix it or change output_dir."
+        ) from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.rope import Yarn, rope_type
 

@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest

@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn, get_args
 import psutil
 import torch.distributed as dist
 
-from dflash_ddp.config.training_keys import DistributedSettings
+from dflash_ddp.config.sections import DistributedSettings
 from dflash_ddp.core.console import SignOfLife, framed, log_file, printable
 from dflash_ddp.core.errors import Stopped
 from dflash_ddp.distributed.effort import Effort

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.drafter.round_cost import break_even
 from dflash_ddp.drafter.spec import DrafterSpec

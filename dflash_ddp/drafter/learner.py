@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.ops import graph

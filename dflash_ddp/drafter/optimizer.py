@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.normuon import NorMuon, flops_of_matrix
 

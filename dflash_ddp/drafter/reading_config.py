@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.rope import Llama3, Yarn, rope_type
 from dflash_ddp.drafter.known_keys import Unsupported, check_keys

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.pretrained import TargetFacts

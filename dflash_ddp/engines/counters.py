@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from dflash_ddp.config.command_keys import EvaluateSettings
+from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_options, key_header, quoted

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.engines.vllm_arguments import last_value
 from dflash_ddp.target.checkpoint_files import weight_files

@@ -1,6 +1,6 @@
 """Which serving engines can use a drafter for a target, as read from vLLM 0.33.0 and SGLang 0.5.23."""
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.pretrained import load_config
 
 _BOTH = ("vLLM", "SGLang")

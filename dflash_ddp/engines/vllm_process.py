@@ -17,7 +17,7 @@ from typing import IO
 import httpx
 import psutil
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.environment import users_environment
 from dflash_ddp.core.errors import UserError

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import load_facts

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import read_config
-from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.config.sections import DEFAULT_TARGET
+from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import looping_tokens

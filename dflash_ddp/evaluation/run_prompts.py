@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum, digest, read_json, write_json
 from dflash_ddp.core.pretrained import load_tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import DECODED_TOKENS
+from dflash_ddp.config.sections import DECODED_TOKENS
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.drafter.model import Drafter

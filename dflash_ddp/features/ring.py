@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.feature_source import FeatureSource, SourceFailed
 from dflash_ddp.features.micro_batch import MicroBatch

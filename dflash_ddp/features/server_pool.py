@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TypeVar
 
-from dflash_ddp.config.target_keys import FeatureSettings
+from dflash_ddp.config.sections import FeatureSettings
 from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.core.errors import UserError
 

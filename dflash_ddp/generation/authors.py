@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import DEFAULT_TARGET, TargetSettings
+from dflash_ddp.config.sections import DEFAULT_TARGET, TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.devices import free_memory, is_nvidia, to_device
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of

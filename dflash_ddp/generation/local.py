@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import NO_FP8, Gpu
 from dflash_ddp.core.errors import UserError

@@ -10,7 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import log, warn_from_any_rank
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.pretrained import load_tokenizer

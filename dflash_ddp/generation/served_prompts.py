@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.pretrained import base_of, facts_of, load_config
 from dflash_ddp.engines.vllm_arguments import MOST_UTILIZATION, text_only_arguments

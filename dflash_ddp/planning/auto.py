@@ -9,7 +9,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.training_keys import FITTED_TO_DATA, TrainSettings
+from dflash_ddp.config.sections import FITTED_TO_DATA, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import DECODED_TOKENS
+from dflash_ddp.config.sections import DECODED_TOKENS
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.planning.balance import Costs
 from dflash_ddp.planning.small_data import rows_for_data, total_steps

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.drafter.model import parameter_count

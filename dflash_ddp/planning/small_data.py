@@ -7,7 +7,7 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.drafter.depth import fastest_depth

@@ -9,7 +9,7 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import Provenance

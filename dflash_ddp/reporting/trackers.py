@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import shareable
+from dflash_ddp.config.stored import shareable
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import write_text

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import read_config
+from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, is_adapter

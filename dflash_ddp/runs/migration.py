@@ -6,8 +6,8 @@ from typing import Any
 import xxhash
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import read_config
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.data.cache import what_decides_tokens

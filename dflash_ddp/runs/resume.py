@@ -7,8 +7,8 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.config.stored import with_later_keys
-from dflash_ddp.config.target_keys import TargetSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.overrides import command_line

@@ -13,7 +13,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, free_memory
 from dflash_ddp.core.errors import UserError

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.saving import to_yaml
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.config.stored import to_yaml
 from dflash_ddp.core.console import counted, keep_log, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, write_json, write_text

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.files import checksum, digest, read_json
 from dflash_ddp.core.pretrained import base_of, load_config, load_tokenizer

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import atomic_folder, checksum, digest, wait_for_lock, writing

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registration
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.pretrained import from_pretrained, load_config, loading
 from dflash_ddp.target.checkpoint_files import fetch, map_tensors, tensor_mapper, weight_files
 from dflash_ddp.target.quantized import quantization_of

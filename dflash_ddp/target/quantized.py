@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.target.checkpoint_files import fetch

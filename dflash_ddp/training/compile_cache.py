@@ -19,7 +19,7 @@ from typing import TextIO
 
 import torch
 
-from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.files import checksum, try_lock, wait_for_lock, write_json, writing
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError

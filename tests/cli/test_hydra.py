@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 from harness import settings_from
@@ -17,10 +18,10 @@ from transformers import Qwen3Config
 
 from dflash_ddp.cli import command
 from dflash_ddp.cli.arguments import Reads
-from dflash_ddp.cli.compose import Composer
+from dflash_ddp.cli.composer import Composer
 from dflash_ddp.cli.layers import Layer, merge
-from dflash_ddp.cli.quoting import protect
-from dflash_ddp.cli.stacking import load_runs
+from dflash_ddp.cli.loader import load_runs
+from dflash_ddp.cli.quoting import quote_text_values
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.overrides import overrides
 
@@ -57,13 +58,8 @@ def printed(monkeypatch, capsys, *arguments):
 def test_all_of_a_users_own_file_counts_over_the_recipe_and_under_the_arguments(head, recipe, row_tokens):
     write("mine.yaml", head + MINE)
     got = settings_from("--config-dir", "my", "--config-name", "mine", "seed=3")
-    assert (got.train.lr, got.train.epochs, got.data.path, got.target.name, got.seed) == (
-        0.5,
-        6,
-        "mine.jsonl",
-        "model",
-        3,
-    )
+    assert (got.train.lr, got.train.epochs, got.seed) == (0.5, 6, 3)
+    assert (got.data.path, got.target.name) == ("mine.jsonl", "model")
     assert (got.recipe, got.data.row_tokens) == (recipe, row_tokens)
     got = settings_from("train.lr=0.25", "-cp", "my", "-cn", "mine.yaml", "recipe=qwen3_6_27b", "~data.path")
     assert (got.train.lr, got.data.row_tokens, got.target.name, got.data.path) == (0.25, 40000, "model", None)
@@ -74,13 +70,8 @@ def test_a_users_groups_recipes_and_config_yaml_count():
     write("train/quick.yaml", "steps: 7\n")
     write("recipe/own.yaml", "# @package _global_\ndefaults: [qwen3_4b, _self_]\ntrain: {lr: 0.125, replay: 2}\n")
     got = settings_from("--config-dir=my", "+exp=a", "+train=quick", "recipe=own")
-    assert (got.recipe, got.train.lr, got.train.steps, got.train.replay, got.data.row_tokens) == (
-        "own",
-        0.5,
-        7,
-        2,
-        8192,
-    )
+    assert (got.train.lr, got.train.steps) == (0.5, 7)
+    assert (got.recipe, got.train.replay, got.data.row_tokens) == ("own", 2, 8192)
     write("config.yaml", MINE)
     assert settings_from("--config-dir=my").train.lr == 0.5
 
@@ -122,10 +113,35 @@ def test_cfg_job_prints_what_would_run_and_that_can_be_run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"), [("--cfg hydra", "sweeper:"), ("--info searchpath", "conf"), ("--hydra-help", "Hydra")]
+    ("flags", "said"), [("--cfg hydra", "sweeper:"), ("--info searchpath", "conf"), ("--version", "Hydra 1.")]
 )
 def test_hydra_describes_itself(flags, said, monkeypatch, capsys):
     assert said in printed(monkeypatch, capsys, *flags.split())
+
+
+def test_hydra_prints_its_own_help_and_exits(monkeypatch, capsys):
+    with pytest.raises(SystemExit) as ended:
+        printed(monkeypatch, capsys, "--hydra-help")
+    assert ended.value.code == 0
+    assert "Hydra" in capsys.readouterr().out
+
+
+def test_hydra_describes_the_users_files_too(monkeypatch, capsys):
+    write("config.yaml", MINE)
+    assert "mine.jsonl" in printed(monkeypatch, capsys, "--config-dir", "my", "--info", "config")
+
+
+def test_a_calling_program_keeps_its_own_hydra():
+    write("mine.yaml", MINE)
+    Path("theirs").mkdir()
+    Path("theirs/config.yaml").write_text("answer: 42")
+    theirs = str(Path("theirs").resolve())
+    with hydra.initialize_config_dir(theirs, job_name="theirs", version_base="1.2"):
+        assert settings_from("-cd", "my", "-cn", "mine").train.lr == 0.5
+        config = hydra.compose("config", return_hydra_config=True)
+    assert (config.answer, config.hydra.job.name, config.hydra.runtime.version_base) == (42, "theirs", "1.2")
+    with hydra.initialize_config_dir(theirs, version_base="1.2"), pytest.raises(hydra.MissingConfigException):
+        hydra.compose("mine")
 
 
 def swept(*arguments, **reads):
@@ -141,9 +157,8 @@ def test_each_run_of_a_sweep_gets_a_folder_of_its_own():
     assert [each.output_dir for each in swept("-m", "output_dir=1.10,é")] == ["1.10", "é"]
     runs = swept("-m", "recipe=smollm2", "data.path=a/b,a-b,[c,1.10]", "output_dir=sweep")
     assert [each.data.path for each in runs] == ["a/b", "a-b", ["c", "1.10"]]
-    assert len({each.output_dir for each in runs}) == 3 and {each.run_dir.path.parent.name for each in runs} == {
-        "sweep"
-    }
+    assert len({each.output_dir for each in runs}) == 3
+    assert {each.run_dir.path.parent.name for each in runs} == {"sweep"}
     write("mine.yaml", "hydra: {mode: MULTIRUN, sweeper: {params: {recipe: 'qwen3_4b,qwen3_8b'}}}")
     assert [each.output_dir for each in swept("-cd", "my", "-cn", "mine")] == ["runs/Qwen3-4B", "runs/Qwen3-8B"]
 
@@ -191,7 +206,7 @@ def test_valid_hydra_syntax_keeps_its_meaning(argument, path):
 def test_a_printed_override_reads_back_as_the_same_value(texts, as_list):
     value = texts if as_list else texts[0]
     (argument,) = shlex.split(shlex.join(overrides({"data.path": value})))
-    (parsed,) = OverridesParser.create().parse_overrides([protect(argument, sweeping=False)])
+    (parsed,) = OverridesParser.create().parse_overrides([quote_text_values(argument, sweeping=False)])
     assert OmegaConf.to_container(OmegaConf.create({"it": parsed.value()}), resolve=True)["it"] == value
 
 

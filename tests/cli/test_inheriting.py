@@ -1,4 +1,4 @@
-"""What a command takes from the run in output_dir, and what it says of that."""
+"""What a command takes from the run in output_dir, and what it says about those values."""
 
 import runpy
 import shutil
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from harness import column, contents, crash_after, settings_from, train_here
 
 from dflash_ddp.cli import command
@@ -30,18 +31,19 @@ def test_start_up_lists_what_it_inherits_and_not_what_was_given(unbroken, monkey
     monkeypatch.setattr(sys, "argv", ["train", f"output_dir={unbroken}", "train.steps=30"])
     command.run(lambda _: None, None, (), Reads(init=True))
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Inherited from"))
-    # The optimizer is the default one, but not the recipe's.
+    # The optimizer is listed because it differs from the recipe's, although it is the default one.
     assert {"train.lr=0.001", "train.optimizer=adamw", "recipe=smollm2"} <= set(line.split())
     assert "train.steps" not in line and "seed" not in line
 
 
-def test_regenerate_inherits_only_from_a_run_that_is_named(unbroken, tiny_target, monkeypatch):
-    folder, seen = shutil.copytree(unbroken, Path("runs", tiny_target.name)), []
-    monkeypatch.setattr("dflash_ddp.generation.regeneration.regenerate", lambda settings, **_: seen.append(settings))
+def test_regenerate_inherits_only_from_a_run_that_is_named(unbroken, tiny_target, tiny_chats, monkeypatch, capsys):
+    folder = shutil.copytree(unbroken, Path("runs", tiny_target.name))
+    paths = []
     for named in ([], [f"output_dir={folder}"]):
-        monkeypatch.setattr(sys, "argv", ["regenerate", f"target.name={tiny_target}", *named])
+        monkeypatch.setattr(sys, "argv", ["regenerate", "--cfg", "job", f"target.name={tiny_target}", *named])
         runpy.run_module("dflash_ddp.regenerate", run_name="__main__")
-    assert [each.data.path is None for each in seen] == [True, False]
+        paths.append(yaml.safe_load(capsys.readouterr().out)["data"]["path"])
+    assert paths == [None, str(tiny_chats)]
 
 
 def test_another_recipe_lies_over_the_saved_run_and_drops_nothing_else(unbroken):
@@ -58,7 +60,7 @@ def test_a_password_in_a_url_is_in_no_file_and_no_message(small, monkeypatch, ca
     urls = "regenerate.url=[http://me:s3cr@t@127.0.0.1:1/v1,http://127.0.0.1:2?key=s3cr]", "evaluate.url=me:s3cr@host"
     train_here("run", *small, "train.steps=1", *urls)
     assert not any(b"s3cr" in content for content in contents("run").values())
-    config = Path("run/config.yaml")  # As an earlier release left it.
+    config = Path("run/config.yaml")  # An earlier release saved the password there.
     config.write_text(config.read_text().replace("//127.0.0.1:1", "//me:s3cr@127.0.0.1:1"))
     train_here("run", "train.steps=2")
     assert not any(b"s3cr" in content for content in contents("run").values())

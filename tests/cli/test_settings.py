@@ -1,10 +1,12 @@
+"""Which values are refused, and which recipe a command gets."""
+
 from pathlib import Path
 
 import pytest
 from harness import settings_from
 from transformers import Qwen3Config
 
-from dflash_ddp.config.target_keys import DEFAULT_TARGET
+from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 
@@ -32,6 +34,8 @@ def elsewhere(tmp_path, monkeypatch):
         ("drafter.yarn_length=99", "drafter.yarn_factor"),
         ("recipe=qwen9", "qwen3_8b"),
         ("chats.jsonl", "key=value"),
+        ("seed=1,2", "seed was given several values. Add --multirun"),
+        ("seed=range(2)", "seed was given several values. Add --multirun"),
     ],
 )
 def test_an_unknown_key_or_impossible_value_is_refused_by_name(override, named):

@@ -8,7 +8,7 @@ import pytest
 from harness import contents, settings_from, train_here
 
 from dflash_ddp import api, export, report
-from dflash_ddp.config.saving import to_yaml
+from dflash_ddp.config.stored import to_yaml
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.features.state_store import shard_files
 

@@ -14,7 +14,7 @@ from torch._functorch import config as functorch
 from torch._inductor import config as inductor
 
 from dflash_ddp import api
-from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.training.compile_cache import compiling
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from preparing import assistant, call, listed, prepare, prepare_rows, user
 from tiny import chat, write_jsonl
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.readers import containers, records
 from dflash_ddp.data.readers.sources import read_conversations

@@ -11,7 +11,7 @@ from preparing import assistant, call, listed, prepare, prepare_rows, reported, 
 from real_templates import tool
 from tiny import chat, write_jsonl
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.readers.shapes import read_conversation
 from dflash_ddp.data.readers.sources import read_conversations

@@ -11,7 +11,7 @@ from preparing import assistant, call, listed, prepare, prepare_rows, reported, 
 from real_templates import agent_trace, tokenizer_for, tool
 from tiny import chat, write_jsonl
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.readers.sources import read_conversations
 

@@ -12,7 +12,7 @@ from preparing import assistant, call, listed, prepare, prepare_rows, reported, 
 from tiny import SPECIAL, TEMPLATE, chat, make_tokenizer, write_jsonl
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.encoding import Encoder
 from dflash_ddp.data.readers.records import Record

@@ -12,7 +12,7 @@ from preparing import assistant, call, listed, prepare, prepare_rows, reported, 
 from tiny import chat, write_jsonl
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.encoding import Encoder

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tiny import write_jsonl
 from transformers import Qwen3Config
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.rope import Llama3

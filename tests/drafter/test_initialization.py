@@ -5,7 +5,7 @@ import torch
 from drafters import export_to
 from families import CPU, FAMILIES, TAPS, conversations, features_alone, load_target, reference, saved
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.initialization import start_from_target

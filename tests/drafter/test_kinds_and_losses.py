@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from peers import specforge, specforge_model, speculators
 from safetensors.torch import load_file
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.head import Head, Slots, in_chunks, score_chunk

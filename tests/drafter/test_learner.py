@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from dflash.model import DFlashDraftModel
 from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.drafter import mask
 from dflash_ddp.drafter.blocks import place_blocks
 from dflash_ddp.drafter.model import rotary_table

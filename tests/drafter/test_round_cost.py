@@ -12,7 +12,7 @@ from tiny import ROOT
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.round_cost import break_even, drafter_weights, target_ms, target_weights

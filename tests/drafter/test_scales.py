@@ -13,8 +13,7 @@ from harness import train_here
 from safetensors.torch import load_file
 from tiny import make_target
 
-from dflash_ddp.config.target_keys import TargetSettings
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings, TargetSettings
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter

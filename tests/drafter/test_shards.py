@@ -4,7 +4,7 @@ from drafters import KINDS, learn, make_learner, make_row, make_spec
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer
 

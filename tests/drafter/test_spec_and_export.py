@@ -8,7 +8,7 @@ from drafters import FACTS, export_to, make_learner, make_spec
 from safetensors.torch import load_file
 from tiny import make_tokenizer
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.drafter.drafting import Drafting

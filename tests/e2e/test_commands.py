@@ -1,4 +1,4 @@
-"""The commands as processes: help, completion, mistakes, sweeps and their first words."""
+"""The commands as real processes: how fast they start, completion, mistakes, sweeps, and the API in a script."""
 
 import json
 import shlex
@@ -7,19 +7,13 @@ import sys
 
 import pytest
 from harness import column, the_error
-from manual import COMMANDS, check_commands
+from manual import COMMANDS
 from tiny import environment, run
 
 
 def test_a_mistake_is_reported_once_by_all_ranks_together():
     assert "train.lrr is not a key" in the_error(run("train", "train.lrr=1", ranks=3, fails=True))
     assert "--multirun" in the_error(run("train", "--multirun", "seed=1,2", ranks=2, fails=True))
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_examples_that_parse(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert check_commands(run(command, "--help").partition("\nKeys")[0]) >= 2
 
 
 @pytest.mark.parametrize(
@@ -41,12 +35,21 @@ def test_bash_completes_keys_and_values(line, offered):
     assert (done.returncode, done.stdout.split()) == (0, offered)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_first_line_comes_before_any_slow_import(command, tmp_path, monkeypatch):
+@pytest.fixture
+def slow_imports_fail(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("torch", "transformers", "hydra", "omegaconf", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a slow import')")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_first_line_comes_before_any_slow_import(command, slow_imports_fail):
     assert run(command, fails=True).startswith("Starting dflash_ddp")
+
+
+@pytest.mark.parametrize("arguments", [["dflash_ddp"], ["dflash_ddp.train", "--help"]])
+def test_the_list_of_commands_and_the_help_need_no_slow_import(arguments, slow_imports_fail):
+    assert "--help" in subprocess.check_output([sys.executable, "-m", *arguments], env=environment(), text=True)
 
 
 def test_a_sweep_makes_a_folder_for_each_run_and_goes_on_after_one_that_fails(small, unbroken, tmp_path):
@@ -54,10 +57,8 @@ def test_a_sweep_makes_a_folder_for_each_run_and_goes_on_after_one_that_fails(sm
     assert "1 of 3 runs failed" in output
     same, other = (tmp_path / f"drafter.mask_token_id={token}" for token in (260, 265))
     assert column(same, "loss") == column(unbroken, "loss") != column(other, "loss")
-    assert (
-        "mask token 265" not in (same / "train.log").read_text()
-        and "mask token 260" not in (other / "train.log").read_text()
-    )
+    assert "mask token 265" not in (same / "train.log").read_text()
+    assert "mask token 260" not in (other / "train.log").read_text()
 
 
 SCRIPT = """
@@ -87,4 +88,6 @@ def test_a_plain_script_trains_twice_and_catches_a_mistake(real, small, tmp_path
     line = [sys.executable, "script.py", json.dumps(short if real else [*small, *short])]
     output = subprocess.check_output(line, cwd=tmp_path, env=environment(), text=True)
     first, second, identical = json.loads(output.splitlines()[-1])
-    assert "Caught: train.lr=0.5 would change the run" in output and second < first and identical == 1
+    assert "Caught: train.lr=0.5 would change the run" in output
+    assert second < first
+    assert identical == 1

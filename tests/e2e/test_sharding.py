@@ -8,7 +8,7 @@ import torch.distributed as dist
 from families import CPU, FAMILIES, TAPS, conversations, features_alone, features_packed, load_target, reference, saved
 from tiny import ROOT, environment
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.evaluation.decoding import decode_plainly
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.sampling import Sampler

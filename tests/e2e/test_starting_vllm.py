@@ -17,7 +17,7 @@ import pytest
 from harness import until
 
 from dflash_ddp.cli import command
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.environment import environment_restored, users_environment
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines import fetching, vllm_process

@@ -13,7 +13,7 @@ from evaluating import kept_ids
 from harness import train_here
 from tiny import ROOT, write_jsonl
 
-from dflash_ddp.config.command_keys import EvaluateSettings
+from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines import counters
 from dflash_ddp.evaluation.speedup import _timed

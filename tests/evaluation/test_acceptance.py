@@ -9,7 +9,7 @@ from evaluating import kept_turns
 from families import build, save
 from tiny import TEMPLATE, make_tokenizer, write_jsonl
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec

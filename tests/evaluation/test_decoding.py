@@ -8,7 +8,7 @@ from families import CPU, FAMILIES, TAPS, build, conversations, features_alone, 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter

@@ -12,7 +12,7 @@ from tiny import read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
-from dflash_ddp.config.training_keys import DrafterSettings, TrainSettings
+from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row

@@ -7,7 +7,7 @@ import pytest
 import torch
 from families import TAPS, build
 
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.model import Drafter

@@ -14,7 +14,7 @@ from real_templates import agent_trace, tokenizer_for
 from tiny import ROOT, chat, make_tokenizer, read_jsonl, write_jsonl
 
 from dflash_ddp import api
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.templates.chat_template import Template, prompt_ids, template_of
 from dflash_ddp.evaluation.trained_prompts import TrainedPrompts

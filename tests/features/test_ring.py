@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing

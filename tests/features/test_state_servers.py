@@ -8,7 +8,7 @@ from harness import settings_from
 from omegaconf import OmegaConf
 from server_shapes import PLANNED, SHAPES, estimated_bytes, settings_maker
 
-from dflash_ddp.cli import with_servers
+from dflash_ddp.cli import vllm_launcher
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
@@ -75,7 +75,7 @@ def test_topology_drafters_counts_the_drafters_of_all_nodes(monkeypatch):
     monkeypatch.setenv("NODES", "2")
 
     def divided(drafters):
-        return with_servers._divide_gpus(Settings().with_values({"topology.drafters": drafters}))
+        return vllm_launcher._divide_gpus(Settings().with_values({"topology.drafters": drafters}))
 
     assert divided(2) == (["4"], [["5"], ["6"], ["7"]])
     assert divided(6) == (["4", "5", "6"], [["7"]])

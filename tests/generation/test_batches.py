@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import continuous, local, static_cache

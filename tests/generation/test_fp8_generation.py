@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import decoding_check, fp8_layers, static_cache

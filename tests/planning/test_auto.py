@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from transformers import LlamaConfig, MistralConfig, Qwen3Config, Qwen3MoeConfig
 
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.optimizer import peak_rate

@@ -18,7 +18,7 @@ from dflash_ddp.benchmarks.scaling import Roles
 from dflash_ddp.benchmarks.whole_job import job_bills
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import DrafterSettings
+from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.data.readers.sources import read_conversations

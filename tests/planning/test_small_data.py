@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from dflash_ddp import api
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import DrafterSettings, TrainSettings
+from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split

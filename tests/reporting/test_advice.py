@@ -16,7 +16,7 @@ from tiny import ROOT, make_target
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_ddp import export
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import ExportDir

@@ -17,8 +17,8 @@ from omegaconf import OmegaConf
 from tiny import ROOT
 
 from dflash_ddp import evaluate
-from dflash_ddp.cli.layers import DEFAULTS, Layer
-from dflash_ddp.config import Settings
+from dflash_ddp.cli.layers import Layer
+from dflash_ddp.config import DEFAULTS, Settings
 from dflash_ddp.config.stored import BEFORE_THE_KEY
 from dflash_ddp.core.errors import UserError
 

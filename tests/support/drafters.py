@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.row import Row
 from dflash_ddp.core.run_dir import ExportDir

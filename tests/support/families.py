@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.row import Row
 from dflash_ddp.target.loading import hide_gpu_kernels, load_model

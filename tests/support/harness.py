@@ -14,8 +14,8 @@ from tiny import command_line, environment, read_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.cli.arguments import Reads
-from dflash_ddp.cli.compose import Composer
-from dflash_ddp.cli.stacking import load_runs
+from dflash_ddp.cli.composer import Composer
+from dflash_ddp.cli.loader import load_runs
 from dflash_ddp.core.overrides import overrides as spelled
 from dflash_ddp.data.inputs import READER_VERSION
 from dflash_ddp.data.tokenizing import Tokenizing

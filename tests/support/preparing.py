@@ -9,7 +9,7 @@ from chat_templates import tokenizer_of
 from tiny import write_jsonl
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.encoding import Encoder
 from dflash_ddp.data.readers.records import Record

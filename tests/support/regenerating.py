@@ -13,7 +13,7 @@ from unittest import mock
 from tiny import read_jsonl, write_jsonl
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.command_keys import RegenerateSettings
+from dflash_ddp.config.sections import RegenerateSettings
 
 
 def user(text):

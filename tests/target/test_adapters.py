@@ -23,7 +23,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import make_tokenizer
 from transformers import AutoModelForCausalLM
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.engines.vllm_process import target_arguments

@@ -17,7 +17,7 @@ from families import (
 )
 from safetensors.torch import load_file, save_file
 
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import from_pretrained, load_facts, load_tokenizer
 from dflash_ddp.engines.support import serving_notes

@@ -2,7 +2,7 @@
 
 import os
 
-from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.training.compile_cache import CompileCache
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import Qwen3Config
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.training_keys import TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.routing import Routing

@@ -10,7 +10,7 @@ import pytest
 from harness import train_here
 
 from dflash_ddp import api
-from dflash_ddp.config.training_keys import CompileSettings
+from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core import files
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.stop_requests import ask_to_stop

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK
 from dflash_ddp.data.readers.exchanges import as_exchange
 from dflash_ddp.data.readers.flattened import with_chat_split

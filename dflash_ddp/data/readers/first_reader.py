@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.data.readers.folders import of_the_split, saved_shards
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.(gz|zstd?|bz2))?$", re.IGNORECASE)

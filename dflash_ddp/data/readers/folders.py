@@ -6,7 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import RunDir

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.readers.folders import DATA_FILE, choose_split, data_among, folder_files, is_metadata, say_once

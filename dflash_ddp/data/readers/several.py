@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.data.readers.messages import column_name, fields
 from dflash_ddp.data.readers.names import CHATS
 from dflash_ddp.data.readers.nesting import parsed

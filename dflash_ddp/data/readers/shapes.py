@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from dflash_ddp.config.data_keys import NOT_VARIABLES, DataSettings
+from dflash_ddp.config.sections import NOT_VARIABLES, DataSettings
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Entry, Unusable
 from dflash_ddp.data.readers.columns import under_our_names
 from dflash_ddp.data.readers.messages import (

@@ -7,7 +7,7 @@ from copy import copy
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from dflash_ddp.config.data_keys import DataSettings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.calls import NO_CALLS, as_served, in_style
