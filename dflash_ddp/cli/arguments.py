@@ -40,7 +40,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        raise refusal(f"{flag} is not a flag here; settings are written key=value. {suggestion(flag.lstrip('-'))}")
+        raise refusal(f"There is no flag {flag}; settings are written key=value. {suggestion(flag.lstrip('-'))}")
     return flags
 
 

@@ -37,7 +37,7 @@ def run(
     """
     arguments = sys.argv[1:]
     if "-h" in arguments or "--help" in arguments:
-        print(help_text(usage, keys, () if "all" in arguments else common))
+        sys.stdout.write(help_text(usage, keys, () if "all" in arguments else common))
         return
     first_rank = os.environ.get("RANK", "0") == "0"
     several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1

@@ -85,7 +85,7 @@ def help_text(usage: str | None, keys: Collection[str], common: Sequence[str]) -
     lines.append("A recipe overrides many of these defaults, even the default recipe, and so does a saved run.")
     lines.append("To see the values that a command would really run with, add --cfg job.")
     lines.append("Hydra's --config-dir, --config-name and --multirun work too.")
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"
 
 
 def _description(name: str) -> str:

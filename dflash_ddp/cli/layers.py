@@ -74,7 +74,8 @@ def merge(*layers: Layer) -> Settings:
         changed = {name: value for name, value in values.items() if value is not DEFAULTS[name]}
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(_SCHEMA, _nested(changed))))
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}.") from error
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise UserError(f"{error.full_key}: {reason}.") from error
     except TypeError as error:  # OmegaConf does not say which key it was.
         raise UserError(f"A key that takes a list was given a mapping, or the other way round: {error}.") from error
     check_ranges(settings)

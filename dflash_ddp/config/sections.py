@@ -89,7 +89,7 @@ class FeatureSettings:
         above=0,
     )
     vllm_args: list[str] = key(
-        [], "Extra arguments for each vLLM server that launch/vllm.sh starts. They override ours."
+        [], "Extra arguments for each vLLM server that is started by launch/vllm.sh. They override ours."
     )
 
     @property
