@@ -15,7 +15,7 @@ COMMON_KEYS = ("target.name", "data.path", "data.columns", "data.max_length", "d
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.data.inspection import prepare
+    from dflash_ddp.data.preparation import prepare
 
     prepare(settings)
 

@@ -12,7 +12,7 @@ from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.evaluation.scoring import Scorer
 from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, are_greedy

@@ -19,7 +19,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.core.row import Row
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.scope import conversations_of, scope_of

@@ -16,8 +16,8 @@ from dflash_ddp.core.files import read_json
 from dflash_ddp.core.overrides import overrides
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.data.cache import prepare_corpus
-from dflash_ddp.data.readers.sources import data_path
+from dflash_ddp.data.preparation import prepare_corpus
+from dflash_ddp.data.readers.paths import data_path
 from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.training.compile_cache import CompileCache
 

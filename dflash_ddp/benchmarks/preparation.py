@@ -19,10 +19,10 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.conversation import Record
+from dflash_ddp.data.corpus import pack
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.packing import pack
-from dflash_ddp.data.readers.records import Record
+from dflash_ddp.data.preparation import prepare_corpus
 
 _WORDS = ("river", "stone", "lamp", "garden", "window", "market", "winter", "engine", "letter", "bridge", "cloud")
 _RECIPE_ROWS = ((4096, 8192), (3072, 12288), (16384, 40000))  # data.max_length and data.row_tokens of the GPU recipes

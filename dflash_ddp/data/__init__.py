@@ -1,1 +1,1 @@
-"""From people's files to packed rows."""
+"""The pipeline that turns a user's data files into a corpus of packed rows."""

@@ -1,140 +1,312 @@
-"""Building a corpus: tokens go to disk as they come. Then repeats go, some are held out, and the rest fill rows."""
+"""The building of a corpus: write the tokens, remove repeats, hold some conversations out, and pack the rows."""
 
 import json
-from contextlib import closing
+import tempfile
+from array import array
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.console import Progress, counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.data.conversation import Tally
-from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST
-from dflash_ddp.data.holding_out import Candidates, Group, hold_out
-from dflash_ddp.data.index import Index, write_tokens
-from dflash_ddp.data.mixing import mix
-from dflash_ddp.data.packing import pack
-from dflash_ddp.data.readers.paths import source_labels
-from dflash_ddp.data.readers.sources import data_path, records_of
-from dflash_ddp.data.repeats import without_repeats
+from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST, pack
+from dflash_ddp.data.encoding import Batch
+from dflash_ddp.data.readers.paths import data_path, source_labels
+from dflash_ddp.data.readers.sources import records_of
+from dflash_ddp.data.selection import Candidates, Group, hold_out, mix, repeated_answers
 from dflash_ddp.data.templates.passages import NO_ANSWER
 from dflash_ddp.data.workers import encode_all, worker_count
 
+_TOKEN_BYTES = np.dtype(ARRAYS["token_ids"]).itemsize
+_SPAN_FIELDS = [("turn", "i4"), ("prompt", "i4"), ("start", "i4"), ("stop", "i4")]
+_HASH_FIELDS = [("said", "u8"), ("thought", "u8"), ("last", "?")]
+# Each table is in file order. A field that is named after another table counts this line's lines in that table.
+_TABLES: dict[str, np.dtype] = {
+    "conversations": np.dtype([("sequences", "i4"), ("questions", "i4"), ("marked", "?")]),
+    "sequences": np.dtype([("length", "i4"), ("trained", "i4"), ("answers", "i4")]),
+    "answers": np.dtype(_SPAN_FIELDS + _HASH_FIELDS),
+    "questions": np.dtype("u8"),
+}
+
+
+@dataclass
+class Index:
+    """A few numbers for each conversation, sequence, answer and question, while the tokens themselves are on disk."""
+
+    conversations: np.ndarray
+    sequences: np.ndarray
+    answers: np.ndarray
+    questions: np.ndarray
+    source: np.ndarray  # [conversations] a place in `source_names`
+    source_names: list[str]
+    used_ids: set[int]
+    skipped: Tally
+    noted: Tally
+    lost: int  # answer tokens past the limits
+
+    @property
+    def conversation_of_sequence(self) -> np.ndarray:
+        return _owners(self.conversations["sequences"])
+
+    @property
+    def source_of_sequence(self) -> np.ndarray:
+        return self.source[self.conversation_of_sequence]
+
+    @property
+    def sequence_of_answer(self) -> np.ndarray:
+        return _owners(self.sequences["answers"])
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Where each sequence starts among the tokens, followed by the number of tokens."""
+        return np.concatenate([[0], np.cumsum(self.sequences["length"], dtype=np.int64)])
+
 
 def build(folder: Path, files: list[list[Path]], tokenizer: Any, settings: Settings, date: str | None) -> None:
-    """`files` are those of each source. `date` is what the template is told when it asks for the time."""
+    """Write a corpus from the `files` of each source. `date` is what the template sees if it asks for the time."""
     data = settings.data
-    workers = worker_count(settings, sum(file.stat().st_size for each in files for file in each))
-    with closing(encode_all(records_of(files, data), tokenizer, settings, date, workers)) as batches:
-        index = write_tokens(folder, batches, source_labels(data_path(settings)))
-    if not (usable := len(index.conversations)):
+    input_bytes = sum(file.stat().st_size for source in files for file in source)
+    batches = encode_all(records_of(files, data), tokenizer, settings, date, worker_count(data, input_bytes))
+    with closing(batches):
+        index = _write_batches(folder, batches, source_labels(data_path(settings)))
+    usable = len(index.conversations)
+    if not usable:
         raise UserError(_nothing_usable(index.skipped, settings))
-    index = without_repeats(index, folder) if data.deduplicate else index
-    weights = _weights(index, settings)
+    if data.deduplicate:
+        index = _remove_repeats(folder, index)
+    weights = _checked_weights(index, settings)
 
-    conversations, lengths = index.conversations, index.sequences["length"].astype(np.int64)
-    candidates = Candidates(index.questions, conversations["questions"], index.source, conversations["marked"])
-    groups, held = hold_out(candidates, data.holdout, weights), np.zeros(len(conversations), bool)
-    for group in groups:
-        held[group.members] = True
-    (folder / HELD_OUT).write_text(json.dumps(_prompts(groups, index, folder)))
-
-    source, training = index.source[index.conversation_of], np.flatnonzero(~held[index.conversation_of])
+    held = _write_held_out(folder, index, data.holdout, weights)
+    is_held_sequence = held[index.conversation_of_sequence]
+    source = index.source_of_sequence
+    epoch = np.flatnonzero(~is_held_sequence)  # the numbers of the training sequences
     if weights:
-        training = training[mix(index.sequences["trained"][training], source[training], weights, index.sources)]
-    packed, row_starts = pack(lengths[training], data.row_tokens)
-    arrays: dict[str, Any] = {
-        "starts": index.starts,
-        "packed": training[packed],
-        "row_starts": row_starts,
-        "used_ids": sorted(index.used_ids),
-    }
-    for name, values in arrays.items():
-        (folder / f"{name}.bin").write_bytes(np.asarray(values, ARRAYS[name]).tobytes())
+        epoch = epoch[mix(index.sequences["trained"][epoch], source[epoch], weights, index.source_names)]
+    array_lengths = _write_rows(folder, index, epoch, data.row_tokens)
 
     checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
-    read = {"read": usable + index.skipped.counts.total(), "repeats": usable - len(conversations)}
     manifest = {
         "format_version": FORMAT_VERSION,
         "fingerprint": digest([checksums, data.row_tokens]),
         "date": date,
-        "tokens": int(lengths[training].sum()),
+        "tokens": int(index.sequences["length"][epoch].sum(dtype=np.int64)),
         "row_tokens": data.row_tokens,
-        "lengths": {name: len(arrays[name]) if name in arrays else int(lengths.sum()) for name in ARRAYS},
+        "lengths": array_lengths,
         "checksums": checksums,
-        "held_out_sources": source[held[index.conversation_of]].tolist(),
-        "report": read | {"holdout": data.holdout} | _report(index, held, training),
+        "held_out_sources": source[is_held_sequence].tolist(),
+        "report": _report(index, usable, data.holdout, held, epoch),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def _weights(index: Index, settings: Settings) -> list[float] | None:
-    """A file of generated answers has the sources that its conversations name."""
-    if (weights := settings.data.weights) and len(weights) != len(index.sources):
+def _write_batches(folder: Path, batches: Iterable[Batch], labels: list[str]) -> Index:
+    """Write the tokens and the masks, and return their index. `labels` name the entries of data.path."""
+    progress = Progress("Conversations prepared:")
+    names = dict(enumerate(labels)) if len(labels) > 1 else {}  # by their place in data.path
+    source = array("i")
+    used_ids: set[int] = set()
+    skipped = Tally()
+    noted = Tally()
+    lost = 0
+    with ExitStack() as files:
+        token_ids = files.enter_context((folder / "token_ids.bin").open("wb"))
+        loss_mask = files.enter_context((folder / "loss_mask.bin").open("wb"))
+        # The tables also wait on disk, while the workers need the memory.
+        table_files = {name: files.enter_context(tempfile.TemporaryFile(dir=folder)) for name in _TABLES}
+        for batch in batches:
+            token_ids.write(batch.token_ids)
+            loss_mask.write(batch.loss_mask)
+            for table, file in table_files.items():
+                file.write(np.array(getattr(batch, table), _TABLES[table]).tobytes())
+            for read_from, named in batch.sources:
+                # A lone file of generated answers stands for the entries that its prompts came from.
+                place, name = named if named and len(labels) == 1 else (read_from, labels[read_from])
+                source.append(place)
+                names.setdefault(place, name)
+            used_ids.update(np.unique(np.frombuffer(batch.token_ids, ARRAYS["token_ids"])).tolist())
+            skipped.extend(batch.skipped)
+            noted.extend(batch.noted)
+            lost += batch.lost
+            progress.advance(len(batch.conversations) + batch.skipped.counts.total())
+        tables = {}
+        for table, file in table_files.items():
+            file.seek(0)
+            tables[table] = np.fromfile(file, _TABLES[table])
+    places = sorted(names)
+    return Index(
+        **tables,
+        source=np.searchsorted(places, source).astype(np.int32),
+        source_names=[names[place] for place in places],
+        used_ids=used_ids,
+        skipped=skipped,
+        noted=noted,
+        lost=lost,
+    )
+
+
+def _remove_repeats(folder: Path, index: Index) -> Index:
+    """Take the loss off repeated answers, and take the sequences that have no loss left out of the files."""
+    sequence_of = index.sequence_of_answer
+    source = index.source_of_sequence[sequence_of]
+    repeated = repeated_answers(index.answers, source, index.sequences["length"][sequence_of])
+    if not repeated.any():
+        return index
+    repeats = index.answers[repeated]
+    sequences = index.sequences.copy()
+    np.subtract.at(sequences["trained"], sequence_of[repeated], repeats["stop"] - repeats["start"])
+    sequences["answers"] = np.bincount(sequence_of[~repeated], minlength=len(sequences))
+    sequence_stays = sequences["answers"] > 0
+    conversations = index.conversations.copy()
+    owners = index.conversation_of_sequence[sequence_stays]
+    conversations["sequences"] = np.bincount(owners, minlength=len(conversations))
+    conversation_stays = conversations["sequences"] > 0
+
+    starts = index.starts
+    to_unmask = repeated & sequence_stays[sequence_of]
+    with (folder / "loss_mask.bin").open("r+b") as mask:
+        for sequence_start, answer in zip(starts[sequence_of[to_unmask]], index.answers[to_unmask], strict=True):
+            mask.seek(sequence_start + answer["start"])
+            mask.write(bytes(int(answer["stop"] - answer["start"])))
+    _compact(folder / "token_ids.bin", starts * _TOKEN_BYTES, sequence_stays)
+    _compact(folder / "loss_mask.bin", starts, sequence_stays)
+    return replace(
+        index,
+        conversations=conversations[conversation_stays],
+        sequences=sequences[sequence_stays],
+        answers=index.answers[~repeated],
+        questions=index.questions[conversation_stays[_owners(conversations["questions"])]],
+        source=index.source[conversation_stays],
+    )
+
+
+def _compact(path: Path, byte_starts: np.ndarray, stays: np.ndarray) -> None:
+    """Move the sequences that stay to the front of the file, and cut off the rest."""
+    with path.open("rb") as reader, path.open("r+b") as writer:
+        for number in np.flatnonzero(stays):
+            reader.seek(byte_starts[number])
+            writer.write(reader.read(byte_starts[number + 1] - byte_starts[number]))
+        writer.truncate()
+
+
+def _owners(counts: np.ndarray) -> np.ndarray:
+    """Return the owner of each item, given how many consecutive items each owner has."""
+    return np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+
+
+def _checked_weights(index: Index, settings: Settings) -> list[float] | None:
+    """Return data.weights. Only now is it known how many sources a file of generated answers stands for."""
+    weights = settings.data.weights
+    if not weights:
+        return None
+    if len(weights) != len(index.source_names):
         raise UserError(
-            f"data.weights has {len(weights)} numbers, but {data_path(settings)} holds answers from "
-            f"{', '.join(index.sources)}. Remove the entry of data.path that is missing there, and its weight."
+            f"data.weights has {counted(len(weights), 'number')}, but {data_path(settings)} holds answers from "
+            f"{', '.join(index.source_names)}. Remove the entry of data.path that is missing there, and its weight."
         )
-    return list(weights) if weights else None
+    return list(weights)
 
 
-def _prompts(groups: list[Group], index: Index, folder: Path) -> list[list[int]]:
-    """The serving prompt of each group's first answer, or of its last where the first is like all the others."""
-    sequence_of, starts, prompts = index.sequence_of, index.starts, []
-    conversation_of = index.conversation_of[sequence_of]
+def _write_held_out(folder: Path, index: Index, wanted: int, weights: list[float] | None) -> np.ndarray:
+    """Choose the held-out conversations, write their prompts, and return their mask."""
+    conversations = index.conversations
+    candidates = Candidates(index.questions, conversations["questions"], index.source, conversations["marked"])
+    groups = hold_out(candidates, wanted, weights)
+    (folder / HELD_OUT).write_text(json.dumps(_serving_prompts(folder, index, groups)))
+    held = np.zeros(len(conversations), bool)
     for group in groups:
-        first, last = np.searchsorted(conversation_of, np.array([0, 1], np.int32) + np.int32(group.members[0]))
-        turns = index.answers["turn"][first:last]
+        held[group.members] = True
+    return held
+
+
+def _serving_prompts(folder: Path, index: Index, groups: list[Group]) -> list[list[int]]:
+    """Return the prompt of each group's first answer, or of its last answer if many others open in the same way."""
+    sequence_of = index.sequence_of_answer
+    conversation_of = index.conversation_of_sequence[sequence_of]
+    starts = index.starts
+    prompts = []
+    for group in groups:
+        leader = group.members[0]
+        bounds = np.array([leader, leader + 1], np.int32)  # With another dtype, the search would copy the whole table.
+        first, end = np.searchsorted(conversation_of, bounds)
+        turns = index.answers["turn"][first:end]
         answer = first + (turns.argmax() if group.opens_alike else turns.argmin())
-        count, offset = index.answers["prompt"][answer], 4 * starts[sequence_of[answer]]
-        prompts.append(np.fromfile(folder / "token_ids.bin", "<u4", count, offset=offset).tolist())
+        offset = _TOKEN_BYTES * starts[sequence_of[answer]]
+        ids = np.fromfile(folder / "token_ids.bin", ARRAYS["token_ids"], index.answers["prompt"][answer], offset=offset)
+        prompts.append(ids.tolist())
     return prompts
 
 
-def _report(index: Index, held: np.ndarray, training: np.ndarray) -> dict[str, Any]:
-    """`training` numbers the sequences of an epoch."""
-    lengths, trained, source = (
-        index.sequences["length"],
-        index.sequences["trained"],
-        index.source[index.conversation_of],
-    )
-    unsplit = np.maximum.reduceat(lengths, np.cumsum(counts := index.conversations["sequences"]) - counts)
-
-    def by_source(places: np.ndarray, amounts: np.ndarray | None = None) -> list[int]:
-        return np.bincount(places, amounts, len(index.sources)).astype(np.int64).tolist()
-
-    once = np.unique(training)
-    columns = {
-        "name": index.sources,
-        "kept": by_source(index.source),
-        "held_out": by_source(index.source[held]),
-        "trained": by_source(source[training], trained[training]),
-        "distinct": by_source(source[once], trained[once]),
+def _write_rows(folder: Path, index: Index, epoch: np.ndarray, row_tokens: int) -> dict[str, int]:
+    """Pack the sequences of an epoch into rows, and write the remaining arrays. Return the length of every array."""
+    order, row_starts = pack(index.sequences["length"][epoch], row_tokens)
+    arrays: dict[str, Any] = {
+        "starts": index.starts,
+        "packed": epoch[order],
+        "row_starts": row_starts,
+        "used_ids": sorted(index.used_ids),
     }
-    sources = [dict(zip(columns, line, strict=True)) for line in zip(*columns.values(), strict=True)]
+    tokens = int(arrays["starts"][-1])
+    lengths = {"token_ids": tokens, "loss_mask": tokens}
+    for name, values in arrays.items():
+        (folder / f"{name}.bin").write_bytes(np.asarray(values, ARRAYS[name]).tobytes())
+        lengths[name] = len(values)
+    return lengths
+
+
+def _report(index: Index, usable: int, holdout: int, held: np.ndarray, epoch: np.ndarray) -> dict[str, Any]:
+    """Return the manifest's report. `usable` counts the conversations before repeats were removed."""
+    lengths = index.sequences["length"]
+    counts = index.conversations["sequences"]
+    longest_of_each_conversation = np.maximum.reduceat(lengths, np.cumsum(counts) - counts)
     return {
+        "read": usable + index.skipped.counts.total(),
+        "repeats": usable - len(held),
+        "holdout": holdout,
         "kept": len(held),
         "held_out": int(held.sum()),
-        "trained": int(trained[training].sum()),
+        "trained": int(index.sequences["trained"][epoch].sum()),
         "sequences": len(lengths),
-        "added_by_splitting": int(lengths.sum() - unsplit.sum()),
+        "added_by_splitting": int(lengths.sum() - longest_of_each_conversation.sum()),
         "answer_tokens_lost": index.lost,
         "lengths": np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist(),
-        "sources": sources if len(sources) > 1 else [],
+        "sources": _report_by_source(index, held, epoch) if len(index.source_names) > 1 else [],
         "skipped": index.skipped.lines(),
         "noted": index.noted.lines(),
     }
 
 
+def _report_by_source(index: Index, held: np.ndarray, epoch: np.ndarray) -> list[dict[str, Any]]:
+    count = len(index.source_names)
+    source = index.source_of_sequence
+    trained = index.sequences["trained"]
+    once = np.unique(epoch)
+    totals = {
+        "kept": np.bincount(index.source, minlength=count),
+        "held_out": np.bincount(index.source[held], minlength=count),
+        "trained": np.bincount(source[epoch], trained[epoch], count),  # tokens with loss in an epoch
+        "distinct": np.bincount(source[once], trained[once], count),  # the same, with each sequence counted once
+    }
+    reports = []
+    for place, name in enumerate(index.source_names):
+        reports.append({"name": name} | {key: int(values[place]) for key, values in totals.items()})
+    return reports
+
+
 def _nothing_usable(skipped: Tally, settings: Settings) -> str:
-    path = data_path(settings)
-    message = "\n  ".join([f"data.path={path} holds nothing to train on.", *skipped.lines()])
+    """Explain why every record was skipped. For prompts without answers, give the command that answers them."""
+    message = "\n  ".join([f"data.path={data_path(settings)} holds nothing to train on.", *skipped.lines()])
     if NO_ANSWER not in skipped.counts:
         return message
-    data, answers = settings.data, settings.run_dir.answers.name
+    data = settings.data
+    answers = settings.run_dir.answers.name
     given = {f"data.{name}": getattr(data, name) for name in ("path", "subset", "split", "columns", "thinking")}
     given |= {f"+data.template_kwargs.{name}": value for name, value in data.template_kwargs.items()}
     given |= {"target.name": settings.target.name, "regenerate.out": answers}

@@ -1,6 +1,9 @@
-"""A finished corpus: flat arrays on disk, which every rank maps into memory."""
+"""A finished corpus, which is flat arrays on disk that every rank maps into memory, and the packing of its rows."""
 
 import json
+import math
+from bisect import bisect_right
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -8,33 +11,39 @@ from pathlib import Path
 
 import numpy as np
 
-from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum
 from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.row import Row
-from dflash_ddp.data.packing import pack
 
 FORMAT_VERSION = 1
-MANIFEST, HELD_OUT = "manifest.json", "held_out.json"
+MANIFEST = "manifest.json"
+HELD_OUT = "held_out.json"
 ARRAYS = {
-    "token_ids": "<u4",  # every sequence, end to end in file order: a conversation, or a part of a split one
+    "token_ids": "<u4",  # every sequence, end to end in file order
     "loss_mask": "?",  # one for each token
-    "starts": "<i8",  # where each sequence starts in those two, then their length
+    "starts": "<i8",  # where each sequence starts in those two arrays, followed by their length
     "packed": "<i8",  # the numbers of the training sequences, row after row; data.weights repeats some
-    "row_starts": "<i8",  # where each row starts in `packed`, then its length
-    "used_ids": "<u4",  # each id that occurs, once
+    "row_starts": "<i8",  # where each row starts in `packed`, followed by its length
+    "used_ids": "<u4",  # each token id that occurs, once
 }
+_PACKING_SEED = 0  # This is not the run's seed, so that runs which differ only in their seed can share a corpus.
+
+IdsAndMask = tuple[np.ndarray, np.ndarray]  # the token ids (int64) and the loss mask (bool) of one sequence
 
 
 class Corpus:
-    """Packed training rows, and the prompts that were held out of them."""
+    """The packed training rows, and the sequences that were held out of them.
+
+    A sequence is a conversation, or a part of one that was split. Sequences are numbered in file order.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         try:
             self.manifest = json.loads((self.folder / MANIFEST).read_bytes())
-            if (version := self.manifest["format_version"]) > FORMAT_VERSION:
+            version = self.manifest["format_version"]
+            if version > FORMAT_VERSION:
                 raise UserError(
                     f"{self.folder} is a corpus of format {version}, and this dflash_ddp reads format "
                     f"{FORMAT_VERSION}; upgrade dflash_ddp, or choose another data.cache_dir."
@@ -42,15 +51,17 @@ class Corpus:
             self.fingerprint: str = self.manifest["fingerprint"]
             self.tokens: int = self.manifest["tokens"]
             self.row_tokens: int = self.manifest["row_tokens"]
-            self._arrays = {
-                name: np.memmap(self.folder / f"{name}.bin", dtype, "r", shape=self.manifest["lengths"][name])
-                for name, dtype in ARRAYS.items()
-            }
+            self._token_ids = self._map("token_ids")
+            self._loss_mask = self._map("loss_mask")
+            self._starts = self._map("starts")
+            self._packed = self._map("packed")
+            self._row_starts = self._map("row_starts")
+            self._used_ids = self._map("used_ids")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged() from error
 
     def verify(self) -> None:
-        """Read every file once. Opening alone finds only those that are missing or short."""
+        """Check every file's checksum. Opening the corpus finds only the files that are missing or short."""
         try:
             for name, expected in self.manifest["checksums"].items():
                 if checksum(self.folder / name) != expected:
@@ -59,137 +70,141 @@ class Corpus:
             raise self._damaged() from error
 
     def __len__(self) -> int:
-        return len(self._arrays["row_starts"]) - 1
+        """Return the number of training rows."""
+        return len(self._row_starts) - 1
 
     def row(self, index: int) -> Row:
-        index = range(len(self))[index]
-        first, last = self._arrays["row_starts"][index : index + 2]
-        return self.row_of(self._arrays["packed"][first:last])
+        index = range(len(self))[index]  # This checks the bounds, and resolves a negative index.
+        first, end = self._row_starts[index : index + 2]
+        return self.row_of(self._packed[first:end])
 
     def row_of(self, numbers: Iterable[int]) -> Row:
-        """Of the sequences that have these numbers, in file order."""
-        return Row.pack(list(map(self._conversation, numbers)), self.row_tokens)
+        """Return a row of the sequences that have these numbers."""
+        return Row.pack([self._sequence(number) for number in numbers], self.row_tokens)
 
     def length_of(self, number: int) -> int:
-        return int(self._arrays["starts"][number + 1] - self._arrays["starts"][number])
+        return int(self._starts[number + 1] - self._starts[number])
 
     @cached_property
     def chunks(self) -> np.ndarray:
-        """How many each training row has."""
-        lengths = np.diff(self._arrays["starts"])[self._arrays["packed"]]
-        return -(-np.add.reduceat(lengths, self._arrays["row_starts"][:-1]) // self.row_tokens)
-
-    @property
-    def held_out_chunks(self) -> list[int]:
-        return [-(-row.tokens // self.row_tokens) for row in self.held_out_rows]
-
-    @cached_property
-    def held_out_rows(self) -> list[Row]:
-        """The held-out sequences, packed for validation. No row mixes sources.
-
-        The repetitions of a looping answer have no loss.
-        """
-        return [without_loops(self.row_of(row)) for _, row in self._held_out_packing]
-
-    @property
-    def held_out_sources(self) -> list[str]:
-        """Of each of those rows. Empty where the data has only one."""
-        sources = self.manifest.get("report", {}).get("sources")
-        return [sources[source]["name"] for source, _ in self._held_out_packing] if sources else []
+        """The number of chunks in each training row. It is 1 unless the row's sequence is longer than `row_tokens`."""
+        lengths = np.diff(self._starts)[self._packed]
+        tokens = np.add.reduceat(lengths, self._row_starts[:-1])
+        return (tokens + self.row_tokens - 1) // self.row_tokens
 
     @property
     def fullness(self) -> float:
+        """The share of the training rows that is not padding."""
         return self.tokens / (int(self.chunks.sum()) * self.row_tokens)
 
     @cached_property
     def used_token_ids(self) -> set[int]:
-        return set(self._arrays["used_ids"].tolist())
+        return set(self._used_ids.tolist())
 
-    def conversations(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Token ids and loss mask of the first training conversations, in the rows' order."""
-        return [self._conversation(number) for number in self._arrays["packed"][:count]]
+    def conversations(self, count: int) -> list[IdsAndMask]:
+        """Return the first `count` training sequences, in the order of the rows."""
+        return [self._sequence(number) for number in self._packed[:count]]
 
-    def held_out_conversations(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The same of up to `count` held-out ones, from all over the data."""
-        numbers = self._held_out()
-        return [self._conversation(number) for number in numbers[:: max(1, -(-len(numbers) // count))]]
+    def longest(self) -> IdsAndMask:
+        return self._sequence(int(np.diff(self._starts).argmax()))
 
-    def longest(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._conversation(int(np.diff(self._arrays["starts"]).argmax()))
+    def kept(self) -> Iterator[IdsAndMask]:
+        """Yield every sequence, held out or not, in file order."""
+        return map(self._sequence, range(len(self._starts) - 1))
 
-    def kept(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The same of every conversation, held out or not, in file order."""
-        return map(self._conversation, range(len(self._arrays["starts"]) - 1))
+    def trained(self) -> Iterator[IdsAndMask]:
+        """Yield every training sequence once."""
+        return map(self._sequence, np.unique(self._packed))
 
-    def trained(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The same of every training sequence, once each."""
-        return map(self._conversation, np.unique(self._arrays["packed"]))
+    @cached_property
+    def held_out_rows(self) -> list[Row]:
+        """The held-out sequences, packed for validation.
+
+        No row mixes sources, and the repetitions of a looping answer have no loss.
+        """
+        return [without_loops(self.row_of(numbers)) for _, numbers in self._held_out_packing]
+
+    @property
+    def held_out_chunks(self) -> list[int]:
+        """The number of chunks in each held-out row."""
+        return [math.ceil(row.tokens / self.row_tokens) for row in self.held_out_rows]
+
+    @property
+    def held_out_sources(self) -> list[str]:
+        """The name of each held-out row's source. The list is empty if the data has only one source."""
+        sources = self.manifest.get("report", {}).get("sources")
+        return [sources[source]["name"] for source, _ in self._held_out_packing] if sources else []
+
+    def held_out_conversations(self, count: int) -> list[IdsAndMask]:
+        """Return up to `count` held-out sequences, from all over the data."""
+        numbers = self._held_out_numbers()
+        stride = max(1, math.ceil(len(numbers) / count))
+        return [self._sequence(number) for number in numbers[::stride]]
 
     def held_out_prompts(self) -> list[list[int]]:
-        """One serving prompt for each held-out question."""
+        """Return one serving prompt for each held-out question."""
         return json.loads((self.folder / HELD_OUT).read_bytes())
 
-    def log_report(self) -> None:
-        report = self.manifest["report"]
-        kept, held, lengths = report["kept"], report["held_out"], report["lengths"]
-        log.info(f"Kept {kept:,} of {report['read']:,} conversations: {kept - held:,} for training, {held:,} held out.")
-        if held < report["holdout"]:
-            log.info(
-                f"That is fewer than data.holdout={report['holdout']}: at most a fifth is held out, "
-                "and conversations with the same question stay together."
-            )
-        if report.get("repeats"):
-            log.info(
-                f"{report['repeats']:,} are repeats or earlier stages of others, and count once (data.deduplicate)."
-            )
-        for line in report["skipped"]:
-            log.warning(f"Skipped {line}")
-        for line in report["noted"]:
-            log.info(f"Kept {line}")
-        if lost := report.get("answer_tokens_lost"):
-            log.info(
-                f"About {lost:,} answer tokens are lost to data.max_length and data.split_limit. "
-                "data.max_length may be higher than data.row_tokens."
-            )
-        if added := report.get("added_by_splitting"):
-            log.info(
-                f"Splitting makes {report['sequences']:,} sequences of them, and adds {added:,} tokens "
-                f"({added / (self._arrays['starts'][-1] - added):.0%})."
-            )
-        for source in report.get("sources", []):
-            log.info(
-                f"{source['name']}: {source['kept']:,} conversations, {source['held_out']:,} held out; "
-                f"{source['trained'] / report['trained']:.1%} of the tokens with loss; "
-                f"passes in an epoch: {source['trained'] / (source['distinct'] or 1):.3g}."
-            )
-        log.info(
-            f"Lengths in tokens: shortest {lengths[0]:,}, median {lengths[1]:,}, 95th percentile {lengths[2]:,}, "
-            f"longest {lengths[3]:,}."
-        )
-        log.info(
-            f"Training: {self.tokens:,} tokens, {report['trained'] / self.tokens:.1%} of them with loss, in "
-            f"{len(self):,} rows of {self.row_tokens:,} that are {self.fullness:.1%} full."
-        )
-        if len(long := self.chunks[self.chunks > 1]):
-            log.info(f"{len(long):,} of those rows are one longer sequence each, read in {long.sum():,} chunks in all.")
-
-    def _held_out(self) -> np.ndarray:
-        return np.flatnonzero(np.bincount(self._arrays["packed"], minlength=len(self._arrays["starts"]) - 1) == 0)
+    def _held_out_numbers(self) -> np.ndarray:
+        times_packed = np.bincount(self._packed, minlength=len(self._starts) - 1)
+        return np.flatnonzero(times_packed == 0)
 
     @cached_property
     def _held_out_packing(self) -> list[tuple[int, np.ndarray]]:
-        """Each row's source and sequences."""
-        lengths, numbers, rows = np.diff(self._arrays["starts"]), self._held_out(), []
-        sources = np.array(self.manifest.get("held_out_sources", [0] * len(numbers)))
+        """The source of each held-out row, and the numbers of its sequences."""
+        lengths = np.diff(self._starts)
+        held_out = self._held_out_numbers()
+        sources = np.array(self.manifest.get("held_out_sources", [0] * len(held_out)))
+        rows = []
         for source in np.unique(sources).tolist():
-            own = numbers[sources == source]
-            order, starts = pack(lengths[own], self.row_tokens)
-            rows += [(source, own[order[first:last]]) for first, last in pairwise(starts)]
+            numbers = held_out[sources == source]
+            order, row_starts = pack(lengths[numbers], self.row_tokens)
+            rows += [(source, numbers[order[first:end]]) for first, end in pairwise(row_starts)]
         return rows
+
+    def _sequence(self, number: int) -> IdsAndMask:
+        start, end = self._starts[number : number + 2]
+        return np.array(self._token_ids[start:end], np.int64), np.array(self._loss_mask[start:end])
+
+    def _map(self, name: str) -> np.ndarray:
+        return np.memmap(self.folder / f"{name}.bin", ARRAYS[name], "r", shape=self.manifest["lengths"][name])
 
     def _damaged(self) -> Damaged:
         return Damaged(f"{self.folder} does not hold an intact corpus; run prepare or train again, which rebuilds it.")
 
-    def _conversation(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        span = slice(*self._arrays["starts"][number : number + 2])
-        return np.array(self._arrays["token_ids"][span], np.int64), np.array(self._arrays["loss_mask"][span])
+
+def pack(lengths: np.ndarray, row_tokens: int) -> tuple[list[int], list[int]]:
+    """Return the numbers of the sequences, row after row, and where each row starts among them followed by their count.
+
+    Sequences enter in random order, so that a row mixes sources and lengths. When the next sequence does not fit, the
+    longest ones that still fit close the gap. A sequence that is longer than a row gets a row to itself.
+    """
+    order = np.random.RandomState(_PACKING_SEED).permutation(len(lengths))  # numpy never changes this generator.
+    numbers = order.tolist()
+    sizes = lengths[order].tolist()
+    waiting: dict[int, deque[int]] = defaultdict(deque)  # the sequences that are not yet packed, by length
+    for number, length in zip(numbers, sizes, strict=True):
+        waiting[length].append(number)
+    available = sorted(waiting)  # the lengths that still have a sequence waiting
+    packed: list[int] = []
+
+    def take(length: int) -> None:
+        packed.append(waiting[length].popleft())
+        if not waiting[length]:
+            del available[bisect_right(available, length) - 1]
+
+    row_starts = []
+    room = 0
+    for number, length in zip(numbers, sizes, strict=True):
+        if not waiting[length] or waiting[length][0] != number:
+            continue  # This sequence has already closed an earlier row's gap.
+        if length > room:
+            while available and available[0] <= room:
+                longest_that_fits = available[bisect_right(available, room) - 1]
+                take(longest_that_fits)
+                room -= longest_that_fits
+            row_starts.append(len(packed))
+            room = row_tokens
+        take(length)
+        room -= length
+    return packed, [*row_starts, len(packed)]

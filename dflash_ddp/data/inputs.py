@@ -1,5 +1,8 @@
-"""What a corpus is made from, so that a run can tell a change in its data from a change in our code."""
+"""The record of what a corpus is made from, so that a run can tell a change in its data from a change in our code."""
 
+import glob
+import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +11,15 @@ from huggingface_hub import HfApi
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
-from dflash_ddp.core.console import Progress, log
+from dflash_ddp.core.console import Progress, counted, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.data.generated import vocabulary_checksum
-from dflash_ddp.data.readers.first_reader import files_read_then
-from dflash_ddp.data.readers.paths import is_on_hub, source_files, source_names
-from dflash_ddp.data.readers.sources import data_path
+from dflash_ddp.data.readers.paths import data_path, files_of_split, is_on_hub, saved_shards, source_files, source_names
 
-# Raise it with any change to the tokens or masks that the same input gives. New runs then build their corpus again.
+# Raise this whenever the same input would give other tokens or masks. New runs then build their corpus again.
 READER_VERSION = 3
-_SELECTING = ("subset", "split", "columns")  # The other data keys that decide a corpus are fixed with the run.
+_SELECTING_KEYS = ("subset", "split", "columns")  # The other data keys that decide a corpus are fixed with the run.
 
 
 @dataclass(frozen=True)
@@ -26,77 +27,70 @@ class Source:
     """One entry of data.path."""
 
     name: str
-    files: dict[str, str]  # each one's checksum, by path, in the order of reading
+    files: dict[str, str]  # the checksum of each file by its path, in the order of reading
     on_hub: bool = False
     commit: str | None = None
 
 
 @dataclass(frozen=True)
 class DataInputs:
+    """Everything that a corpus is made from. A checkpoint stores these fields."""
+
     sources: list[Source]
-    embedded: bool
-    keys: dict[str, Any]
+    embedded: bool  # whether data.path was unset
+    keys: dict[str, Any]  # the data keys that select records and columns
     tokens: str  # a checksum of the tokenizer's vocabulary
     template: str  # a checksum of the chat template
-    reader: int
-    date: str | None = None  # that the template saw, if it asks for one
+    reader: int  # the READER_VERSION that read the files
+    date: str | None = None  # the date that the template saw, if it asks for one
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "DataInputs":
-        return replace(cls(**fields), sources=[Source(**each) for each in fields["sources"]])
+        return replace(cls(**fields), sources=[Source(**source) for source in fields["sources"]])
 
     @property
     def files(self) -> list[tuple[Path, str]]:
+        """The path and the checksum of every file."""
         return [(Path(file), content) for source in self.sources for file, content in source.files.items()]
 
 
-def survey(
-    settings: Settings, tokenizer: Any, earlier: DataInputs | None = None, reader: int | None = None
-) -> DataInputs:
-    """The inputs as they are now, but for the commits and the date, which stay those of `earlier`.
-
-    Given `reader`, the files are those that this version of it would read.
-    """
-    reader, names = reader or READER_VERSION, source_names(data_path(settings))
+def survey(settings: Settings, tokenizer: Any, earlier: DataInputs | None = None) -> DataInputs:
+    """Return the inputs as they are now. Given `earlier` inputs, keep their commits on the hub and their date."""
     commits = {source.name: source.commit for source in earlier.sources} if earlier else {}
-    return DataInputs(
-        sources=[_source(name, settings.data, reader, commits.get(name)) for name in names],
-        embedded=settings.data.path is None,
-        keys={name: getattr(settings.data, name) for name in _SELECTING},
-        tokens=vocabulary_checksum(tokenizer),
-        template=digest(tokenizer.chat_template),
-        reader=reader,
-        date=earlier.date if earlier else None,
-    )
+    sources = [_survey_source(name, settings.data, commits.get(name)) for name in source_names(data_path(settings))]
+    inputs = _inputs_with(sources, settings.data, tokenizer)
+    return replace(inputs, date=earlier.date) if earlier else inputs
 
 
 def change_since(then: DataInputs, data: DataSettings, tokenizer: Any) -> str | None:
-    """What the user has changed, in words. The hub is not asked: the run has its commit."""
-    for name, value in then.keys.items():
-        if getattr(data, name) != value:
-            return f"data.{name} has changed from {value} to {getattr(data, name)}"
+    """Say in words what the user has changed, or return None. The hub is not asked, since the run has its commit."""
+    for key, value in then.keys.items():
+        if getattr(data, key) != value:
+            return f"data.{key} has changed from {value} to {getattr(data, key)}"
     if vocabulary_checksum(tokenizer) != then.tokens:
         return "the target's tokenizer has changed"
     if digest(tokenizer.chat_template) != then.template:
         return "the target's chat template has changed"
     if data.path is None:
         return None if then.embedded else f"data.path was {then.sources[0].name}, and is now unset"
-    if len(names := source_names(data.path)) != len(then.sources):
-        return f"data.path had {len(then.sources)} entries, and now has {len(names)}"
-    changes = (
-        _source_change(source, name, data, then.reader) for source, name in zip(then.sources, names, strict=True)
-    )
-    return next(filter(None, changes), None)
+    names = source_names(data.path)
+    if len(names) != len(then.sources):
+        return f"data.path had {counted(len(then.sources), 'entry', 'entries')}, and now has {len(names)}"
+    for source, name in zip(then.sources, names, strict=True):
+        if change := _source_change(source, name, data, then.reader):
+            return change
+    return None
 
 
 def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> str | None:
+    """Say how an entry of data.path, now called `name`, differs from what version `reader` recorded of it."""
     if name == then.name:
         if then.on_hub:
             return None
         if not Path(name).exists() and not any(Path(file).exists() for file in then.files):
             log.warning(f"data.path={name} is gone, seen from {Path.cwd()}. Only the run's corpus is left of it.")
             return None
-    now = _source(name, data, reader)
+    now = _source_of_reader_1(name, data) if reader == 1 else _survey_source(name, data)
     if list(now.files.values()) == list(then.files.values()):
         return None
     if name != then.name:
@@ -111,24 +105,41 @@ def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> 
     return f"{name} has gained {min(now.files.keys() - then.files.keys(), default='files')}"
 
 
-def _source(name: str, data: DataSettings, reader: int, commit: str | None = None) -> Source:
+def _inputs_with(sources: list[Source], data: DataSettings, tokenizer: Any) -> DataInputs:
+    return DataInputs(
+        sources=sources,
+        embedded=data.path is None,
+        keys={key: getattr(data, key) for key in _SELECTING_KEYS},
+        tokens=vocabulary_checksum(tokenizer),
+        template=digest(tokenizer.chat_template),
+        reader=READER_VERSION,
+    )
+
+
+def _survey_source(name: str, data: DataSettings, commit: str | None = None) -> Source:
     on_hub = is_on_hub(name)
-    commit = commit or (_latest_commit(name) if on_hub else None)
-    files = (reader == 1 and files_read_then(name, data)) or source_files(name, data, commit)
+    if on_hub and not commit:
+        commit = _latest_commit(name)
+    files = source_files(name, data, commit)
     if on_hub and not commit:
         log.warning(f"The hub did not name the commit of {name}, so the copy that datasets has cached is read.")
-    contents, progress = {}, Progress("Checked data files:", len(files) if len(files) > 20 else None)
-    for file in files:
-        contents[str(file)] = _checksum(file)
-        progress.advance()
-    return Source(name, contents, on_hub, commit)
+    return Source(name, _checksums(files), on_hub, commit)
 
 
 def _latest_commit(name: str) -> str | None:
     try:
         return HfApi().dataset_info(name).sha
-    except Exception:  # Offline, or a wrong name. Loading the data set tells which.
+    except Exception:  # We are offline, or the name is wrong. Loading the data set will tell which.
         return None
+
+
+def _checksums(files: list[Path]) -> dict[str, str]:
+    progress = Progress("Checked data files:", len(files) if len(files) > 20 else None)
+    checksums = {}
+    for file in files:
+        checksums[str(file)] = _checksum(file)
+        progress.advance()
+    return checksums
 
 
 def _checksum(file: Path) -> str:
@@ -136,3 +147,47 @@ def _checksum(file: Path) -> str:
         return checksum(file)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+# The rest of this file is a migration for runs that were stored with reader 1, which took other files from a folder or
+# a glob than we take now. A checkpoint of format 1 lists no files. All that ties its corpus to the data is a digest of
+# the files that reader 1 took, so only the same choice can show that the data is unchanged.
+_DATA_FILE_OF_READER_1 = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.(gz|zstd?|bz2))?$", re.IGNORECASE)
+_METADATA_OF_READER_1 = re.compile(
+    r"(readme|licen[cs]e|metadata|dataset_infos?|dataset_dict|state)(\.|$)", re.IGNORECASE
+)
+
+
+def migrate_format_1_inputs(settings: Settings, tokenizer: Any) -> DataInputs:
+    """Return the inputs that a checkpoint of format 1 did not record, as reader 1 would find them now."""
+    sources = [_source_of_reader_1(name, settings.data) for name in source_names(data_path(settings))]
+    return replace(_inputs_with(sources, settings.data, tokenizer), reader=1)
+
+
+def _source_of_reader_1(name: str, data: DataSettings) -> Source:
+    files = []
+    if os.path.isdir(name):
+        files = _folder_files_of_reader_1(Path(name), data)
+    elif not os.path.exists(name):
+        files = _glob_files_of_reader_1(name, data)
+    # For a single file, a hub name or a path that is gone, today's reader does what reader 1 did.
+    return Source(name, _checksums(files)) if files else _survey_source(name, data)
+
+
+def _glob_files_of_reader_1(pattern: str, data: DataSettings) -> list[Path]:
+    matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
+    matches = [match for match in matches if not _METADATA_OF_READER_1.match(match.name)]
+    if files := [match for match in matches if match.is_file()]:
+        return [file for file in files if _DATA_FILE_OF_READER_1.search(file.name)] or files
+    return [file for folder in matches for file in _folder_files_of_reader_1(folder, data)]
+
+
+def _folder_files_of_reader_1(folder: Path, data: DataSettings) -> list[Path]:
+    if shards := saved_shards(folder, data):
+        return shards
+    files = []
+    for name in sorted(glob.glob("**", root_dir=folder, recursive=True)):
+        file = folder / name
+        if _DATA_FILE_OF_READER_1.search(file.name) and not _METADATA_OF_READER_1.match(file.name) and file.is_file():
+            files.append(file)
+    return files_of_split(files, folder, data) if files else []

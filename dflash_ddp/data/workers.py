@@ -1,4 +1,4 @@
-"""Encoding a stream of records in order, in worker processes when there are enough to pay for them."""
+"""The worker processes that encode a stream of records in order, when there are enough records to pay for them."""
 
 import multiprocessing
 import os
@@ -13,29 +13,36 @@ from typing import Any
 import psutil
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Record
 from dflash_ddp.data.encoding import Batch, Encoder
-from dflash_ddp.data.readers.records import Record
 
-_BATCH_RECORDS, _BATCH_SIZE = 512, 2**20
-_SMALL_INPUT_BYTES = 8 * 2**20  # about what one process encodes while workers would still be importing
-_MOST_WORKERS = 8  # Each holds its own tokenizer.
-_encoder: Encoder  # of this worker
+_BATCH_RECORDS = 512
+_BATCH_SIZE = 2**20  # in characters or bytes
+_SMALL_INPUT_BYTES = 8 * 2**20  # One process encodes about this much while workers would still be importing.
+_MOST_WORKERS = 8  # Each worker holds its own tokenizer.
+_encoder: Encoder  # Each worker process sets this when it starts.
 
 
-def worker_count(settings: Settings, input_bytes: int) -> int:
+def worker_count(data: DataSettings, input_bytes: int) -> int:
+    if data.workers:
+        return data.workers
+    if input_bytes < _SMALL_INPUT_BYTES:
+        return 1
     process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    return settings.data.workers or (1 if input_bytes < _SMALL_INPUT_BYTES else min(cores, _MOST_WORKERS))
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
 
 
 def encode_all(
     records: Iterable[Record], tokenizer: Any, settings: Settings, date: str | None, workers: int
 ) -> Generator[Batch, None, None]:
+    """Encode the records in batches, in order. With one worker, this process does the work itself."""
     if workers == 1:
         yield from map(Encoder(tokenizer, settings, date).encode, _batches(records))
         return
-    # This process may have threads and CUDA, so it cannot fork. A fresh one imports once and forks the workers.
+    # This process may have threads and CUDA, so it cannot fork. A fresh process imports once and forks the workers.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, type(tokenizer).__module__])
     pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, settings, date))
@@ -43,7 +50,7 @@ def encode_all(
     try:
         for batch in _batches(records):
             pending.append(pool.submit(_encode, batch))
-            if len(pending) > 2 * workers:  # This is what bounds memory.
+            if len(pending) > 2 * workers:  # Waiting here is what bounds memory.
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -56,13 +63,15 @@ def encode_all(
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for record in records:
         batch.append(record)
         size += record.size
         if len(batch) == _BATCH_RECORDS or size >= _BATCH_SIZE:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -70,13 +79,13 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 def _start_worker(tokenizer: Any, settings: Settings, date: str | None) -> None:
     global _encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     _encoder = Encoder(tokenizer, settings, date)
 
 
-def _end_with_parent() -> None:
-    """A pool's workers would wait for ever on a parent that was killed."""
+def _exit_with_parent() -> None:
+    """End this worker when its parent ends. Otherwise it would wait for ever on a parent that was killed."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

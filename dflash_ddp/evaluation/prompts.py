@@ -16,12 +16,12 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import looping_tokens
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.data.cache import AnotherCorpus, prepare_corpus
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.data.readers.messages import column_name
-from dflash_ddp.data.readers.paths import source_names
-from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus
+from dflash_ddp.data.readers.fields import column_name
+from dflash_ddp.data.readers.paths import data_path, source_names
+from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 from dflash_ddp.evaluation.run_prompts import (
     RunPrompts,

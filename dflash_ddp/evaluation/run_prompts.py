@@ -15,8 +15,8 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum, digest, read_json, write_json
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.core.run_dir import ExportDir, RunDir
-from dflash_ddp.data.cache import stored_corpora
 from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.preparation import stored_corpora
 from dflash_ddp.data.templates.chat_template import template_of
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate

@@ -20,7 +20,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import try_lock, writing
 from dflash_ddp.data.conversation import STOP_STRING, Conversation, Unusable
-from dflash_ddp.data.journals import journal_of, line_digest, was_refused
+from dflash_ddp.data.generated import journal_of, line_digest, was_refused
 from dflash_ddp.generation.journal_header import refusal
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue
 

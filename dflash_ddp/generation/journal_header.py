@@ -7,7 +7,7 @@ from typing import Any
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.journals import header_of, journal_of
+from dflash_ddp.data.generated import header_of, journal_of
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.generation.authors import Author, change_of_author
 

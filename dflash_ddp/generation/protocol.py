@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from dflash_ddp.config import Settings
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.journals import FILTERED
+from dflash_ddp.data.generated import FILTERED
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.generation.turns import Question, assistant_message
 

@@ -9,9 +9,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
-from dflash_ddp.data.journals import refuse_unfinished
-from dflash_ddp.data.readers.paths import data_files, refuse_to_write_into
-from dflash_ddp.data.readers.sources import DATA_CHANGED, data_path
+from dflash_ddp.data.generated import refuse_unfinished
+from dflash_ddp.data.readers.paths import data_files, data_path, refuse_to_write_into
+from dflash_ddp.data.readers.sources import DATA_CHANGED
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch

@@ -9,10 +9,10 @@ from typing import Any
 from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Conversation, Unusable
-from dflash_ddp.data.readers.sources import data_path, read_conversations
-from dflash_ddp.data.templates.chat_template import Template, template_of, tokenize_start
-from dflash_ddp.data.templates.passages import NO_ANSWER
-from dflash_ddp.data.templates.rendered import by_markers, is_chat
+from dflash_ddp.data.readers.paths import data_path
+from dflash_ddp.data.readers.sources import read_conversations
+from dflash_ddp.data.templates.chat_template import Template, is_chat, template_of, tokenize_start
+from dflash_ddp.data.templates.passages import NO_ANSWER, by_markers
 from dflash_ddp.generation.journal_header import stored_header
 from dflash_ddp.generation.turns import NO_ROOM, Check, Question
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.files import digest
-from dflash_ddp.data.conversation import Conversation, Tally
-from dflash_ddp.data.hashing import answer_hashes, questions_of
-from dflash_ddp.data.holding_out import Candidates, hold_out
+from dflash_ddp.data.conversation import Conversation, Tally, answer_hashes, questions_of
+from dflash_ddp.data.selection import Candidates, hold_out
 from dflash_ddp.generation.scope import Scope, scope_of, trainability_check
 from dflash_ddp.generation.turns import Check, Dialogue, has_answers, lacks_an_answer
 

@@ -17,7 +17,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Outage, UserError
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.journals import EMPTY, REFUSED
+from dflash_ddp.data.generated import EMPTY, REFUSED
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_options, key_header, quoted
 from dflash_ddp.generation.protocol import Failure, as_completion, read_reply, request_body
 from dflash_ddp.generation.served_prompts import ServedPrompts

@@ -10,9 +10,9 @@ from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import canonical_name, load_facts
-from dflash_ddp.data.cache import what_decides_tokens
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import DataInputs
+from dflash_ddp.data.preparation import what_decides_tokens
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.target.weights import read_vocabulary

@@ -14,9 +14,9 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
-from dflash_ddp.data.cache import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, survey
+from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.drafter.optimizer import learning_rate
 from dflash_ddp.generation.journal_header import BEFORE_FORMAT_3, SHARE, what_decides_answers
 from dflash_ddp.runs import migration

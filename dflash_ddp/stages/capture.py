@@ -20,9 +20,8 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import try_lock, writing
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.core.row import Row
-from dflash_ddp.data.cache import prepare_corpus
-from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.data.packing import pack
+from dflash_ddp.data.corpus import Corpus, pack
+from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.mailbox import Mailbox

@@ -20,7 +20,8 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.data.readers.paths import data_path
+from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split

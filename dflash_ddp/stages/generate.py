@@ -11,13 +11,11 @@ from dflash_ddp.core.console import Progress, keep_log, log
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.data.conversation import Tally
+from dflash_ddp.data.conversation import Record, Tally
 from dflash_ddp.data.encoding import Encoder
+from dflash_ddp.data.generated import generated_among, refuse_unfinished
 from dflash_ddp.data.inputs import survey
-from dflash_ddp.data.journals import generated_among, refuse_unfinished
-from dflash_ddp.data.readers.paths import data_files, source_labels
-from dflash_ddp.data.readers.records import Record
-from dflash_ddp.data.readers.sources import data_path
+from dflash_ddp.data.readers.paths import data_files, data_path, source_labels
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.generation.authors import change_of_author, local_author

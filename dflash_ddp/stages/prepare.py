@@ -14,9 +14,9 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, write_json, write_text
 from dflash_ddp.core.pretrained import canonical_name, load_config, load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import CheckpointDir
-from dflash_ddp.data.cache import prepare_corpus
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import survey
+from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count

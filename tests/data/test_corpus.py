@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
+import psutil
 import pytest
 from chat_templates import tokenizer_of
 from hypothesis import given
@@ -16,21 +17,20 @@ from preparing import assistant, listed, prepare, prepare_rows, settings_for, us
 from tiny import ROOT, TEMPLATE, chat, make_chats, make_tokenizer, read_jsonl, write_jsonl
 
 from dflash_ddp import prepare as command
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data import cache, workers
-from dflash_ddp.data.cache import prepare_corpus
-from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.data.packing import pack
+from dflash_ddp.data.corpus import Corpus, pack
+from dflash_ddp.data.inputs import change_since, migrate_format_1_inputs, survey
+from dflash_ddp.data.preparation import prepare_corpus
+from dflash_ddp.data.workers import worker_count
 
 FIXTURE = ROOT / "tests/fixtures/corpus_v1"
 
 
 @pytest.fixture
-def builds(monkeypatch):
-    """One entry for each corpus that is really built."""
-    started, build = [], cache.build
-    monkeypatch.setattr(cache, "build", lambda *arguments: started.append(1) or build(*arguments))
-    return started
+def builds(said):
+    """A function that returns how many corpora have really been built."""
+    return lambda: sum(message.startswith("Preparing ") for message in said.messages)
 
 
 def unpacked(corpus):
@@ -85,7 +85,7 @@ def test_the_fingerprint_follows_the_content_alone(tmp_path, tiny_chats, builds)
     first = prepare(tmp_path, tiny_chats, holdout=4)
     settings = settings_for(tmp_path, shutil.copy(tiny_chats, tmp_path / "moved.jsonl"), holdout=4)
     settings.seed = 5
-    assert prepare_corpus(settings, tokenizer_of("plain")).folder == first.folder and len(builds) == 1
+    assert prepare_corpus(settings, tokenizer_of("plain")).folder == first.folder and builds() == 1
     (tmp_path / "again.json").write_text(json.dumps([{"junk": 1}, *read_jsonl(tiny_chats)], indent=1))
     assert prepare(tmp_path, tmp_path / "again.json", holdout=4).fingerprint == first.fingerprint
     changes = [{"holdout": 3}, {"holdout": 4, "max_length": 40}, {"holdout": 4, "row_tokens": 4000}]
@@ -113,28 +113,50 @@ def test_a_damaged_corpus_is_built_again(tmp_path, tiny_chats, builds, damage):
     corpus = prepare(tmp_path, tiny_chats, holdout=4)
     expected, files = listed(corpus), sorted(corpus.folder.iterdir())
     for file in files:
-        file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+        if damage:
+            file.write_bytes(damage(file.read_bytes()))
+        else:
+            file.unlink()
         assert listed(prepare(tmp_path, tiny_chats, holdout=4)) == expected
-    assert len(builds) == 1 + len(files)
+    assert builds() == 1 + len(files)
 
 
 def test_two_builders_build_once(tmp_path, tiny_chats, builds):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: prepare(tmp_path, tiny_chats), range(2))
-    assert len(builds) == 1 and listed(first) == listed(second)
+    assert builds() == 1 and listed(first) == listed(second)
 
 
-def test_data_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
-    path, build = make_chats(tmp_path / "a.jsonl"), cache.build
-    monkeypatch.setattr(cache, "build", lambda *arguments: make_chats(path, 5) and build(*arguments))
+def test_data_that_changes_while_it_is_read_is_not_cached(tmp_path):
+    settings = settings_for(tmp_path, make_chats(tmp_path / "a.jsonl"))
+    inputs = survey(settings, tokenizer_of("plain"))
+    make_chats(tmp_path / "a.jsonl", 5)
     with pytest.raises(UserError, match="changed while it was read"):
-        prepare(tmp_path, path)
+        prepare_corpus(settings, tokenizer_of("plain"), inputs)
     assert not list(tmp_path.glob("corpus/*/*"))
 
 
-def test_small_inputs_start_no_workers(tmp_path, tiny_chats, monkeypatch):
-    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda *_: pytest.fail("started workers"))
+@pytest.mark.parametrize("entry", ["data", "data/*", "dat*"])
+def test_a_run_of_reader_1_is_compared_with_the_files_that_it_read(tmp_path, entry):
+    (tmp_path / "data").mkdir()
+    for name in ("chats.jsonl", "chats.jsonl.1", "state.2026.jsonl"):
+        make_chats(tmp_path / "data" / name, 3)
+    settings = settings_for(tmp_path, tmp_path / entry)
+    tokenizer = tokenizer_of("plain")
+    then = migrate_format_1_inputs(settings, tokenizer)
+    assert [file.name for file, _ in then.files] == ["chats.jsonl"]
+    assert len(survey(settings, tokenizer).files) == 3
+    moved = shutil.copytree(tmp_path / "data", tmp_path / "moved")
+    assert change_since(then, DataSettings(path=str(moved)), tokenizer) is None
+    make_chats(tmp_path / "data/chats.jsonl", 4)
+    assert change_since(then, settings.data, tokenizer).endswith("chats.jsonl has changed")
+
+
+def test_small_inputs_start_no_workers(tmp_path, tiny_chats):
+    assert worker_count(DataSettings(), tiny_chats.stat().st_size) == 1
+    children = set(psutil.Process().children())
     assert len(listed(prepare(tmp_path, tiny_chats))) == 40
+    assert set(psutil.Process().children()) <= children
 
 
 def test_the_command_reports_shows_and_writes(tmp_path, tiny_target, said):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +18,7 @@ from tiny import chat, write_jsonl
 
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.readers import containers, records
+from dflash_ddp.data.readers import containers
 from dflash_ddp.data.readers.sources import read_conversations
 
 PAIRS = [("1, 2; 3?", "007"), ('Say "NA"\non two lines', "NA"), ("Café\u2028\t🌊", "[1]"), ("Long", "x" * 140_000)]
@@ -66,6 +67,7 @@ FILES = {
     "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES.split("\n")[:-1]),
     "varying.jsonl": "\n".join(json.dumps(row | {"id": v}) for row, v in zip(ROWS, [1, "a", [2], {}], strict=True)),
     "array.jsonl": json.dumps(CHATS),
+    "python.json": json.dumps([row | {"score": float("nan"), "id": 2**64} for row in ROWS]),
     "indented.json": json.dumps(ROWS, indent=2),
     "frames.jsonl.gz": gzip.compress(LINES.encode()[:50]) + gzip.compress(LINES.encode()[50:]),
     "frames.jsonl.zst": zstd(LINES.encode()[:50]) + zstd(LINES.encode()[50:]),
@@ -110,7 +112,7 @@ BROKEN = {
     "cut.parquet": (FILES["chats.parquet"][:-20], "cut off"),
     "book.xlsx": (b"PK\x03\x04....", "workbook"),
     "commas.csv": ("question,answer\nOne,1\nTwo,2, or so\n", "line 3 has 3 cells where the header has 2"),
-    "break.csv": ("question,answer\nOne,1\nor so\n", "line 3 has 1 cells"),
+    "break.csv": ("question,answer\nOne,1\nor so\n", "line 3 has 1 cell where"),
     "quote.csv": ('question,answer\nOne,"1\nTwo,2\n', "line 2 has a quote that is not closed"),
     "twice.csv": ("question,answer,Answer\na,b,c\n", "column answer twice"),
     "unknown.csv": ("title;body\na;b\n", "the columns are title, body"),
@@ -128,19 +130,18 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["clean.jsonl", "indented.json", "clean.csv", "chats.parquet"])
-def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "MAX_RECORD_SIZE", 100_000)
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(containers, "MAX_RECORD_SIZE", 100_000)
     with pytest.raises(UserError, match=r"(line|record) [46].* is over the limit"):
         read(saved(tmp_path, name, FILES[name]))
 
 
 @given(st.lists(st.tuples(st.text(min_size=1), st.text()), min_size=1, max_size=5), st.integers(1, 40), st.booleans())
-def test_json_reads_alike_wherever_its_chunks_end(tmp_path_factory, pairs, chunk, array):
+def test_json_reads_alike_wherever_its_chunks_end(pairs, chunk, array):
     rows = [chat(*pair) | {"unused": [None, True, -1.5e-7]} for pair in pairs]
     text = json.dumps(rows, indent=1) if array else "\n".join(map(json.dumps, rows))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(containers, "_CHUNK", chunk)
-        assert read(saved(tmp_path_factory.getbasetemp(), "chunks.json", text)) == pairs
+    found = containers.json_records(Path("chunks.json"), io.StringIO(text), chunk_size=chunk)
+    assert [record.value for record in found] == rows
 
 
 @pytest.mark.parametrize("header", [("id", "prompt", "response"), ("id", "prompt", "topic")])
@@ -184,7 +185,7 @@ def test_a_folders_card_declares_its_subsets_and_splits(tmp_path, said):
         read(tmp_path, subset="sum")
 
 
-def test_rows_stream_before_the_file_is_read(tmp_path):
+def test_records_stream_before_the_file_is_read(tmp_path):
     rows = read_conversations(saved(tmp_path, "a.json", json.dumps(ROWS * 20)[:-9]), DataSettings())
     assert next(rows).messages == CHATS[0]["messages"]
 
@@ -228,7 +229,7 @@ def test_a_folder_without_a_train_split_lists_its_splits(tmp_path):
     ],
 )
 def test_a_mistyped_path_is_named_without_asking_the_hub(tmp_path, monkeypatch, path, cause):
-    monkeypatch.setattr("dflash_ddp.data.readers.paths._download", lambda *_: pytest.fail("asked the hub"))
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: pytest.fail("asked the hub"))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()
     with pytest.raises(UserError, match=cause):
@@ -243,6 +244,8 @@ def test_saved_and_hub_data_sets_give_the_chosen_split(tmp_path, monkeypatch):
     saved(tmp_path, "saved/train/cache-1.arrow", FILES["chats.arrow"])
     assert read(tmp_path / "saved") == read(tmp_path / "saved/train") == PAIRS
     assert read(tmp_path / "saved", split="test") == PAIRS[:2]
+    with pytest.raises(UserError, match="one of: train, test"):
+        read(tmp_path / "saved", split="dev")
 
     def load_dataset(name, subset, revision):
         if (name, subset) != ("owner/chats", "small"):
@@ -255,6 +258,9 @@ def test_saved_and_hub_data_sets_give_the_chosen_split(tmp_path, monkeypatch):
         read("owner/chats", subset="small", split="dev")
     with pytest.raises(UserError, match="owner/chat is not a file or folder"):
         read("owner/chat")
+    next(tmp_path.glob("saved/train/data-*.arrow")).unlink()
+    with pytest.raises(UserError, match="not a whole saved data set"):
+        read(tmp_path / "saved")
 
 
 def test_fields_that_arrow_holds_as_json_are_decoded(tmp_path):

@@ -10,7 +10,7 @@ from tiny import ROOT
 from dflash_ddp import api
 from dflash_ddp.benchmarks.planning import plan
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.journals import journal_of, refuse_unfinished
+from dflash_ddp.data.generated import journal_of, refuse_unfinished
 
 COMMANDS = {"train": api.train, "prepare": api.prepare, "capture": api.capture, "plan": plan}
 
@@ -27,7 +27,7 @@ def half(tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_says_that_generation_is_unfinished_however_the_file_is_named(half, small, tmp_path, command):
     (link := tmp_path / "link.jsonl").symlink_to(half)
-    more = [f"features.path={tmp_path}/states"] * (command == "capture")
+    more = [f"features.path={tmp_path}/states"] if command == "capture" else []
     for path in (half, half.parent, link, f"[{numbered_chats(tmp_path, 20)},{half}]"):
         settings = settings_from(*small, *more, f"data.path={path}", f"output_dir={tmp_path}/run")
         with pytest.raises(UserError, match=r"is unfinished: 3 of 10 .* began it with data\.path=.*prompts\.jsonl"):

@@ -39,7 +39,8 @@ PIECES = [
 TEXT = st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join).filter(str.strip)
 STEP = st.tuples(TEXT | st.just(""), TEXT | st.just(""), st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=2))
 ROUND = st.tuples(TEXT, st.lists(STEP, max_size=2), TEXT | st.just(""), TEXT)
-FEW = settings(max_examples=7, phases=[Phase.generate])  # An example builds 80 corpora: too slow to shrink.
+FEW = settings(max_examples=7, phases=[Phase.generate])  # An example builds 20 corpora, so shrinking is slow.
+CONTAINERS = ("jsonl.gz", "json", "csv", "parquet")
 PAIRS = {
     "pair": lambda q, a: {"prompt": q, "completion": a},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
@@ -47,6 +48,15 @@ PAIRS = {
     "lists": lambda q, a: {"prompt": [user(q)], "completion": [assistant(a)]},
     "completions log": lambda q, a: {"request": {"prompt": q}, "response": {"choices": [{"text": a}]}},
 }
+
+
+def in_every_container(folder, rows):
+    """Save the rows in each container. Each file has its own folder, because batches with the same ids need that."""
+    paths = []
+    for container in CONTAINERS:
+        (folder / container).mkdir(exist_ok=True)
+        paths.append(saved(folder / container, container, rows))
+    return paths
 
 
 def conversation(system, rounds):
@@ -73,8 +83,7 @@ def test_every_format_gives_the_same_tokens_and_masks(tmp_path_factory, drawn):
     assert not skipped
     for name, write in FORMATS.items():
         rows = [row for number, each in enumerate(chats) for row in write(number, each, tools)]
-        for container in ("jsonl.gz", "json", "csv", "parquet"):
-            assert listed(prepare(folder, saved(folder, container, rows), "qwen")) == expected, (name, container)
+        assert listed(prepare(folder, in_every_container(folder, rows), "qwen")) == expected * len(CONTAINERS), name
 
 
 @FEW
@@ -88,8 +97,7 @@ def test_every_format_of_one_exchange_gives_the_tokens_that_are_built_by_hand(tm
     forms = {name: [write(*pair) for pair in pairs] for name, write in PAIRS.items()}
     forms["tokens"] = [{"input_ids": ids, "loss_mask": mask} for ids, mask in expected]
     for name, rows in forms.items():
-        for container in ("jsonl.gz", "json", "csv", "parquet"):
-            assert listed(prepare(folder, saved(folder, container, rows))) == expected, (name, container)
+        assert listed(prepare(folder, in_every_container(folder, rows))) == expected * len(CONTAINERS), name
 
 
 def stages(messages):

@@ -14,8 +14,8 @@ from tiny import SPECIAL, TEMPLATE, chat, make_tokenizer, write_jsonl
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.conversation import Record
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.readers.records import Record
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 
 END = "<|im_end|>"

@@ -8,7 +8,11 @@ from jinja2 import TemplateError
 from preparing import answers_in, assistant, call, sequences_of, user
 from real_templates import TEMPLATES, agent_trace, tokenizer_for, tool
 
-from dflash_ddp.data.templates import passages
+from dflash_ddp.config.sections import DataSettings
+from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.readers.shapes import read_conversation
+from dflash_ddp.data.templates.chat_template import Template
+from dflash_ddp.data.templates.passages import Splitter, trained_turns
 
 CHATS = {"one exchange": (1, 0), "three exchanges": (3, 0), "calls over several steps": (2, 2)}
 EMPTY_REASONING = r"\s*((<think>\s*)?</think>\s*)?"
@@ -30,6 +34,16 @@ def served(tokenizer, messages, tools, thinking):
 def written(name, row, **data):
     tokenizer = tokenizer_for(name)
     return [tokenizer.decode(answer) for _, answer in answers_in(sequences_of(tokenizer, [row], **data)[0])]
+
+
+def passages_of(template, row, few_answers):
+    """Return the row's passages, or the reason why it is skipped. Only a history of more answers is abridged."""
+    conversation = read_conversation(row, "here", DataSettings())
+    try:
+        splitter = Splitter(template, conversation, {}, few_answers)
+        return list(splitter.passages(trained_turns(conversation.messages), too_long=lambda _: False))
+    except Unusable as error:
+        return str(error)
 
 
 def test_the_templates_are_there():
@@ -74,16 +88,16 @@ def test_each_answer_stands_behind_its_serving_prompt(name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_abridging_a_long_history_changes_nothing(name, monkeypatch):
+def test_abridging_a_long_history_changes_nothing(name):
     rows = [agent_trace(*shape) for shape in [(8, 0, False), (3, 2, True), (2, 4, False), (2, 4, True)]]
     for turn in rows[-1]["messages"][4:12]:  # Steps without reasoning, between some with.
         turn.pop("reasoning_content", None)
     rows[0]["messages"].pop(0)
     rows[0]["messages"][5]["weight"] = 0
-    tokenizer = tokenizer_for(name)
-    abridged = sequences_of(tokenizer, rows)
-    monkeypatch.setattr(passages, "FEW_ANSWERS", 100)
-    assert abridged[0] and abridged == sequences_of(tokenizer, rows)
+    template = Template(tokenizer_for(name), {})
+    abridged = [passages_of(template, row, few_answers=6) for row in rows]
+    assert any(isinstance(passages, list) for passages in abridged)
+    assert abridged == [passages_of(template, row, few_answers=100) for row in rows]
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from tiny import chat, write_jsonl
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.conversation import Record
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.readers.columns import used_columns
-from dflash_ddp.data.readers.records import Record
-from dflash_ddp.data.readers.sources import data_path, read_conversations
+from dflash_ddp.data.preparation import prepare_corpus
+from dflash_ddp.data.readers.fields import used_columns
+from dflash_ddp.data.readers.paths import data_path
+from dflash_ddp.data.readers.sources import read_conversations
 
 END = "<|im_end|>"
 Q, A = "Add\n2, 3", "5"

@@ -11,17 +11,16 @@ from tiny import ROOT, chat, command_line, environment, write_jsonl
 
 from dflash_ddp.benchmarks.preparation import measure_preparation
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.data import workers
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.preparation import prepare_corpus
 
 FIXTURE = ROOT / "tests/fixtures/corpus_v1"
 
 
-def test_workers_give_the_same_corpus_and_report(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "_BATCH_RECORDS", 7)
-    path = write_jsonl(tmp_path / "a.jsonl", [chat(f"Q{n}", "A" * (n % 9)) for n in range(100)])
+def test_workers_give_the_same_corpus_and_report(tmp_path):
+    """There are six batches, which is more than two workers may have pending."""
+    path = write_jsonl(tmp_path / "a.jsonl", [chat(f"Q{n}", "A" * (n % 9)) for n in range(2700)])
     alone, shared = (prepare(tmp_path / str(count), path, holdout=2, workers=count) for count in (1, 2))
-    assert alone.manifest == shared.manifest and alone.manifest["report"]["kept"] == 88
+    assert alone.manifest == shared.manifest and alone.manifest["report"]["kept"] == 2400
 
 
 def test_a_killed_preparation_leaves_no_worker_and_is_built_again(tmp_path, tiny_target):

@@ -38,7 +38,7 @@ from transformers import AutoModelForCausalLM
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.templates.calls import as_served
+from dflash_ddp.data.templates.chat_template import as_served
 from dflash_ddp.engines.endpoints import client_options
 from dflash_ddp.engines.vllm_process import vllm_server
 from dflash_ddp.generation import own_server

@@ -10,7 +10,7 @@ from regenerating import answer_file, assistant, completion, echo, serving, user
 from tiny import ROOT, SPECIAL, TEMPLATE, chat, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.preparation import prepare_corpus
 
 UNUSED = "its generated ids are not used"
 

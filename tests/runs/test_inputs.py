@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data import cache
+from dflash_ddp.data import preparation
 from dflash_ddp.data.corpus import Corpus
 
 KEYS = "target.name=target", "data.path=data", "train.steps=4", "checkpoint.every=1", "validation.every=0"
@@ -144,7 +144,7 @@ def test_a_run_keeps_its_corpus_when_the_reader_changes_and_a_new_run_does_not(s
 
 def test_evaluation_keeps_to_the_runs_own_held_out_prompts_when_the_reader_changes(monkeypatch):
     change_the_reader(monkeypatch)
-    monkeypatch.setattr(cache, "build", None)
+    monkeypatch.setattr(preparation, "build", None)
     assert api.evaluate(api.load_settings("output_dir=unbroken", "evaluate.prompts=1", "evaluate.max_new_tokens=2"))
 
 
@@ -177,7 +177,7 @@ def test_a_run_resumes_without_its_data_files(capsys):
 
 def test_a_template_that_prints_the_date_sees_the_first_days_again(small, monkeypatch):
     def today_is(day):
-        monkeypatch.setattr(cache, "datetime", SimpleNamespace(now=lambda: datetime(2001, 2, day)))
+        monkeypatch.setattr(preparation, "datetime", SimpleNamespace(now=lambda: datetime(2001, 2, day)))
 
     make_tokenizer("{{ strftime_now('%d %b') }}" + TEMPLATE).save_pretrained("target")
     for folder in ("run", "unbroken"):

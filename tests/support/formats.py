@@ -64,7 +64,8 @@ def anthropic(messages, tools):
             blocks = [{"type": "tool_result", "tool_use_id": turn["tool_call_id"], "content": _text(turn, "text")}]
         else:
             thinking = {"type": "thinking", "thinking": turn.get("reasoning_content"), "signature": "s"}
-            blocks = [thinking] * ("reasoning_content" in turn) + _text(turn, "text")
+            blocks = [thinking] if "reasoning_content" in turn else []
+            blocks += _text(turn, "text")
         for call in turn.get("tool_calls", []):
             function = call["function"]
             blocks.append(

@@ -17,8 +17,8 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.composer import Composer
 from dflash_ddp.cli.loader import load_runs
 from dflash_ddp.core.overrides import overrides as spelled
+from dflash_ddp.data.encoding import PassageTokenizer
 from dflash_ddp.data.inputs import READER_VERSION
-from dflash_ddp.data.tokenizing import Tokenizing
 
 SMALL = (
     "recipe=smollm2",
@@ -66,8 +66,8 @@ def crash_after(step, folder, *overrides):
 
 def change_the_reader(monkeypatch):
     """As a later release might: the same data gives other tokens."""
-    masked = Tokenizing.masked
-    monkeypatch.setattr(Tokenizing, "masked", lambda self, ids, spans: masked(self, ids + ids[-1:], spans))
+    masked = PassageTokenizer.masked
+    monkeypatch.setattr(PassageTokenizer, "masked", lambda self, ids, spans: masked(self, ids + ids[-1:], spans))
     for module in ("data.inputs", "runs.resume"):
         monkeypatch.setattr(f"dflash_ddp.{module}.READER_VERSION", READER_VERSION + 1)
 

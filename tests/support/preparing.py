@@ -10,9 +10,9 @@ from tiny import write_jsonl
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
-from dflash_ddp.data.cache import prepare_corpus
+from dflash_ddp.data.conversation import Record
 from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.readers.records import Record
+from dflash_ddp.data.preparation import prepare_corpus
 
 
 def user(content):
@@ -51,7 +51,7 @@ def texts(corpus, family="plain"):
 
 
 def trained(corpus, family="plain"):
-    """For each conversation, the text of each run of tokens with loss."""
+    """Return the text of each run of tokens with loss, for each sequence."""
     edges = [(ids, np.flatnonzero(np.diff(mask, prepend=False, append=False))) for ids, mask in corpus.kept()]
     return [[tokenizer_of(family).decode(ids[a:b]) for a, b in at.reshape(-1, 2)] for ids, at in edges]
 
@@ -61,7 +61,7 @@ def reported(corpus, kind):
 
 
 def sequences_of(tokenizer, rows, **data):
-    """The ids and the mask of each sequence, and what was skipped, with no file between."""
+    """Encode rows without a file. Return the ids and the mask of each sequence, and what was skipped."""
     settings = Settings(data=DataSettings(**{"max_length": 10**6} | data))
     batch = Encoder(tokenizer, settings).encode([Record(row, "here", 1) for row in rows])
     ids, stops = np.frombuffer(batch.token_ids, "<u4").tolist(), np.cumsum([0, *(each[0] for each in batch.sequences)])
@@ -69,6 +69,6 @@ def sequences_of(tokenizer, rows, **data):
 
 
 def answers_in(sequences):
-    """Each run of ids with loss, and all the ids before it."""
+    """Return the ids before each run of tokens with loss, and the ids of that run."""
     runs = [(ids, np.flatnonzero(np.diff(mask, prepend=0, append=0)).reshape(-1, 2)) for ids, mask in sequences]
     return [(ids[:start], ids[start:stop]) for ids, edges in runs for start, stop in edges]

@@ -23,7 +23,7 @@ _MARKERS = (
 
 
 def tokenizer_for(*names):
-    """With the first one's template, and the markers of all."""
+    """Return a tokenizer with the first name's template, and the markers of all the templates."""
     markers = re.findall("|".join(_MARKERS), "".join(TEMPLATES[name] for name in names))
     tokenizer = make_tokenizer(TEMPLATES[names[0]], list(dict.fromkeys(["<s>", "</s>", "<|im_end|>", *markers])))
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
@@ -36,7 +36,7 @@ def tool(name):
 
 
 def agent_trace(rounds, steps, thinks):
-    """In each round a question, that many calls with their results, and an answer. Every text is unique."""
+    """Each round has a question, `steps` calls with their results, and an answer. Every text is unique."""
     messages = [{"role": "system", "content": "Rules: be brief."}]
     for number in range(rounds * (steps + 1)):
         thought = {"reasoning_content": f"Thought {number}."} if thinks else {}

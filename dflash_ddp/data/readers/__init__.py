@@ -1,1 +1,1 @@
-"""From files to conversations."""
+"""The readers, which turn data files into conversations."""

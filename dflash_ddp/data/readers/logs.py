@@ -1,226 +1,389 @@
-"""A logged request with its response, as the columns of one conversation.
+"""The search for a request and its response in a logger's record, such as a trace's step or an OpenTelemetry span.
 
-They may be of OpenAI's chat, completions or Responses API, or of Anthropic's; in a log, or joined from batch files.
+They are found by what they hold, wherever the logger has put them. `apis.py` then reads them.
 """
 
-import re
+import json
+from contextlib import suppress
 from typing import Any
 
-from dflash_ddp.data.conversation import STOP_STRING, Unusable
-from dflash_ddp.data.readers.messages import CUT_OFF, fields, first_of, listed_turns
-from dflash_ddp.data.readers.names import REQUESTS, RESPONSES, STOPS
-from dflash_ddp.data.readers.nesting import NOTHING, as_object, parsed
-from dflash_ddp.data.readers.recognizing import (
-    STREAMED,
+from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.readers.apis import (
+    FAILED,
+    REQUEST_INPUTS,
+    as_choice,
+    as_response,
+    has_stop_strings,
+    refuse_failure,
+    request_in,
+)
+from dflash_ddp.data.readers.detection import (
+    REMEDIES,
     UNKNOWN_RESPONSE,
-    are_choices,
     are_items,
     are_text_parts,
     asks_for_json,
-    check_answer_is_text,
-    first_in,
-    is_body,
-    is_from_a_server,
+    ends_with_an_answer,
+    is_reply,
+    is_request,
+    is_response_body,
+    refuse_unreadable_answer,
+    refuse_unreadable_prompt,
     speaker,
 )
+from dflash_ddp.data.readers.fields import (
+    ANSWERS,
+    ATTRIBUTES,
+    CHATS,
+    EMPTY_VALUES,
+    MEDIA,
+    MISSING,
+    NAMESPACES,
+    PARAMETERS,
+    PROMPTS,
+    RESPONSES,
+    STOPS,
+    SYSTEMS,
+    TOOLS,
+    TRACE_IDS,
+    VARIABLES,
+    as_list,
+    as_object,
+    field_at,
+    fields_of,
+    first_fields,
+    first_of,
+    has_any,
+    parsed,
+    unflatten,
+)
 
-FAILED = "the logged request failed"
-ASKED = ("messages", "input", "prompt")
-_ANSWERED = ("choices", "output", "content")
-_SIGNS = {*REQUESTS, *RESPONSES, "choices", "custom_id", "input"}
-_END_OF_TURN = re.compile(r"<\|[^|]+\|>|</s>|<end_of_turn>")  # Clients often list these among their stop strings.
+NO_CALL = "it is a step of a trace other than a model's call; export only those calls"
+# Beside its messages, these fields of a request change the prompt or the end of the answer.
+_OPTIONS = {*SYSTEMS, *TOOLS, *VARIABLES, *STOPS, "chat_template_kwargs", "extra_body", "reasoning", "thinking"}
+
+# Langfuse gives these types to the steps of a trace. Only the first is a model's call.
+_GENERATION = "GENERATION"
+_OTHER_STEPS = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+
+# Each part of a span has its name in the GenAI conventions first, then in OpenInference, then in OpenLLMetry.
+_SPAN_PARTS = {
+    "messages": ("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt"),
+    "answers": ("gen_ai.output.messages", "llm.output_messages", "gen_ai.completion"),
+    "tools": ("gen_ai.tool.definitions", "llm.tools", "llm.request.functions"),
+    "system": ("gen_ai.system_instructions",),
+    "stop": ("gen_ai.request.stop_sequences",),
+    "finish_reason": ("gen_ai.response.finish_reasons.0", "llm.finish_reason"),
+    "parameters": ("llm.invocation_parameters",),
+    "operation": ("gen_ai.operation.name", "openinference.span.kind"),
+    "error": ("error.type",),
+}
+_MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "LLM")
+# OpenInference wraps each value in an object with one of these names.
+_WRAPPERS = ("message", "message_content", "tool_call", "tool", "json_schema")
 
 
-def unwrapped(record: dict, notes: list[str]) -> dict:
-    """Any other record comes back as it is."""
-    if record.keys().isdisjoint(_SIGNS):
+def find_exchange(record: dict) -> dict:
+    """Return the record with its request under `request` and its response under `response`.
+
+    An ordinary record of a data set is returned as it is.
+    """
+    if request_in(record):
         return record
-    request = request_in(record)
-    response = _response(record, request)
-    if request or response or "custom_id" in record:
-        refuse_failure(record, response)
-    if request and not response and record.get("response") not in (None, {}):
-        response = as_response(record["response"], request)
-    if not (request or response or _has_items(record)):
+    column = next((name for name in (*CHATS, *PROMPTS, "text") if record.get(name) not in EMPTY_VALUES), None)
+    if column not in CHATS:
+        _refuse_other_steps(record)
+    if column is None:
+        return _find_nested_exchange(record)
+    request = _request_in_column(record, column)
+    if request is not None:
+        return _exchange(record, request, first_of(record, *ANSWERS))
+    if column == "text":
         return record
-    asked = request or {name: value for name, value in record.items() if name not in RESPONSES}
-    asked = asked | fields(as_object(asked.get("extra_body")))
-    if asked.keys().isdisjoint(ASKED):
-        raise Unusable("it is a response without its request; give a batch's file of requests too")
-    if asked.get("previous_response_id"):
-        raise Unusable("its history is not in the request, which names a previous_response_id")
-    given = first_of(asked, *ASKED)
-    turns = listed_turns(given) if "messages" in asked else _items(given, notes)
-    if response and turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
-        if not request and "messages" in asked:  # The logger has added the answer to them.
-            return record
-        raise Unusable("its response goes on from an answer that the request began")
-    if not response:
-        return asked | {"messages": turns}
-    has_stops = has_stop_strings(asked)
-    if has_stops:  # The client's earlier requests had them too, and nothing says which answers they ended.
-        turns = [_ended_by(STOP_STRING, turn) if speaker(turn) == "assistant" else turn for turn in turns]
-    return asked | {"messages": turns + _answer(response, has_stops, notes)}
+    return _find_response(record, column)
 
 
-def request_in(record: dict) -> dict | None:
-    """The request's body, if it stands under one of the usual names."""
-    return _holder(record, REQUESTS, ASKED)
+def _step_type(record: dict) -> Any:
+    """Return the record's type if it is a step of a trace, and None otherwise."""
+    return record.get("type") if has_any(record, *TRACE_IDS) else None
 
 
-def has_stop_strings(request: dict) -> bool:
-    given = first_of(request, *STOPS)
-    strings = parsed(given) or given
-    return any(map(_is_stop_string, strings if isinstance(strings, list) else [strings]))
+def _refuse_other_steps(record: dict) -> None:
+    if _step_type(record) in _OTHER_STEPS:
+        raise Unusable(NO_CALL, record["type"])
+    if _step_type(record) == _GENERATION and record.get("level") == "ERROR":
+        raise Unusable(FAILED, str(first_of(record, "status_message", "statusmessage", default="")))
 
 
-def as_response(given: Any, request: dict) -> dict:
-    """The body of a response, from whatever a logger kept of it: the body, its message, its items or its text."""
-    value = parsed(given)
-    if isinstance(value, dict) and is_body(value):
-        return value
-    if speaker(value) == "assistant" and not are_items(value) and (isinstance(value, dict) or len(value or []) == 1):
-        return {"choices": [as_choice(first_in(value))]}
-    if speaker(value) == "assistant" or (are_items(value) and (value is given or is_from_a_server(value))):
-        return {"output": value}
-    if are_choices(value) and speaker(first_in(value).get("message")):
-        return {"choices": value}
-    if are_text_parts(value):
-        return {"content": value}
-    if isinstance(value, list) and not first_in(value).keys().isdisjoint(("choices", "delta")):
-        raise Unusable(STREAMED)
-    if isinstance(given, dict | list):
-        raise Unusable(UNKNOWN_RESPONSE, repr(given))
-    if isinstance(given, str):
-        check_answer_is_text(given, request, first_of(request, *ASKED))
-    return {"content": given}
+def _find_nested_exchange(record: dict) -> dict:
+    """Search inside the columns of a record that has no column with a chat or a prompt."""
+    if has_any(record, "input_ids", "turns", "chosen"):
+        return record
+    nested = unflatten(record)
+    if request_in(nested):
+        return nested
+    if exchange := _exchange_in_span(nested):
+        return exchange
+    if request := request_in({"request": nested.get("proxy_server_request")}):  # LiteLLM's spend logs have this.
+        response = nested.get("response")
+        return fields_of(nested | {"request": request, "response": None if response in EMPTY_VALUES else response})
+
+    objects = {name: fields_of(as_object(value)) for name, value in nested.items()}
+    holders = [name for name, inner in objects.items() if is_request(inner) or request_in(inner)]
+    if len(holders) != 1:
+        return record
+    inner = objects[holders[0]]
+    if request_in(inner) or has_any(inner, *ANSWERS, *RESPONSES, "choices"):
+        return find_exchange(inner)  # The record is an envelope around a whole entry of a log.
+    replies = [value for name, value in nested.items() if name != holders[0] and is_reply(parsed(value))]
+    answer = first_of(nested, *ANSWERS, default=replies[0] if len(replies) == 1 else None)
+    if answer is None and not ends_with_an_answer(inner.get("messages")):
+        return record  # The answer may be under a name that only the user knows.
+    return _exchange(nested, _options_in(inner.get("params")) | inner, answer)
 
 
-def as_choice(message: dict) -> dict:
-    return {"message": message, "finish_reason": first_of(message, "finish_reason", "stop_reason")}
-
-
-def refuse_failure(record: dict, response: dict | None = None) -> None:
-    reply = as_object(first_of(record, *RESPONSES))
-    error = record.get("error") or record.get("error_str") or reply.get("error") or (response or {}).get("error")
-    status = reply.get("status_code") or reply.get("type")
-    if error or status in ("errored", "canceled", "expired") or (isinstance(status, int) and status >= 400):
-        raise Unusable(FAILED, str(error or status))
-    if "call_type" in record and record.get("status") == "failure":
-        raise Unusable(FAILED)
-
-
-def _response(record: dict, request: dict | None) -> dict | None:
-    """A body in a column of its own, or else spread over the record's."""
-    given = record.get("response")
-    # Beside a plain prompt, a `response` that is still JSON text is an answer's text.
-    if request or record.keys().isdisjoint(("prompt", "input", "question", "instruction")) or isinstance(given, dict):
-        found = _holder(record, RESPONSES, _ANSWERED)
-        if found and isinstance(given, str) and _is_a_json_answer(found, request or record):
-            return None
-        if found and (request or "custom_id" in record or found.keys() & {"choices", "output", "stop_reason"}):
-            return found
-    if request and isinstance(given, str):
+def _request_in_column(record: dict, column: str) -> dict | None:
+    """Return the request that the column stands for, or None if it holds a data set's ordinary prompt or chat."""
+    given = record[column]
+    may_be_object = isinstance(given, dict) or (isinstance(given, str) and given.startswith("{"))
+    if column in CHATS and not may_be_object:
         return None
-    if are_choices(record.get("choices")):
-        return record
-    return record if "output" in record and _has_items(record) else None
+    is_traced = column == "input" and _step_type(record) == _GENERATION
+    value = parsed(given)
+    if isinstance(value, dict) and is_request(value):
+        if not is_traced:
+            _refuse_prose_beside_messages(value)
+        return fields_of(value)
+    if column == "text":
+        return {"messages": value} if isinstance(value, list) and speaker(value) else None
+    if isinstance(given, str) and column not in CHATS:
+        refuse_unreadable_prompt(given, column)
+    return _traced_request(record, value) if is_traced else None
 
 
-def _is_a_json_answer(found: dict, request: dict) -> bool:
-    """A model that answers in JSON may call a field `content` or `output`, as a server does."""
-    if is_body(found) or is_from_a_server(found):
-        return False
-    has_other_fields = bool(found.keys() - {*_ANSWERED, "id", "model", "object", "created", "incomplete_details"})
-    return has_other_fields or ("choices" not in found and asks_for_json(request, first_of(request, *ASKED)))
+def _refuse_prose_beside_messages(request: dict) -> None:
+    """Refuse an object with words in another field, which would be lost if only its messages were read."""
+    for name, value in fields_of(request).items():
+        is_known = name in REQUEST_INPUTS or name in _OPTIONS
+        if not is_known and isinstance(value, str) and " " in value:
+            raise Unusable(f"its prompt holds messages beside other text; {REMEDIES}", name)
 
 
-def _holder(record: dict, names: tuple[str, ...], parts: tuple[str, ...], depth: int = 2) -> dict | None:
-    """The object under one of `names`, or under its own body, that has one of the `parts`."""
-    for name in names:
-        if inner := fields(as_object(record.get(name))):
-            if not inner.keys().isdisjoint(parts):
-                return inner
-            if depth > 1 and (found := _holder(inner, ("body", "json", "message"), parts, depth - 1)):
-                return found
-    return None
+def _traced_request(record: dict, value: dict | list | None) -> dict:
+    """Rebuild the request of a traced call whose `input` is not a whole request. `value` is that input, parsed."""
+    if value is None:
+        return {"input": _unquoted(record["input"])}
+    if are_items(value) or (speaker(value) and are_items(parsed(record.get("output")))):
+        return {"input": value}
+    if are_text_parts(value):
+        return {"messages": [{"role": "user", "content": value}]}
+    if speaker(value):
+        return _request_of_turns(as_list(value), is_answered=has_any(record, *ANSWERS))
+    raise Unusable(f"its input is a request of no known form; {REMEDIES}", repr(value))
 
 
-def _has_items(record: dict) -> bool:
-    """Whether it is of the Responses API, with request and response side by side."""
-    if "messages" in record or "input" not in record:
-        return False
-    return are_items(record["input"]) or are_items(record.get("output"))
-
-
-def _answer(response: dict, has_stops: bool, notes: list[str]) -> list:
-    stopped = has_stops  # Most servers do not say whether a stop string or the model ended the answer.
-    if "choices" in response:
-        choices = parsed(response["choices"])
-        if not isinstance(choices, list) or not choices or not isinstance(choices[0], dict) or "delta" in choices[0]:
-            raise Unusable("its response has no whole choice", repr(response["choices"]))
-        if len(choices) > 1:
-            notes.append("a response with several choices: only the first is used")
-        choice = fields(choices[0])
-        said = choice["message"] if isinstance(choice.get("message"), dict) else {"content": choice.get("text")}
-        turns, finish = [said | {"role": "assistant"}], choice.get("finish_reason")
-        if not choices[0].keys().isdisjoint(("stop_reason", "matched_stop")):  # vLLM and SGLang do.
-            stopped = _is_stop_string(first_of(choice, "stop_reason", "matched_stop"))
-    elif "output" in response:
-        turns = _items(response["output"], notes, "assistant")
-        finish = as_object(response.get("incomplete_details")).get("reason")
-    else:
-        turns, finish = [response | {"role": "assistant"}], response.get("stop_reason")
-    if finish in ("content_filter", "refusal", "abort", "error"):
-        raise Unusable("its response was filtered or broken off", str(finish))
-    if stopped and finish != "end_turn" and finish not in CUT_OFF:
-        finish = STOP_STRING
-    return [*turns[:-1], _ended_by(finish, turns[-1])] if finish and turns else turns
-
-
-def _is_stop_string(value: Any) -> bool:
-    return isinstance(value, str) and value not in NOTHING and not _END_OF_TURN.fullmatch(value)
-
-
-def _ended_by(finish: Any, turn: Any) -> Any:
-    return turn | {"finish_reason": finish} if isinstance(turn, dict) else turn
-
-
-def _items(items: Any, notes: list[str], role: str = "user") -> list[dict]:
-    """Those of the Responses API. One turn of the target's is several: its reasoning, its text and each call."""
-    turns: list[dict] = []
-    for item in items if isinstance(items, list) else [{"role": role, "content": items}]:
-        if not isinstance(item, dict):
-            raise Unusable("a message is not an object with a role and content", repr(item))
-        item = fields(item)
-        kind = item.get("type", "message")
-        if kind == "function_call_output":
-            turns.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output", "")})
-            continue
-        if kind == "message" and item.get("role", role) != "assistant":
-            turns.append({"role": role} | item)
-            continue
-        if kind == "message":
-            content = first_of(item, "content", "parts", default="")
-            parts, rest = content if isinstance(content, list) else [content], item
-        elif kind == "function_call":
-            parts, rest = [item | {"id": item.get("call_id")}], {}
-        elif kind == "reasoning":
-            parts, rest = _reasoning(item, notes), {}
+def _request_of_turns(turns: list, is_answered: bool) -> dict:
+    """Make a request of a bare list of messages. As in any pair of a prompt and an answer, only the answer has loss."""
+    messages = []
+    tools = []
+    for turn in turns:
+        if _is_tool_definition(turn):
+            tools.append(turn["content"])
+        elif is_answered and isinstance(turn, dict) and speaker(turn) == "assistant":
+            messages.append(turn | {"weight": 0})
         else:
-            raise Unusable("an item of a response has an unknown type", repr(kind))
-        earlier: dict = (
-            turns.pop() if turns and turns[-1]["role"] == "assistant" else {"role": "assistant", "content": []}
-        )
-        turns.append(earlier | rest | {"content": earlier["content"] + parts})
-    return turns
+            messages.append(turn)
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
-def _reasoning(item: dict, notes: list[str]) -> list[dict]:
-    if not item.get("content") and item.get("summary"):
-        notes.append("a summary stands in for the reasoning, which the log lacks")
-    parts = item.get("content") or item.get("summary") or []
-    texts = [
-        part.get("text") if isinstance(part, dict) else part for part in (parts if isinstance(parts, list) else [parts])
-    ]
-    return [{"type": "reasoning", "text": text} for text in texts]
+def _is_tool_definition(turn: Any) -> bool:
+    """Recognize a tool that LangChain's logger has listed after the messages, as if it were a tool's result."""
+    match turn:
+        case {"role": "tool", "content": {"type": "function", "function": {"name": str()}}}:
+            return "tool_call_id" not in turn
+    return False
+
+
+def _exchange(record: dict, request: dict, answer: Any) -> dict:
+    """Pair a request with its answer. The request also takes the options that the record holds elsewhere."""
+    refuse_failure(record)
+    beside = {name: value for name, value in record.items() if name in _OPTIONS or name in (*MEDIA, "label")}
+    request = _logged_options(record) | beside | request
+    if answer in (None, "null", {}):
+        return {"request": request}
+    if _step_type(record):
+        answer = _unquoted(answer)
+    return {"request": request, "response": as_response(answer, request)}
+
+
+def _find_response(record: dict, column: str) -> dict:
+    """Look for a server's response beside a chat or a prompt, which is in `column`."""
+    candidates = ("response", "completion", "output") if column in CHATS else ANSWERS
+    answer_column = next((name for name in candidates if name in record), None)
+    if has_any(record, *PARAMETERS):
+        if answer_column is None and ends_with_an_answer(record[column]):
+            return record  # `regenerate` has answered it, and has copied the logger's other columns.
+        refuse_failure(record)
+        record = _logged_options(record) | record
+    if answer_column is None:
+        return record
+
+    given = record[answer_column]
+    prompt = record[column]
+    reply = parsed(given)
+    has_plain_prompt = column not in CHATS and not speaker(parsed(prompt))
+    is_structured = is_reply(reply)
+    if is_structured and isinstance(given, str) and has_plain_prompt and asks_for_json(record, prompt):
+        is_structured = False  # The model wrote this JSON.
+    if column in CHATS and answer_column == "output":  # Beside a chat, an `output` counts only if it is a reply.
+        return record | {"response": reply} if is_structured else record
+    if not is_structured:
+        if not isinstance(given, str):
+            return record
+        refuse_unreadable_answer(given, record, prompt)
+        if not (column in REQUEST_INPUTS and has_stop_strings(record)):
+            return record
+        reply = {"choices": [{"text": given}]}  # As a response, the text is subject to the rule for stop strings.
+    if not is_response_body(reply) and not (isinstance(reply, dict) and "choices" in reply):
+        return record | {answer_column: reply}
+    request = {name: value for name, value in record.items() if name != answer_column}
+    if column in PROMPTS and column not in REQUEST_INPUTS and "input" not in record:
+        request["prompt"] = request.pop(column)
+    return request | {"response": reply}
+
+
+def _logged_options(record: dict) -> dict:
+    options: dict = {}
+    for name in PARAMETERS:
+        options |= _options_in(record.get(name))
+    return options
+
+
+def _options_in(value: Any) -> dict:
+    given = request_in({"request": value}) or fields_of(as_object(value))
+    given |= fields_of(as_object(given.get("extra_body")))
+    return {name: option for name, option in given.items() if name in _OPTIONS}
+
+
+def _unquoted(value: Any) -> Any:
+    """Remove the quotes that plain text has when a logger stores every value as JSON."""
+    if isinstance(value, str) and value.startswith('"'):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _exchange_in_span(record: dict) -> dict | None:
+    """Return the request and the response of an OpenTelemetry span, or None if the unflattened record is no span."""
+    attributes = _attributes_of(record)
+    if not has_any(attributes, *NAMESPACES):
+        if attributes is not record and has_any(record, *TRACE_IDS, "context"):
+            raise Unusable(NO_CALL)
+        return None
+    parts = _span_parts(attributes)
+    if "operation" in parts and parts["operation"] not in _MODEL_OPERATIONS:
+        raise Unusable(NO_CALL, str(parts["operation"]))
+    status = first_of(fields_of(as_object(record.get("status"))), "code", "status_code")
+    if "error" in parts or status in (2, "ERROR", "STATUS_CODE_ERROR"):
+        raise Unusable(FAILED, str(parts.get("error", "")))
+    if "messages" not in parts:
+        if attributes is record and not has_any(record, *TRACE_IDS):
+            return None
+        raise Unusable("its span holds no messages; turn on the capture of message content in the instrumentation")
+
+    request = _span_request(parts)
+    if "answers" not in parts:
+        return {"request": request}
+    answers = _unwrap_each(parts["answers"])
+    if not isinstance(answers, list) or not all(isinstance(answer, dict) for answer in answers):
+        raise Unusable(UNKNOWN_RESPONSE, repr(answers))
+    choices = [as_choice({"finish_reason": parts.get("finish_reason")} | fields_of(answer)) for answer in answers]
+    return {"request": request, "response": {"choices": choices}}
+
+
+def _attributes_of(record: dict) -> dict:
+    """Return a span's attributes as nested objects. In a table they may be the record's own columns."""
+    for name in ATTRIBUTES:
+        given = parsed(record.get(name))
+        if isinstance(given, list) and "key" in first_fields(given):
+            given = _otlp_object(given)
+        elif isinstance(given, list) and given and all(isinstance(pair, tuple) for pair in given):
+            given = {str(key): value for key, value in given}  # Arrow gives a map as a list of pairs.
+        if isinstance(given, dict):
+            return unflatten(given)
+    return record
+
+
+def _span_parts(attributes: dict) -> dict[str, Any]:
+    parts = {}
+    for part, paths in _SPAN_PARTS.items():
+        for path in paths:
+            value = field_at(attributes, path)
+            if value is not MISSING and value not in EMPTY_VALUES:
+                parts[part] = value
+                break
+    return parts
+
+
+def _span_request(parts: dict[str, Any]) -> dict:
+    request = fields_of(as_object(parts.get("parameters")))
+    request |= {name: parts[name] for name in ("system", "stop") if name in parts}
+    request["messages"] = _unwrap_each(parts["messages"])
+    if "tools" in parts:
+        request["tools"] = _unwrap_each(parts["tools"])
+    system = parsed(request.get("system"))
+    if are_text_parts(system):
+        request["system"] = system
+    return request
+
+
+def _otlp_object(pairs: Any) -> dict:
+    """Read an object that OTLP has written as a list of keys and values."""
+    if not isinstance(pairs, list):
+        return {}
+    return {str(pair.get("key")): _otlp_value(pair.get("value")) for pair in pairs if isinstance(pair, dict)}
+
+
+def _otlp_value(value: Any) -> Any:
+    """Read a value that OTLP has written under the name of its type."""
+    if not isinstance(value, dict):
+        return value
+    typed = fields_of(value)
+    match typed:
+        case {"kvlistvalue": dict(inner)}:
+            return _otlp_object(inner.get("values"))
+        case {"arrayvalue": dict(inner)}:
+            return [_otlp_value(each) for each in parsed(inner.get("values")) or []]
+        case {"intvalue": str(digits)} if digits.removeprefix("-").isdecimal() and len(digits) < 21:
+            return int(digits)
+    return next(iter(typed.values()), None)
+
+
+def _unwrap_each(value: Any) -> Any:
+    """Return a list of messages, parts, calls or tools without OpenInference's wrapper around each."""
+    items = parsed(value)
+    return [_unwrap(item) for item in items] if isinstance(items, list) else value
+
+
+def _unwrap(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    value = unflatten({name: inner for name, inner in value.items() if inner is not None})
+    if len(value) == 1 and has_any(value, *_WRAPPERS):
+        inner = first_of(value, *_WRAPPERS)
+        return _unwrap(parsed(inner) or inner)
+    if "contents" in value:
+        value["content"] = _unwrap_each(value.pop("contents"))
+    else:
+        parts = parsed(value.get("content"))  # An attribute can hold only text, so parts are stored as JSON.
+        if _are_content_parts(parts):
+            value["content"] = parts
+    if "tool_calls" in value:
+        value["tool_calls"] = _unwrap_each(value["tool_calls"])
+    return value
+
+
+def _are_content_parts(value: Any) -> bool:
+    if isinstance(value, list) and first_fields(value).get("type") in ("image_url", "tool_use", "tool_result"):
+        return True
+    return are_text_parts(value)

@@ -1,1 +1,1 @@
-"""From a conversation to the prompts that a server would give the target, and the text that it would write."""
+"""The use of the target's chat template, which gives each answer's serving prompt and the text that follows it."""

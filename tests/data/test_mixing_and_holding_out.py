@@ -14,7 +14,7 @@ from tiny import chat, write_jsonl
 
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.data.holding_out import Candidates, hold_out
+from dflash_ddp.data.selection import Candidates, hold_out
 
 TOKENIZER = tokenizer_of("plain")
 

@@ -7,8 +7,7 @@ import pytest
 from real_templates import TEMPLATES
 from tiny import TEMPLATE, make_tokenizer
 
-from dflash_ddp.data.templates.chat_template import Template
-from dflash_ddp.data.templates.clock import DATE
+from dflash_ddp.data.templates.chat_template import DATE, Template
 
 THEN, ASK = datetime(2021, 3, 4, 15, 6, 7), [{"role": "user", "content": "Day?"}]
 DATED = {name: source for name, source in TEMPLATES.items() if "strftime_now" in source} | {
