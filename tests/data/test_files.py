@@ -103,6 +103,7 @@ BROKEN = {
     "latin.jsonl": ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2 is not UTF-8"),
     "latin.csv": ("text\na\né".encode("cp1252"), "line 3 is not UTF-8"),
     "wide.csv": (table().encode("utf-16"), "line 1 is not UTF-8"),
+    "nul.csv": ("text\na\0\n", "line 2 .*holds a NUL character"),
     "wide.json": (LINES.encode("utf-16-le"), "line 1 is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-4], "cut off"),
     "cut.jsonl.zst": (zstd(LINES.encode()) + zstd(LINES.encode())[:-4], "cut off"),

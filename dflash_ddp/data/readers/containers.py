@@ -71,6 +71,11 @@ def _open_text(path: Path, magic: bytes) -> TextIO:
 def _check_utf8(text: str, path: Path, first_line: int) -> None:
     if found := _NOT_UTF8.search(text):
         line = first_line + text.count("\n", 0, found.start())
+        if found[0] == "\0":
+            raise UserError(
+                f"{path}, line {line} is not UTF-8 text, or holds a NUL character; save the file again with the "
+                "encoding UTF-8, or remove the NUL."
+            )
         raise UserError(f"{path}, line {line} is not UTF-8 text; save the file again with the encoding UTF-8.")
 
 
