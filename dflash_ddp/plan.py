@@ -4,6 +4,8 @@ python -m dflash_ddp.plan target.name=Qwen/Qwen3-8B plan.gpus=8 data.path=prompt
 python -m dflash_ddp.plan recipe=qwen3_6_27b plan.nodes=2 plan.tokens=1e9 target.precision=fp8 train.replay=2
 """
 
+from dataclasses import replace
+
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
@@ -13,9 +15,37 @@ KEYS_OF_TRAINING = ("train.precision", "train.epochs", "train.replay", "train.ro
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.benchmarks.planning import plan
+    """`benchmarks` measures the data and the GPU, and `planning` says what follows from the measurements."""
+    from dflash_ddp.benchmarks.rates import gpu_gib, measure_data, measure_generation_rate, measure_rates
+    from dflash_ddp.core.console import log
+    from dflash_ddp.core.pretrained import load_config
+    from dflash_ddp.distributed.topology import Launch, claim_device
+    from dflash_ddp.planning import advice
+    from dflash_ddp.planning.cost import CostModel
+    from dflash_ddp.planning.memory import check_precision
+    from dflash_ddp.planning.sizes import layers_for_data, planned_spec
 
-    plan(settings)
+    device = claim_device(settings, Launch())
+    spec = planned_spec(settings)
+    config = load_config(settings.target)
+    gpus = advice.planned_gpus(settings)
+    check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
+
+    data = measure_data(settings, spec.vocab_size)
+    settings = settings.with_values({"drafter.layers": layers_for_data(settings, data.work.tokens)})
+    spec = replace(spec, windows=planned_spec(settings).windows)
+    model = CostModel(settings, data.work, measure_rates(settings, config, spec, data, device))
+    log.info(advice.describe_splits(model, gpus, gpu_gib(device), data.size_is_known))
+    if settings.data.in_chunks:
+        log.info(advice.describe_long_conversations(settings, config, spec, data.row.tokens))
+    log.info(advice.describe_sources(model, spec, gpus))
+
+    if data.work.generated:
+        generation = measure_generation_rate(model, config, device)
+        if generation is not None:
+            model = replace(model, rates=replace(model.rates, generation=generation))
+        log.info(advice.describe_generation(model, is_measured=generation is not None))
+    log.info(advice.describe_job(model, gpus, data.size_is_known))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The documented benchmarks, and the planner."""
+"""Measurements: the benchmarks that the manual documents, and the rates that `plan` projects from."""

@@ -1,4 +1,4 @@
-"""The benchmarks by name."""
+"""The benchmarks by name, and the `bench` command that runs them."""
 
 import json
 import multiprocessing
@@ -10,24 +10,29 @@ from importlib.metadata import version
 import torch
 
 from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
-from dflash_ddp.benchmarks.drafter_speed import measure_auto, measure_drafter, measure_saving
-from dflash_ddp.benchmarks.generation_speed import measure_generation, measure_vllm
-from dflash_ddp.benchmarks.intake import measure_intake
-from dflash_ddp.benchmarks.long_context import measure_long_drafter, measure_long_target, measure_shards
+from dflash_ddp.benchmarks.drafter_speed import (
+    measure_auto,
+    measure_drafter,
+    measure_intake,
+    measure_long_drafter,
+    measure_saving,
+    measure_shards,
+)
+from dflash_ddp.benchmarks.engine_speed import measure_generation, measure_rounds, measure_vllm
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
-from dflash_ddp.benchmarks.precision import measure_precision
 from dflash_ddp.benchmarks.preparation import measure_preparation
-from dflash_ddp.benchmarks.round_costs import measure_rounds
-from dflash_ddp.benchmarks.target_speed import measure_target
-from dflash_ddp.benchmarks.two_stages import measure_two_stages
-from dflash_ddp.benchmarks.whole_job import measure_job
+from dflash_ddp.benchmarks.rates import measure_job
+from dflash_ddp.benchmarks.real_runs import measure_precision, measure_two_stages
+from dflash_ddp.benchmarks.target_speed import measure_long_target, measure_target
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.engines.vllm_process import vllm_program
 
-ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
+Benchmark = Callable[[Settings, torch.device], dict]
+
+ON_GPU: dict[str, Benchmark] = {
     "auto_27b": partial(measure_auto, shape="27b", precision="bf16"),
     "auto_27b_fp8": partial(measure_auto, shape="27b", precision="fp8"),
     "auto_8b": partial(measure_auto, shape="8b", precision="bf16"),
@@ -57,7 +62,7 @@ ON_GPU: dict[str, Callable[[Settings, torch.device], dict]] = {
     "saving": measure_saving,
     "precision": measure_precision,
 }
-WITH_VLLM: dict[str, Callable[[Settings, torch.device], dict]] = {
+WITH_VLLM: dict[str, Benchmark] = {
     "vllm_27b": partial(measure_vllm, shape="27b"),
     "vllm_27b_fp8": partial(measure_vllm, shape="27b", precision="fp8"),
     "vllm_8b": partial(measure_vllm, shape="8b"),
@@ -66,7 +71,7 @@ WITH_VLLM: dict[str, Callable[[Settings, torch.device], dict]] = {
     "rounds_8b": partial(measure_rounds, shape="8b"),
     "rounds_1_7b": partial(measure_rounds, shape="1_7b"),
 }
-ANYWHERE: dict[str, Callable[[Settings, torch.device], dict]] = {
+ANYWHERE: dict[str, Benchmark] = {
     "preparation": lambda settings, _: measure_preparation(settings),
     "acceptance": measure_acceptance,
     "intake": measure_intake,
@@ -74,22 +79,28 @@ ANYWHERE: dict[str, Callable[[Settings, torch.device], dict]] = {
 
 
 def run_benchmarks(settings: Settings) -> None:
-    device, names = claim_device(settings, Launch()), settings.bench.only or list(ON_GPU)
+    device = claim_device(settings, Launch())
+    names = settings.bench.only or list(ON_GPU)
     known = ON_GPU | WITH_VLLM | ANYWHERE
     for name in names:
         if name not in known:
-            raise UserError(f"bench.only has {name}, which is none of {', '.join(known)}.")
+            raise UserError(f"bench.only has {name}, which is not a benchmark. Choose among {', '.join(known)}.")
         if name not in ANYWHERE and device.type != "cuda":
-            raise UserError(f"{name} needs a GPU; without one, only {', '.join(ANYWHERE)} run.")
+            raise UserError(f"The benchmark {name} needs a GPU. Those that run without one are {', '.join(ANYWHERE)}.")
         if name in WITH_VLLM:
-            vllm_program()
+            vllm_program()  # This raises if vLLM is missing, before any benchmark has taken its time.
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers"))
     log.info(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {versions}")
     for name in names:
         if name in ANYWHERE:
             results = ANYWHERE[name](settings, device)
-        else:  # In a new process, so that its first step and its peak of memory are its own.
+        else:  # A new process keeps earlier benchmarks out of this one's first step and peak of memory.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results = pool.submit(known[name], settings, device).result()
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
-        log.info(f"{name}: {json.dumps(rounded)}")
+        log.info(f"{name}: {_as_rounded_json(results)}")
+
+
+def _as_rounded_json(results: dict) -> str:
+    """Keeps four significant digits of every float, at any depth."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return json.dumps(rounded)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from dflash_ddp.benchmarks.scaling import measure_roles
-from dflash_ddp.benchmarks.timing import milliseconds, peak_gib, profile, start_afresh
+from dflash_ddp.benchmarks.rates import measure_roles
+from dflash_ddp.benchmarks.timing import milliseconds, peak_gib, profile, reset_peak
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import facts_of
@@ -34,7 +34,7 @@ def measure_one_gpu(settings: Settings, device: torch.device, shape: str) -> dic
     split = Split(1, 1)
     costs = measure_roles(settings, config, spec, row, device).costs  # This also does all the compiling.
 
-    start_afresh()
+    reset_peak()
     model = random_model(config, config.num_hidden_layers, device)
     vocabulary = vocabulary_of(model, facts_of(config))
     target = Target(model, spec.target_layer_ids, FastPath(row.tokens))

@@ -1,4 +1,7 @@
-"""How preparation scales with the number of conversations, and how full it packs rows."""
+"""How preparation scales with the number of conversations, and how full it packs rows.
+
+The measured process imports this module, and its memory is a result. So this module must import no more than it needs.
+"""
 
 import json
 import multiprocessing
@@ -29,19 +32,20 @@ _RECIPE_ROWS = ((4096, 8192), (3072, 12288), (16384, 40000))  # data.max_length 
 
 
 def measure_preparation(settings: Settings, counts: tuple[int, ...] = (100_000, 1_000_000)) -> dict[str, Any]:
-    """Prepare short made-up conversations with the target's tokenizer, then find the same corpus again."""
+    """Prepares short made-up conversations with the target's tokenizer, and then opens the same corpus again."""
     runs = []
     for count in counts:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "chats.jsonl")
             _write_conversations(path, count)
             data = DataSettings(path=str(path), cache_dir=folder, workers=settings.data.workers)
-            runs.append({"conversations": count} | _watched(Settings(target=settings.target, data=data)))
+            results = _measure_in_new_process(Settings(target=settings.target, data=data))
+            runs.append({"conversations": count} | results)
             log.info(f"Preparation: {runs[-1]}")
     return {
         "runs": runs,
         "time_ratio": runs[-1]["seconds"] / runs[0]["seconds"],
-        "traces": [_trace(settings, turns) for turns in (50, 200, 800)],
+        "traces": [_time_long_conversation(settings, turns) for turns in (50, 200, 800)],
         "fullness_on_mixed_lengths": {f"{longest}/{row}": _fullness(longest, row) for longest, row in _RECIPE_ROWS},
     }
 
@@ -55,9 +59,10 @@ def _write_conversations(path: Path, count: int) -> None:
             print(json.dumps({"messages": [question, answer]}), file=file)
 
 
-def _trace(settings: Settings, turns: int) -> dict[str, float]:
-    """One conversation of that many exchanges, with no limit on its length. The least of three times."""
-    draw, data = random.Random(0), DataSettings(max_length=2**24)
+def _time_long_conversation(settings: Settings, turns: int) -> dict[str, float]:
+    """Encodes one conversation of that many exchanges, with no limit on its length. The best of three runs counts."""
+    draw = random.Random(0)
+    data = DataSettings(max_length=2**24)
     messages = [
         {"role": role, "content": " ".join(draw.choices(_WORDS, k=50))} for role in ("user", "assistant") * turns
     ]
@@ -72,24 +77,26 @@ def _trace(settings: Settings, turns: int) -> dict[str, float]:
 
 
 def _fullness(max_length: int, row_tokens: int) -> float:
-    """On lengths like those of chat data: log-normal, with a median of 700 tokens and a long tail that is cut."""
+    """How full the rows are for lengths like those of chats: log-normal, with a median of 700 tokens."""
     lengths = np.random.RandomState(0).lognormal(np.log(700), 1.0, 100_000).clip(16, max_length).astype(np.int64)
     _, row_starts = pack(lengths, row_tokens)
     return float(lengths.sum() / ((len(row_starts) - 1) * row_tokens))
 
 
-def _watched(settings: Settings) -> dict[str, float]:
-    """Prepare in a fresh process. Memory and processor time are those of it and its workers, imports included."""
+def _measure_in_new_process(settings: Settings) -> dict[str, float]:
+    """Prepares the corpus. Memory and CPU time are those of the new process and its workers, imports included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         root = psutil.Process(pool.submit(_process_id).result())
         job = pool.submit(_prepare_twice, settings)
-        peak_bytes, cpu_seconds = 0, {}
+        peak_bytes = 0
+        cpu_seconds = {}
         while True:
             in_use = 0
             for process in [root, *root.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     in_use += process.memory_full_info().pss  # A page that workers share counts once.
-                    cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+                    cpu_times = process.cpu_times()
+                    cpu_seconds[process.pid] = cpu_times.user + cpu_times.system
             peak_bytes = max(peak_bytes, in_use)
             if wait([job], timeout=0.25).done:
                 return job.result() | {"cpu_seconds": sum(cpu_seconds.values()), "peak_gb": peak_bytes / 1e9}

@@ -15,27 +15,36 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.planning.estimates import flops_of_row
 
+# These are lengths in tokens. The first two are means.
+PROMPT = 512
+ANSWER = 512
+LONG_CONVERSATION = 2**17
+
+# Each kind has its published block size and loss. DFlash2 also has its recipe's distillation and Muon.
+_PUBLISHED = {"dflash": (16, "ce", "adamw"), "dflash2": (8, "kl", "muon"), "dspark": (7, "dspark", "adamw")}
+
 
 def random_row(lengths: list[int], vocab_size: int) -> Row:
-    draw = np.random.default_rng(0)
-    return Row.pack([(draw.integers(vocab_size, size=each), np.ones(each, bool)) for each in lengths], sum(lengths))
+    random = np.random.default_rng(0)
+    conversations = [(random.integers(vocab_size, size=length), np.ones(length, bool)) for length in lengths]
+    return Row.pack(conversations, sum(lengths))
 
 
 def row_of(tokens: int, longest: float, vocab_size: int) -> Row:
-    """A full row of random conversations, of about equal lengths."""
+    """A full row of random conversations. Their lengths are nearly equal, and as near to `longest` as can be."""
     count = math.ceil(tokens / longest)
-    return random_row([(tokens + each) // count for each in range(count)], vocab_size)
+    return random_row([(tokens + index) // count for index in range(count)], vocab_size)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One row of a recipe."""
+    """A target's shape, and one row of the recipe that is published for it."""
 
     target: dict[str, Any]  # as in its config.json
     conversations: int
-    length: int
+    length: int  # of each conversation
     anchors: int
-    window: int | None = None
+    window: int | None = None  # of the drafter's sliding layers
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -46,29 +55,26 @@ class Workload:
         return random_row([self.length] * self.conversations, self.target["vocab_size"])
 
     def fitted(self, settings: Settings, kind: str = "dflash", precision: str = "bf16") -> tuple[Settings, DrafterSpec]:
-        """Each kind has its published block size and loss; DFlash2 also has the recipe's distillation and Muon."""
-        block_size, loss = {"dflash": (16, "ce"), "dflash2": (8, "kl"), "dspark": (7, "dspark")}[kind]
+        """The settings and the drafter of the published recipe for that kind."""
+        block_size, loss, optimizer = _PUBLISHED[kind]
         drafter = DrafterSettings(kind=kind, block_size=block_size, sliding_window=self.window)
-        optimizer = "muon" if kind == "dflash2" else "adamw"
-        train = replace(
-            Settings().train, anchors_per_row=self.anchors, precision=precision, loss=loss, optimizer=optimizer
-        )
+        train = TrainSettings(anchors_per_row=self.anchors, precision=precision, loss=loss, optimizer=optimizer)
         data = replace(settings.data, row_tokens=self.conversations * self.length, max_length=self.length)
         target = replace(settings.target, precision=precision)
         settings = replace(settings, drafter=drafter, train=train, data=data, target=target)
         return settings, DrafterSpec.for_target(drafter, facts_of(self.config()), mask_token_id=0)
 
     def auto(self, settings: Settings, gpu: Gpu, precision: str) -> tuple["Workload", Settings, DrafterSpec]:
-        """As recipe=auto trains this target. Its rows hold four conversations."""
+        """The workload, the settings and the drafter of recipe=auto for this target, with four conversations a row."""
         settings = replace(Settings(), compile=settings.compile, bench=settings.bench)
         values = auto_values(settings, (), self.config(), gpu)
         settings = settings.with_values(values | {"train.precision": precision, "target.precision": precision})
-        length, anchors = settings.data.row_tokens // 4, settings.train.anchors_per_row
-        workload = Workload(self.target, 4, length, anchors, settings.drafter.sliding_window)
+        length = settings.data.row_tokens // 4
+        workload = Workload(self.target, 4, length, settings.train.anchors_per_row, settings.drafter.sliding_window)
         return workload, settings, DrafterSpec.for_target(settings.drafter, facts_of(self.config()), mask_token_id=0)
 
-    def drafter_flops(self, spec: DrafterSpec, train: TrainSettings, taught: int = 0) -> float:
-        return flops_of_row(spec, train, self.conversations * self.length, self.length, taught)
+    def drafter_flops(self, spec: DrafterSpec, train: TrainSettings, teacher_positions: int = 0) -> float:
+        return flops_of_row(spec, train, self.conversations * self.length, self.length, teacher_positions)
 
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_hidden_layers": 36, "num_key_value_heads": 8}

@@ -63,7 +63,7 @@ def _layers_to_serve(settings: Settings) -> list[int]:
     from dflash_ddp.core.pretrained import load_facts
     from dflash_ddp.drafter.importing import read_spec
     from dflash_ddp.features.outside import outside_layers
-    from dflash_ddp.planning.shapes import planned_spec
+    from dflash_ddp.planning.sizes import planned_spec
 
     if COMMAND == "evaluate":
         drafter = settings.drafter.path or settings.run_dir.export.path

@@ -1,4 +1,8 @@
-"""recipe=auto: the best known settings for a target and a kind of GPU. docs/recipes.md gives the evidence."""
+"""recipe=auto: the best known settings for a target and a kind of GPU. docs/recipes.md gives the evidence.
+
+The functions here fill in `chosen`, which maps dotted keys to values. It starts with the values that the user gave,
+and `setdefault` leaves those alone, so each choice follows the user's keys and the choices before it.
+"""
 
 import math
 from collections.abc import Collection
@@ -17,9 +21,8 @@ from dflash_ddp.drafter.spec import choose_heads, has_plain_heads
 from dflash_ddp.features.outside import store_folder
 from dflash_ddp.features.ring import drafter_buffers
 from dflash_ddp.features.state_store import MANIFEST, Manifest
-from dflash_ddp.planning.memory import fitted_sizes
-from dflash_ddp.planning.shapes import planned_spec, why_not_fp8
-from dflash_ddp.planning.small_data import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG
+from dflash_ddp.planning.memory import GIB, fitted_sizes, why_not_fp8
+from dflash_ddp.planning.sizes import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG, planned_spec, rounded_rate
 from dflash_ddp.target.fast import why_not_fast
 
 METHOD = {
@@ -39,101 +42,143 @@ METHOD = {
     "train.epochs": 1,
     "train.min_steps": ENOUGH_STEPS,
 }
-TAPS, ROW_TOKENS, LONGEST_ROW, FEWEST_ROWS = 10, 8192, 16384, 6
-RATE, AT_WIDTH, AT_ANCHORS, AT_STEPS = 6.6e-3, 576, 2048, 1000  # the best rate for such a drafter, step and run
+DECAY_SHARE = 0.6
+FEATURE_LOSS = 5.0
+FP8_TOLERANCE = 0.3
+TAPS = 10
+ROW_TOKENS = 8192
+LONGEST_ROW = 16384  # A longer conversation comes in chunks.
+FEWEST_ROWS = 6  # in a step
+REPLAY_MEMORY = 0.15  # the share of a GPU that the rows held for replay may take, if there were only one drafter
+
+# RATE is the best learning rate for a drafter of this width, with this many anchors in a step and this many steps.
+RATE = 6.6e-3
+AT_WIDTH = 576
+AT_ANCHORS = 2048
+AT_STEPS = 1000
 WIDTH_POWER = 0.75
-FINE_TUNING = 0.25  # of the rate, for a drafter that is trained already
-DECAY_SHARE, FEATURE_LOSS, FP8_TOLERANCE = 0.6, 5.0, 0.3
-REPLAY_MEMORY = 0.15  # the share of a GPU that replay's rows may take, were there only one drafter
+FINE_TUNING = 0.25  # A drafter that is already trained gets this share of the learning rate.
 
 
 def auto_values(
     settings: Settings, stated: Collection[str], config: Any, gpu: Gpu | None, world: int = 1
 ) -> dict[str, Any]:
-    """By dotted key. The `stated` keys keep their values in `settings`, and the other choices follow them.
+    """Returns the choices by dotted key. The `stated` keys keep their values in `settings`, and are not returned.
 
-    Only the rows of a step and the rate depend on the `world`, so `prepare` and `warmup` need not know it.
+    Only the rows of a step and the learning rate depend on `world`, so `prepare` and `warmup` need not know it.
     """
-    facts, chosen = facts_of(config), {name: value for name, value, _ in walk(settings) if name in stated}
-    choose = chosen.setdefault
-    choose_method(chosen, settings, facts)
-    usual_taps = stored_taps(settings, facts) or deep_taps(facts.layers)
-    taps = choose("drafter.target_layer_ids", usual_taps) or range(settings.drafter.layers)
-    choose("train.fit_to_data", [name for name in FITTED_TO_DATA if name not in stated])
+    facts = facts_of(config)
+    chosen = {name: value for name, value, _ in walk(settings) if name in stated}
+    _choose_method(chosen, settings, facts)
+    chosen.setdefault("drafter.target_layer_ids", _stored_taps(settings, facts) or deep_taps(facts.layers))
+    chosen.setdefault("train.fit_to_data", [name for name in FITTED_TO_DATA if name not in stated])
+    _choose_row(chosen, facts, gpu)
 
-    # Rows follow the GPU only where they must, so a corpus that was prepared on another machine mostly fits.
-    longest = choose("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
-    row_tokens = choose("data.row_tokens", max(ROW_TOKENS, longest) if longest <= LONGEST_ROW else ROW_TOKENS)
-    slots = min(2 * row_tokens, 2048 if gpu is None else 8192 if gpu.memory < 40 * 2**30 else 16384)
-    choose("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
-    rows = chosen.get("train.rows_per_step", FEWEST_ROWS)
-    row_bytes = row_tokens * (len(taps) + 1) * facts.hidden_size * torch.bfloat16.itemsize
-    room = REPLAY_MEMORY * gpu.memory // row_bytes if gpu and longest <= row_tokens else 0
-    lag = longest_lag(replace(settings.train, rows_per_step=rows, replay=chosen.get("train.replay", 2)), room)
-    if choose("train.replay", 2 if lag else 1) > 1:
-        choose("train.replay_lag", lag or 1)
-
-    if gpu and not why_not_fp8(facts, gpu):
-        choose("train.precision", "fp8")
-        if not why_not_fast(config, settings, torch.device("cuda")):
-            choose("target.precision", "fp8")
+    # Memory is planned for a step of this size, so that it does not depend on the number of drafters.
+    planned_rows = chosen.get("train.rows_per_step", FEWEST_ROWS)
+    _choose_replay(chosen, settings, facts, gpu, planned_rows)
     if gpu:
-        choose("evaluate.prompts", 128)  # A GPU answers these in one batch.
-        choose("evaluate.max_new_tokens", 512)
-        values = {name: value for name, value in chosen.items() if "." in name}
-        tried = settings.with_values(values | {"train.rows_per_step": rows})
-        chosen |= fitted_sizes(tried, stated, planned_spec(tried, facts), gpu)
-    rows = choose("train.rows_per_step", rows_for(settings, world))
-    if "train.lr" not in stated:  # A rate that is given is the peak, however long the run is.
-        choose("train.lr", learning_rate_for(facts, rows * chosen["train.anchors_per_row"], settings.drafter.init))
-        choose("train.lr_steps", AT_STEPS)
+        _choose_precision(chosen, settings, config, gpu)
+        chosen.setdefault("evaluate.prompts", 128)  # A GPU answers these in one batch.
+        chosen.setdefault("evaluate.max_new_tokens", 512)
+        in_sections = {name: value for name, value in chosen.items() if "." in name}
+        so_far = settings.with_values(in_sections | {"train.rows_per_step": planned_rows})
+        chosen |= fitted_sizes(so_far, stated, planned_spec(so_far, facts), gpu)
+
+    chosen.setdefault("train.rows_per_step", _rows_per_step(settings, world))
+    if "train.lr" not in stated:  # A learning rate that is given is the peak, however long the run is.
+        anchors_per_step = chosen["train.rows_per_step"] * chosen["train.anchors_per_row"]
+        chosen["train.lr"] = _learning_rate(facts, anchors_per_step, settings.drafter.init)
+        chosen.setdefault("train.lr_steps", AT_STEPS)
     return {name: value for name, value in chosen.items() if name not in stated}
 
 
-def choose_method(chosen: dict[str, Any], settings: Settings, facts: TargetFacts) -> None:
-    """Adds to `chosen` what does not depend on the GPU or on any size of a step."""
-    choose = chosen.setdefault
+def _choose_method(chosen: dict[str, Any], settings: Settings, facts: TargetFacts) -> None:
+    """Makes the choices that depend on neither the GPU nor the size of a step."""
     if chosen.get("drafter.kind") == "dspark":
-        choose("train.loss", "dspark")
+        chosen.setdefault("train.loss", "dspark")
     for name, value in METHOD.items():
-        choose(name, value)
+        chosen.setdefault(name, value)
     if chosen["train.schedule"] == "trapezoid":
-        choose("train.decay_share", DECAY_SHARE)
+        chosen.setdefault("train.decay_share", DECAY_SHARE)
     if chosen["train.loss"] == "topk_kl" and chosen["train.initialization"] == "target" and not settings.drafter.init:
-        choose("train.feature_loss", FEATURE_LOSS)
+        chosen.setdefault("train.feature_loss", FEATURE_LOSS)
     heads, kv_heads, _ = choose_heads(settings.drafter, facts)
     if has_plain_heads(facts) and heads == facts.heads and kv_heads < facts.kv_heads:
-        choose("drafter.kv_heads", facts.kv_heads)  # All of the target's attention matrices then fit.
-    if not facts.experts:  # Flipped experts move a healthy mixture's features as far as a fault does.
-        choose("target.fp8_tolerance", FP8_TOLERANCE)
+        chosen.setdefault("drafter.kv_heads", facts.kv_heads)  # All of the target's attention matrices then fit.
+    if not facts.experts:  # In a healthy mixture, flipped experts move the features as far as a fault does.
+        chosen.setdefault("target.fp8_tolerance", FP8_TOLERANCE)
 
 
-def rows_for(settings: Settings, world: int) -> int:
-    """The fewest that give all drafters the same number."""
-    drafters = (not settings.features.external and settings.topology.drafters) or usual_drafters(settings, world)
-    return math.ceil(FEWEST_ROWS / drafters) * drafters
-
-
-def longest_lag(train: TrainSettings, room: float) -> int:
-    """At which a lone drafter holds at most `room` rows, or else 0. Just after its first use, a row teaches little."""
-    lags = range(LONGEST_LAG, 0, -1)
-    return next((lag for lag in lags if drafter_buffers(replace(train, replay_lag=lag), Split(1, 1)) <= room), 0)
-
-
-def stored_taps(settings: Settings, facts: TargetFacts) -> list[int]:
-    """Those that a capture has put in features.path, since a drafter can be trained on no others from there."""
+def _stored_taps(settings: Settings, facts: TargetFacts) -> list[int]:
+    """The taps that a capture has stored in features.path, since a drafter can train on no others from there."""
     if settings.features.path is None or not (store_folder(settings) / MANIFEST).is_file():
         return []
     return [layer for layer in Manifest.read(store_folder(settings)).layers if layer < facts.layers - 1]
 
 
 def deep_taps(layers: int) -> list[int]:
-    """From the first layer to the last that engines can tap, and closer together the deeper they lie."""
-    return sorted({round((layers - 2) * (1 - (1 - tap / (TAPS - 1)) ** 1.5)) for tap in range(TAPS)})
+    """Spreads the taps from the first layer to the last that engines can tap, closer together the deeper they lie."""
+    depths = [1 - (1 - tap / (TAPS - 1)) ** 1.5 for tap in range(TAPS)]
+    return sorted({round((layers - 2) * depth) for depth in depths})
 
 
-def learning_rate_for(facts: TargetFacts, anchors_per_step: int, init: str | None) -> float:
-    """For a run of up to AT_STEPS. docs/recipes.md explains the powers."""
+def _choose_row(chosen: dict[str, Any], facts: TargetFacts, gpu: Gpu | None) -> None:
+    """Chooses the row and its anchors. The row ignores the GPU, so a corpus from another machine mostly fits."""
+    longest = chosen.setdefault("data.max_length", min(chosen.get("data.row_tokens", ROW_TOKENS), facts.max_positions))
+    row_tokens = chosen.setdefault("data.row_tokens", longest if ROW_TOKENS < longest <= LONGEST_ROW else ROW_TOKENS)
+    if gpu is None:
+        most_slots = 2048
+    elif gpu.memory < 40 * GIB:
+        most_slots = 8192
+    else:
+        most_slots = 16384
+    slots = min(2 * row_tokens, most_slots)
+    chosen.setdefault("train.anchors_per_row", max(1, slots // chosen["drafter.block_size"]))
+
+
+def _choose_replay(chosen: dict[str, Any], settings: Settings, facts: TargetFacts, gpu: Gpu | None, rows: int) -> None:
+    """Replays each row if memory allows, after the longest lag that fits. A row teaches little just after a use."""
+    row_tokens = chosen["data.row_tokens"]
+    lag = 0
+    if gpu and chosen["data.max_length"] <= row_tokens:
+        taps = len(chosen["drafter.target_layer_ids"] or ()) or settings.drafter.layers
+        row_bytes = row_tokens * (taps + 1) * facts.hidden_size * torch.bfloat16.itemsize
+        train = replace(settings.train, rows_per_step=rows, replay=chosen.get("train.replay", 2))
+        lag = _longest_lag(train, REPLAY_MEMORY * gpu.memory // row_bytes)
+    chosen.setdefault("train.replay", 2 if lag else 1)
+    if chosen["train.replay"] > 1:
+        chosen.setdefault("train.replay_lag", max(1, lag))
+
+
+def _longest_lag(train: TrainSettings, most_buffers: float) -> int:
+    """The longest lag at which a single drafter needs at most that many buffers, or 0 if there is none."""
+    for lag in range(LONGEST_LAG, 0, -1):
+        if drafter_buffers(replace(train, replay_lag=lag), Split(1, 1)) <= most_buffers:
+            return lag
+    return 0
+
+
+def _choose_precision(chosen: dict[str, Any], settings: Settings, config: Any, gpu: Gpu) -> None:
+    if why_not_fp8(facts_of(config), gpu):
+        return
+    chosen.setdefault("train.precision", "fp8")
+    if not why_not_fast(config, settings, torch.device("cuda")):
+        chosen.setdefault("target.precision", "fp8")
+
+
+def _rows_per_step(settings: Settings, world: int) -> int:
+    """The fewest rows, from FEWEST_ROWS on, that give every drafter the same number."""
+    drafters = settings.topology.drafters
+    if settings.features.external or not drafters:
+        drafters = usual_drafters(settings, world)
+    return math.ceil(FEWEST_ROWS / drafters) * drafters
+
+
+def _learning_rate(facts: TargetFacts, anchors_per_step: int, init: str | None) -> float:
+    """The peak for a run of up to AT_STEPS steps. docs/recipes.md explains the powers."""
     narrowness = AT_WIDTH / max(AT_WIDTH, facts.hidden_size)
     rate = RATE * narrowness**WIDTH_POWER * (anchors_per_step / AT_ANCHORS) ** BATCH_POWER
-    return float(f"{rate * (FINE_TUNING if init else 1):.2g}")
+    if init:
+        rate *= FINE_TUNING
+    return rounded_rate(rate)

@@ -34,7 +34,8 @@ from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
 from dflash_ddp.features.read_ahead import ReadAhead, Staged
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
-from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.planning.memory import check_precision
+from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.stages.sources import check_can_load, require_stored_target, start_target
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned

@@ -26,7 +26,7 @@ from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.planning.memory import GIB, optimizer_bytes
-from dflash_ddp.planning.shapes import planned_spec
+from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.training.compile_cache import CompileCache
 
 PATIENCE_S = 65  # for a link, and for a folder: NFS may take a minute to show a new one

@@ -25,7 +25,7 @@ from dflash_ddp.generation.regeneration import answer_together, check_engine, ch
 from dflash_ddp.generation.scope import conversations_of, scope_of, trainability_check
 from dflash_ddp.generation.server_sizing import GpuMemory
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
-from dflash_ddp.planning.forecast import announce
+from dflash_ddp.planning.advice import log_forecast
 from dflash_ddp.planning.memory import GIB
 from dflash_ddp.runs.checkpoints import Generated
 from dflash_ddp.runs.resume import answers_file, reads_own_answers
@@ -47,7 +47,7 @@ def generate_missing_answers(job: Job, settings: Settings) -> Generated | None:
         log.info(f"First the target answers {data_path(settings)}, into {answers_file(settings)}. Training follows.")
 
     job.gather("rank 0 to read the prompts")
-    answer_together(job, writing_answers, partial(announce, job, tokenizer))
+    answer_together(job, writing_answers, partial(log_forecast, job, tokenizer))
 
     job.watchdog.enter("going on to training", "slow")
     free_memory()

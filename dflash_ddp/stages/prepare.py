@@ -23,8 +23,7 @@ from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, rope_note
 from dflash_ddp.evaluation.prompts import Suite, prepare_evaluation
-from dflash_ddp.planning.shapes import planned_spec
-from dflash_ddp.planning.small_data import for_data, total_steps, with_choices
+from dflash_ddp.planning.sizes import for_data, planned_spec, total_steps, with_choices
 from dflash_ddp.runs.checkpoints import Generated, RunState, clear_after
 from dflash_ddp.runs.resume import check_new_length, fixed_settings, same_corpus
 from dflash_ddp.stages.check import check_can_train, require_first_nodes_target, too_long_for_yarn

@@ -11,7 +11,7 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.totals import Totals
-from dflash_ddp.planning.balance import advice
+from dflash_ddp.planning.advice import advice_on_waits
 from dflash_ddp.reporting.metrics import Metrics
 from dflash_ddp.reporting.trackers import Trackers
 from dflash_ddp.runs.checkpoints import RunState
@@ -131,7 +131,9 @@ class Monitor:
         durations, drafter_waits, target_waits = zip(*self._waits[FILLING_STEPS:], strict=True)
         drafter_wait = fmean(drafter_waits, durations)
         target_wait = fmean(target_waits, durations)
-        if words := advice(self._split, self._train.rows_per_step, self._train.replay, drafter_wait, target_wait):
+        if words := advice_on_waits(
+            self._split, self._train.rows_per_step, self._train.replay, drafter_wait, target_wait
+        ):
             log.info(words)
 
     def _report_trouble(self, totals: Totals) -> None:

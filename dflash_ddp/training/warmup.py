@@ -21,7 +21,8 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.history import reach
 from dflash_ddp.drafter.learner import Learner
-from dflash_ddp.planning.shapes import check_precision, planned_spec
+from dflash_ddp.planning.memory import check_precision
+from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs

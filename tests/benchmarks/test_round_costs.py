@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dflash_ddp.benchmarks import round_costs, vllm_load
+from dflash_ddp.benchmarks import engine_speed
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.vllm_arguments import last_value
@@ -66,9 +66,9 @@ class Engine:
 @pytest.fixture
 def timed(monkeypatch):
     def step_ms(engine, requests):
-        monkeypatch.setattr(vllm_load, "POLL_S", 0)
-        monkeypatch.setattr(vllm_load, "client_options", lambda _: {"transport": httpx.MockTransport(engine.handle)})
-        return asyncio.run(round_costs.step_ms("http://engine", requests, vocab_size=100))
+        monkeypatch.setattr(engine_speed, "POLL_S", 0)
+        monkeypatch.setattr(engine_speed, "client_options", lambda _: {"transport": httpx.MockTransport(engine.handle)})
+        return asyncio.run(engine_speed.step_ms("http://engine", requests, vocab_size=100))
 
     return step_ms
 
@@ -109,8 +109,8 @@ def test_each_server_has_the_drafter_that_its_row_names_and_a_graph_for_each_loa
         return *started[-1], requests
 
     hide_gpu_kernels()
-    monkeypatch.setattr(round_costs, "random_server", random_server)
-    monkeypatch.setattr(round_costs, "step_ms", step_ms)
-    found = round_costs.measure_rounds(Settings(), None, shape)
+    monkeypatch.setattr(engine_speed, "random_server", random_server)
+    monkeypatch.setattr(engine_speed, "step_ms", step_ms)
+    found = engine_speed.measure_rounds(Settings(), None, shape)
     assert len(found) == 5 and found["plain"][128] == (0, 0, 128)
     assert found["2 layers, 7 drafts"][8] == (2, 7, 8) and found["5 layers, 3 drafts"][1] == (5, 3, 1)

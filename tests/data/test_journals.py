@@ -8,11 +8,11 @@ from regenerating import answer_file, asked, echo, numbered_chats, numbered_prom
 from tiny import ROOT
 
 from dflash_ddp import api
-from dflash_ddp.benchmarks.planning import plan
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.generated import journal_of, refuse_unfinished
+from dflash_ddp.plan import main
 
-COMMANDS = {"train": api.train, "prepare": api.prepare, "capture": api.capture, "plan": plan}
+COMMANDS = {"train": api.train, "prepare": api.prepare, "capture": api.capture, "plan": main}
 
 
 @pytest.fixture

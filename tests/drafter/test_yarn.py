@@ -17,7 +17,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.rope import Yarn, rotary_table
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter, read_spec
-from dflash_ddp.planning.shapes import planned_spec
+from dflash_ddp.planning.sizes import planned_spec
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
 FURTHER = [{}, {"truncate": False}, {"beta_fast": 8, "beta_slow": 2}, {"mscale": 1.0, "mscale_all_dim": 0.7}]

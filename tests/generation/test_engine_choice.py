@@ -7,7 +7,7 @@ import torch
 from regenerating import answer_file, dead_url, numbered_prompts
 from transformers import AutoConfig
 
-from dflash_ddp.benchmarks.vllm_load import shaped_target
+from dflash_ddp.benchmarks.engine_speed import shaped_target
 from dflash_ddp.config import Settings
 from dflash_ddp.config.stored import with_later_keys
 from dflash_ddp.core.devices import Gpu

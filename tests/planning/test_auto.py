@@ -6,21 +6,25 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from harness import assert_same_run, crash_after, settings_from, train_here
 from omegaconf import OmegaConf
 from transformers import LlamaConfig, MistralConfig, Qwen3Config, Qwen3MoeConfig
 
+from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.planning import auto
-from dflash_ddp.planning.shapes import check_precision, planned_spec
-from dflash_ddp.planning.small_data import total_steps
+from dflash_ddp.planning.memory import check_precision
+from dflash_ddp.planning.sizes import planned_spec, total_steps
 from dflash_ddp.target.checking import accept_fp8
 
-H100, A100, RTX_4090 = Gpu((9, 0), 79 * 2**30), Gpu((8, 0), 79 * 2**30), Gpu((8, 9), 23 * 2**30)
+H100 = Gpu((9, 0), 79 * 2**30)
+A100 = Gpu((8, 0), 79 * 2**30)
+RTX_4090 = Gpu((8, 9), 23 * 2**30)
 QWEN3_8B = dict(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, vocab_size=151936)
 SMOLLM2 = dict(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9, vocab_size=49152)
 
@@ -34,8 +38,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def chosen(*overrides, gpu=H100, config=None):
+    """All settings by dotted key, after auto's choices. This skips the command line, which takes far longer."""
+    stated = {name: yaml.safe_load(value) for name, value in (override.split("=") for override in overrides)}
+    settings = Settings().with_values(stated)
+    settings = settings.with_values(auto.auto_values(settings, stated, config or Qwen3Config(**QWEN3_8B), gpu))
+    return {name: value for name, value, _ in walk(settings)}
+
+
 @pytest.fixture
-def chosen(monkeypatch):
+def loaded(monkeypatch):
+    """Does what `chosen` does, but through the command line."""
+
     def values(*overrides, gpu=H100, config=None):
         monkeypatch.setattr("dflash_ddp.core.devices.first_gpu", lambda: gpu)
         (config or Qwen3Config(**QWEN3_8B)).save_pretrained("model")
@@ -45,10 +59,10 @@ def chosen(monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [(9, 0), (9, 4)], ids=["MI200", "MI300"])
-def test_an_amd_gpu_gets_bf16_and_is_refused_fp8(chosen, capability, monkeypatch):
+def test_an_amd_gpu_gets_bf16_and_is_refused_fp8(loaded, capability, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 128 * 2**30))
-    got = chosen(gpu=Gpu.of("cuda"))
+    got = loaded(gpu=Gpu.of("cuda"))
     assert (got["target.precision"], got["train.precision"]) == ("bf16", "bf16")
     for key in ("target.precision", "train.precision"):
         settings = settings_from("recipe=auto", "target.name=model", f"{key}=fp8")
@@ -63,13 +77,12 @@ def test_an_amd_gpu_gets_bf16_and_is_refused_fp8(chosen, capability, monkeypatch
         (A100, [], ("bf16", "bf16", 2, 2048)),
         (RTX_4090, [], ("fp8", "fp8", 1, 128)),
         (None, [], ("bf16", "bf16", 1, 256)),
-        (H100, ["device=cpu"], ("bf16", "bf16", 1, 256)),
         (H100, ["target.gpus=2"], ("bf16", "fp8", 2, 2048)),
         (H100, ["target.precision=bf16", "drafter.block_size=16"], ("bf16", "fp8", 2, 1024)),
         (H100, ["data.max_length=32768"], ("fp8", "fp8", 1, 2048)),
     ],
 )
-def test_precision_replay_and_anchors_follow_the_gpu_and_the_users_keys(chosen, gpu, overrides, expected):
+def test_precision_replay_and_anchors_follow_the_gpu_and_the_users_keys(gpu, overrides, expected):
     got = chosen(*overrides, gpu=gpu)
     assert (
         got["target.precision"],
@@ -79,62 +92,70 @@ def test_precision_replay_and_anchors_follow_the_gpu_and_the_users_keys(chosen, 
     ) == expected
 
 
-def test_fp8_is_left_off_where_the_target_does_not_allow_it(chosen):
-    slow, odd = chosen(config=MistralConfig()), chosen(config=Qwen3Config(**QWEN3_8B | {"vocab_size": 151937}))
+def test_the_command_line_gives_these_choices_and_ignores_the_gpu_for_device_cpu(loaded):
+    assert loaded() == chosen("target.name=model") | {"output_dir": "runs/model"}
+    on_cpu = loaded("device=cpu")
+    keys = "target.precision", "train.precision", "train.replay", "train.anchors_per_row"
+    assert [on_cpu[key] for key in keys] == ["bf16", "bf16", 1, 256]
+
+
+def test_fp8_is_left_off_where_the_target_does_not_allow_it():
+    slow = chosen(config=MistralConfig())
+    odd = chosen(config=Qwen3Config(**QWEN3_8B | {"vocab_size": 151937}))
     assert (slow["target.precision"], slow["train.precision"]) == ("bf16", "fp8")
     assert (odd["target.precision"], odd["train.precision"]) == ("bf16", "bf16")
 
 
-def test_the_rate_falls_with_the_width_and_rises_with_the_batch(chosen):
+def test_the_rate_falls_with_the_width_and_rises_with_the_batch():
     small = LlamaConfig(**SMOLLM2)
     assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6.6e-3
     assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.3e-2
     assert chosen()["train.lr"] == 3.7e-3
 
 
-@pytest.mark.parametrize(("overrides", "peak"), [([], 3.7e-3 / 4), (["train.lr=1e-4"], 1e-4)])
-def test_its_own_rate_falls_with_the_runs_length_and_a_given_one_does_not(chosen, overrides, peak):
+@pytest.mark.parametrize(("overrides", "peak"), [([], 3.7e-3 / 4), (["train.lr=0.0001"], 1e-4)])
+def test_its_own_rate_falls_with_the_runs_length_and_a_given_one_does_not(overrides, peak):
     assert peak_rate(train_keys(chosen(*overrides)), 64_000) == pytest.approx(peak)
 
 
 @pytest.mark.parametrize(
     ("overrides", "lag"), [([], 1), (["train.rows_per_step=1"], 15), (["train.rows_per_step=1", "train.replay=3"], 7)]
 )
-def test_replay_lags_as_far_as_its_share_of_the_memory_allows(chosen, overrides, lag):
+def test_replay_lags_as_far_as_its_share_of_the_memory_allows(overrides, lag):
     """A row takes 0.69 GiB, so 17 fit. The rows of this step and a spare one are among them."""
     assert chosen(*overrides)["train.replay_lag"] == lag
 
 
-def test_the_drafter_has_as_many_kv_heads_as_the_target_unless_its_heads_are_others(chosen):
+def test_the_drafter_has_as_many_kv_heads_as_the_target_unless_its_heads_are_others():
     def kv_heads(*overrides, **config):
-        return chosen(*overrides, config=LlamaConfig(hidden_size=2048, num_hidden_layers=24, **config))[
-            "drafter.kv_heads"
-        ]
+        target = LlamaConfig(hidden_size=2048, num_hidden_layers=24, **config)
+        return chosen(*overrides, config=target)["drafter.kv_heads"]
 
     assert (kv_heads(), kv_heads("drafter.kv_heads=4")) == (32, 4)
     assert kv_heads("drafter.heads=16") is kv_heads(num_key_value_heads=8) is kv_heads(head_dim=96) is None
 
 
-def test_the_feature_loss_and_the_long_decay_come_only_with_the_choices_that_they_were_tried_with(chosen):
+def test_the_feature_loss_and_the_long_decay_come_only_with_the_choices_that_they_were_tried_with():
     assert (chosen()["train.feature_loss"], chosen()["train.decay_share"]) == (5, 0.6)
     assert chosen("train.loss=kl")["train.feature_loss"] == chosen("drafter.kind=dspark")["train.feature_loss"] == 0
     assert chosen("train.schedule=wsd")["train.decay_share"] == 0.2
 
 
-def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_follow_the_gpu(chosen, monkeypatch):
-    alone, on_cpu = chosen(), chosen(gpu=None)
+def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_follow_the_gpu(loaded, monkeypatch):
+    alone = loaded()
+    on_cpu = loaded(gpu=None)
     monkeypatch.setenv("WORLD_SIZE", "64")
-    assert chosen() == alone | {"train.rows_per_step": 24, "train.lr": 7.4e-3}
-    assert chosen("topology.drafters=4") == alone | {
+    assert loaded() == alone | {"train.rows_per_step": 24, "train.lr": 7.4e-3}
+    assert loaded("topology.drafters=4") == alone | {
         "topology.drafters": 4,
         "train.rows_per_step": 8,
         "train.lr": 4.3e-3,
     }
-    assert chosen("train.rows_per_step=6") == alone | {"train.fit_to_data": ["drafter.layers", "train.replay_lag"]}
+    assert loaded("train.rows_per_step=6") == alone | {"train.fit_to_data": ["drafter.layers", "train.replay_lag"]}
     assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
 
 
-def test_one_length_given_brings_the_other_with_it(chosen):
+def test_one_length_given_brings_the_other_with_it():
     assert chosen("data.max_length=16000")["data.row_tokens"] == 16000
     assert chosen("data.max_length=20000")["data.row_tokens"] == 8192
     assert chosen("data.row_tokens=1000")["data.max_length"] == 1000
@@ -146,33 +167,35 @@ def test_its_taps_are_ones_that_engines_can_serve(layers):
     assert taps == sorted(set(taps)) and (taps[0], taps[-1]) == (0, layers - 2) and len(taps) <= 10
 
 
-def test_dspark_keeps_its_own_loss(chosen):
-    assert chosen("drafter.kind=dspark")["train.loss"] == "dspark"
+def test_dspark_keeps_its_own_loss(loaded):
+    assert loaded("drafter.kind=dspark")["train.loss"] == "dspark"
     with pytest.raises(UserError, match=r"set train\.loss=dspark"):
-        chosen("drafter.kind=dspark", "train.loss=topk_kl")
+        loaded("drafter.kind=dspark", "train.loss=topk_kl")
 
 
-@pytest.mark.parametrize(("rows", "steps"), [(60, 60), (2400, 2400), (3000, 2000), (60_000, 20_000)])
-def test_small_data_is_repeated_for_at_most_six_passes_unless_the_epochs_are_given(chosen, rows, steps):
-    assert total_steps(train_keys(chosen()), rows) == steps
-    assert total_steps(train_keys(chosen("train.epochs=1")), rows) == rows // 3
+def test_small_data_is_repeated_for_at_most_six_passes_unless_the_epochs_are_given(loaded):
+    free = train_keys(chosen())
+    one_epoch = train_keys(loaded("train.epochs=1"))
+    for rows, steps in [(60, 60), (2400, 2400), (3000, 2000), (60_000, 20_000)]:
+        assert total_steps(free, rows) == steps
+        assert total_steps(one_epoch, rows) == rows // 3
 
 
-def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_theirs(chosen):
+def test_a_users_recipe_may_build_on_it_and_one_of_theirs_with_its_name_stays_theirs(loaded):
     Path("my/recipe").mkdir(parents=True)
     Path("my/recipe/own.yaml").write_text("# @package _global_\ndefaults: [auto, _self_]\ntrain: {replay: 3}")
-    assert chosen("-cd", "my", "recipe=own") == chosen("train.replay=3") | {"recipe": "own"}
+    assert loaded("-cd", "my", "recipe=own") == loaded("train.replay=3") | {"recipe": "own"}
     Path("my/recipe/auto.yaml").write_text("# @package _global_\ntrain: {replay: 3}")
-    assert chosen("-cd", "my")["train.loss"] == "ce"
+    assert loaded("-cd", "my")["train.loss"] == "ce"
 
 
-def test_a_defaults_list_may_choose_it(chosen):
-    expected = chosen()
+def test_a_defaults_list_may_choose_it(loaded):
+    expected = loaded()
     Path("mine.yaml").write_text("defaults: [recipe: auto, _self_]\ntarget: {name: model}")
     assert {name: value for name, value, _ in walk(settings_from("-cd", ".", "-cn", "mine"))} == expected
 
 
-def test_the_demo_has_its_method_and_the_named_recipe_keeps_its_own(chosen):
+def test_the_demo_has_its_method_and_the_named_recipe_keeps_its_own():
     demo = {name: value for name, value, _ in walk(settings_from())}
     method = [name for name in auto.METHOD if name.startswith("train.") and name != "train.min_steps"]
     method += ["train.decay_share", "train.feature_loss"]
@@ -214,13 +237,13 @@ def test_a_trained_drafter_gets_a_quarter_of_the_rate_and_no_feature_loss(small,
     assert trained.lr == pytest.approx(new.lr / 4, rel=0.05) and (new.feature_loss, trained.feature_loss) == (5, 0)
 
 
-def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys(chosen):
+def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys():
     limit = chosen()["target.fp8_tolerance"]
     assert "up to 14.7%" in accept_fp8(0.147, limit) and "up to 79.0%" in accept_fp8(0.79, None)
     with pytest.raises(UserError, match=r"51\.0%.* target\.fp8_tolerance=0\.3\. Set target\.precision=bf16"):
         accept_fp8(0.51, limit)
 
 
-def test_a_mixture_runs_in_fp8_without_a_bound_on_its_features(chosen):
+def test_a_mixture_runs_in_fp8_without_a_bound_on_its_features():
     got = chosen(config=Qwen3MoeConfig())
     assert (got["target.precision"], got["target.fp8_tolerance"]) == ("fp8", None)

@@ -1,7 +1,6 @@
 """A drafter's sizes for targets of published shapes, and what fits a GPU."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,17 +8,16 @@ import torch
 from harness import settings_from, train_here
 from transformers import AutoConfig
 
-from dflash_ddp.benchmarks.workloads import WORKLOADS
-from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch, Split
-from dflash_ddp.features.ring import drafter_buffers
-from dflash_ddp.planning.memory import GIB, check_drafter_fits, drafter_bytes
-from dflash_ddp.planning.shapes import planned_spec
+from dflash_ddp.planning.memory import GIB, check_drafter_fits, check_precision, drafter_bytes
+from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.training import preflight
 
-H100, RTX_4090, CUDA = Gpu((9, 0), 79 * GIB), Gpu((8, 9), int(23.5 * GIB)), torch.device("cuda")
+H100 = Gpu((9, 0), 79 * GIB)
+RTX_4090 = Gpu((8, 9), int(23.5 * GIB))
+CUDA = torch.device("cuda")
 
 
 def dense(model_type, hidden, mlp, layers, heads, vocabulary):
@@ -27,8 +25,10 @@ def dense(model_type, hidden, mlp, layers, heads, vocabulary):
     return dict(sizes, model_type=model_type, vocab_size=vocabulary, num_key_value_heads=8, head_dim=128)
 
 
-QWEN3_8B, QWEN3_32B = dense("qwen3", 4096, 12288, 36, 32, 151936), dense("qwen3", 5120, 25600, 64, 64, 151936)
-MISTRAL_24B, LLAMA_70B = dense("mistral", 5120, 32768, 40, 32, 131072), dense("llama", 8192, 28672, 80, 64, 128256)
+QWEN3_8B = dense("qwen3", 4096, 12288, 36, 32, 151936)
+QWEN3_32B = dense("qwen3", 5120, 25600, 64, 64, 151936)
+MISTRAL_24B = dense("mistral", 5120, 32768, 40, 32, 131072)
+LLAMA_70B = dense("llama", 8192, 28672, 80, 64, 128256)
 GEMMA_26B_A4B = dict(model_type="gemma4_text", hidden_size=2816, intermediate_size=2112, enable_moe_block=True)
 GEMMA_26B_A4B |= dict(num_experts=128, top_k_experts=8, moe_intermediate_size=704)
 
@@ -78,37 +78,6 @@ def test_the_keys_reach_the_export_and_must_agree_with_each_other_and_with_draft
         settings_from(*small, f"drafter.init={run}/drafter", "drafter.mlp_size=64")
 
 
-@pytest.mark.parametrize(
-    ("shape", "kind", "precision", "peak_gib"),
-    [
-        ("27b", "dflash", "bf16", 73.3),
-        ("27b", "dflash", "fp8", 71.7),
-        ("27b", "dflash2", "bf16", 62.2),
-        ("27b", "dspark", "bf16", 62.1),
-        ("8b", "dflash", "bf16", 45.7),
-        ("8b", "dflash", "fp8", 44.0),
-        ("27b", "auto", "bf16", 62.2),
-        ("27b", "auto", "fp8", 61.4),
-        ("8b", "auto", "bf16", 43.9),
-        ("8b", "auto", "fp8", 42.6),
-    ],
-)
-def test_the_estimate_is_near_the_measured_peaks(shape, kind, precision, peak_gib):
-    workload, h200 = WORKLOADS[shape], Gpu((9, 0), 139 * GIB)
-    *_, settings, spec = (
-        workload.auto(Settings(), h200, precision) if kind == "auto" else workload.fitted(Settings(), kind, precision)
-    )
-    estimate = drafter_bytes(settings, spec, drafter_buffers(settings.train, Split(8, 3))).total / GIB
-    assert estimate == pytest.approx(peak_gib, rel=0.06 if kind == "auto" else 0.05)
-
-
-@pytest.mark.parametrize(("last_window", "peak_gib"), [(2048, 66.0), (None, 71.0)])
-def test_so_it_is_for_one_of_three_drafters_at_128k_tokens(last_window, peak_gib):
-    settings, spec = WORKLOADS["27b"].fitted(Settings())
-    settings, spec = settings.with_values({"data.max_length": 2**17}), replace(spec, windows=[2048] * 4 + [last_window])
-    assert drafter_bytes(settings, spec, 2, 3).total / GIB == pytest.approx(peak_gib, rel=0.03)
-
-
 @pytest.mark.parametrize(("config", "gpu"), [(QWEN3_32B, H100), (MISTRAL_24B, H100), (QWEN3_8B, Gpu((8, 0), 39 * GIB))])
 def test_without_a_named_recipe_rows_and_anchors_are_sized_to_fit(settings_for, config, gpu):
     settings = settings_for(config, gpu=gpu)
@@ -144,3 +113,18 @@ def test_what_cannot_fit_is_refused_from_the_config_alone(settings_for, config, 
     job = SimpleNamespace(device=CUDA, launch=Launch(world=world), nodes=(world,))
     with pytest.raises(UserError, match=refusal):
         preflight.preflight(job, settings_for(config, *keys, gpu=gpu))
+
+
+@pytest.mark.parametrize(
+    ("capability", "overrides", "said"),
+    [
+        ((8, 0), ["train.precision=fp8"], "train.precision=fp8 .* this GPU has no FP8"),
+        ((8, 0), ["target.precision=fp8", "compile.enabled=true"], "target.precision=fp8 .* this GPU has no FP8"),
+        ((9, 0), ["target.precision=fp8", "target.fast=false"], "target.precision=fp8 .* target.fast=false"),
+    ],
+)
+def test_fp8_is_refused_where_it_cannot_run(capability, overrides, said, small, monkeypatch):
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 80 * GIB))
+    settings = settings_from(*small, *overrides)
+    with pytest.raises(UserError, match=said):
+        check_precision(settings, planned_spec(settings), torch.device("cuda"))

@@ -20,17 +20,27 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.depth import fastest_depth
 from dflash_ddp.features.ring import drafter_buffers
-from dflash_ddp.planning.small_data import for_data, rows_for_data
+from dflash_ddp.planning.sizes import for_data, rows_for_data
 
 AUTOS_DRAFTER = DrafterSettings(kind="dflash2", block_size=8, full_layers=0, target_layer_ids=list(range(10)))
 AUTOS_LENGTH = TrainSettings(epochs=1, replay=2, min_steps=2000, fit_to_data=["train.rows_per_step"])
 
 
-@pytest.fixture
-def keys(tiny_target, tiny_chats, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def keys(tiny_target, tiny_chats):
     quick = "device=cpu", "compile.enabled=false", "evaluate.prompts=0", "train.anchors_per_row=16", "train.epochs=1"
     return f"target.name={tiny_target}", f"data.path={tiny_chats}", "data.row_tokens=512", *quick
+
+
+@pytest.fixture(scope="module")
+def fitted(keys, tmp_path_factory):
+    """A whole run that fits itself to the tiny corpus."""
+    return train_here(tmp_path_factory.mktemp("fitted") / "run", *keys)
 
 
 def depth(shape, tokens, **drafter):
@@ -71,7 +81,8 @@ def test_all_drafters_keep_the_same_number_of_rows(corpus_rows, drafters, each):
 @given(corpus_rows=st.integers(1, 2500), drafters=st.sampled_from([1, 2, 3, 6]), lag=st.integers(1, 16))
 def test_the_lag_keeps_its_length_in_rows_up_to_16_steps_and_takes_no_more_memory(corpus_rows, drafters, lag):
     before = replace(AUTOS_LENGTH, replay_lag=lag, fit_to_data=["train.rows_per_step", "train.replay_lag"])
-    after, split = for_data(Settings(train=before), 1e6, corpus_rows, drafters).train, Split(8, drafters)
+    after = for_data(Settings(train=before), 1e6, corpus_rows, drafters).train
+    split = Split(8, drafters)
     assert after.replay_lag == 16 or (after.replay_lag + 1) * after.rows_per_step > lag * before.rows_per_step
     assert drafter_buffers(after, split) <= drafter_buffers(before, split)
 
@@ -80,34 +91,35 @@ def test_a_given_number_of_steps_keeps_the_rows():
     assert rows_for_data(replace(AUTOS_LENGTH, steps=100), 346, 1) == 6
 
 
-def test_a_run_trains_exports_and_records_what_it_chose_and_the_rate_follows_the_rows(keys, capsys):
+def test_a_run_trains_exports_and_records_what_it_chose_and_the_rate_follows_the_rows(keys, fitted):
     given = "drafter.layers=2", "train.rows_per_step=1"
-    fitted, rate = train_here("fitted", *keys), OmegaConf.load("fitted/config.yaml").train.lr
-    assert "the run takes drafter.layers=2 train.rows_per_step=1." in capsys.readouterr().out
+    rate = OmegaConf.load(fitted / "config.yaml").train.lr
+    assert "the run takes drafter.layers=2 train.rows_per_step=1." in (fitted / "train.log").read_text()
     assert rate == pytest.approx(settings_from(*keys, *given).train.lr, rel=0.1)  # Each is rounded to two digits.
     stated = train_here("stated", *keys, *given, f"train.lr={rate}")
     assert_same_run(fitted, stated, len(column(stated, "step")))
     assert json.loads((fitted / "drafter/config.json").read_text())["num_hidden_layers"] == 2
-    saved = OmegaConf.load("fitted/config.yaml")
+    saved = OmegaConf.load(fitted / "config.yaml")
     assert (saved.drafter.layers, saved.train.rows_per_step, saved.train.fit_to_data) == (2, 1, [])
 
 
 def test_what_the_user_gives_stays(keys):
     train_here("shape", *keys, "drafter.layers=5", "train.rows_per_step=6")
     train_here("rate", *keys, "train.lr=1e-4")
-    shape, rate = OmegaConf.load("shape/config.yaml"), OmegaConf.load("rate/config.yaml")
+    shape = OmegaConf.load("shape/config.yaml")
+    rate = OmegaConf.load("rate/config.yaml")
     assert (shape.drafter.layers, shape.train.rows_per_step) == (5, 6)
     assert (rate.train.lr, rate.train.rows_per_step) == (1e-4, 1)
 
 
 @pytest.mark.parametrize("loads_again", [True, False], ids=["the same command", "the same settings object"])
-def test_a_run_resumes_with_its_choices_when_a_later_release_would_make_others(keys, loads_again, monkeypatch):
-    unbroken, before = train_here("unbroken", *keys), api.load_settings(*keys, "output_dir=run")
+def test_a_run_resumes_with_its_choices_when_a_later_release_would_make_others(keys, fitted, loads_again, monkeypatch):
+    before = api.load_settings(*keys, "output_dir=run")
     crash_after(3, "run", *keys, "checkpoint.every=2")
-    monkeypatch.setattr("dflash_ddp.planning.small_data.ENOUGH_STEPS", 0)
+    monkeypatch.setattr("dflash_ddp.planning.sizes.ENOUGH_STEPS", 0)
     monkeypatch.setattr("dflash_ddp.drafter.depth.CLEAR_GAIN", 9.0)
     api.train(api.load_settings(*keys, "output_dir=run") if loads_again else before)
-    assert_same_run("run", unbroken, len(column(unbroken, "step")))
+    assert_same_run("run", fitted, len(column(fitted, "step")))
 
 
 def test_a_chosen_value_is_as_fixed_as_a_given_one(keys):
