@@ -25,7 +25,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.process_state import compiler_settings_restored, generators_restored
 from dflash_ddp.data.preparation import PrepareResult
 from dflash_ddp.data.preparation import prepare as _prepare
-from dflash_ddp.evaluation.acceptance import evaluate as _evaluate
+from dflash_ddp.evaluation.command import evaluate as _evaluate
 from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.stages.capture import CaptureResult
 from dflash_ddp.stages.capture import capture as _capture

@@ -27,7 +27,7 @@ COMMON_KEYS = (
 
 
 def main(settings: Settings) -> None:
-    from dflash_ddp.evaluation.acceptance import evaluate
+    from dflash_ddp.evaluation.command import evaluate
 
     evaluate(settings, owns_process=True)
 

@@ -4,26 +4,26 @@ import tempfile
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
+from dflash_ddp.core.row import Row
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.importing import load_drafter
-from dflash_ddp.evaluation.scoring import Scorer
+from dflash_ddp.evaluation.scoring import Scorer, states_from_target
 from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, are_greedy
 from dflash_ddp.target.loading import load_model, vocabulary_of
-from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.target.sampling import Sampler
 
 
 @torch.no_grad()
 def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, Any]:
-    """Of drafter.path on all of data.path, without the repetitions of a loop."""
+    """Score drafter.path on all of data.path, without the repetitions of a loop."""
     facts = load_facts(settings.target)
     drafter = load_drafter(settings.drafter.path or settings.run_dir.export.path, facts, device, compute_dtype(device))
     with tempfile.TemporaryDirectory() as scratch:
@@ -35,13 +35,14 @@ def measure_acceptance(settings: Settings, device: torch.device) -> dict[str, An
                 "data.path must hold the target's greedy answers; python -m dflash_ddp.regenerate writes them."
             )
         scorer = Scorer(drafter, vocabulary_of(model, facts), Sampler(), [drafter.spec.drafts])
-        target, _ = checked_target(model, facts, scorer.layout.layers, corpus.conversations(SAMPLES))
-        rounds = []
-        for row in map(corpus.row, range(len(corpus))):
-            features = scorer.layout.buffer(len(row.token_ids), device)
+        fill = states_from_target(scorer, settings.target, model, corpus.conversations(SAMPLES))
+
+        def fill_in_chunks(row: Row, features: Tensor) -> None:
             for chunk, part in zip(row.chunks(corpus.row_tokens), features.split(corpus.row_tokens), strict=True):
-                target.features(chunk, part)
-            rounds += [
-                gained for (each,) in scorer.rounds(without_loops(row), features, np.empty(0)) for gained in each
-            ]
-    return {"acceptance_length": sum(rounds) / len(rounds), "rounds": len(rounds)}
+                fill(chunk, part)
+
+        gains = []
+        for index in range(len(corpus)):
+            for (with_whole_block,) in scorer.rounds(without_loops(corpus.row(index)), fill_in_chunks):
+                gains += with_whole_block
+    return {"acceptance_length": sum(gains) / len(gains), "rounds": len(gains)}

@@ -1,1 +1,1 @@
-"""Speculative decoding, and the acceptance length that it reaches."""
+"""Measuring a drafter's acceptance length, and its speedup in a server."""

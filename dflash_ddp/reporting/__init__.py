@@ -1,1 +1,1 @@
-"""Metrics, trackers, the report and the model card."""
+"""What a run tells its user: the metrics, the report, the model card, and advice on what to do next."""

@@ -1,10 +1,10 @@
-"""Evaluations as tables of text, alike in the log, the model card and the report."""
+"""Results as tables and sentences, which are the same in the log, the model card and the report."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from dflash_ddp.core.console import printable
-from dflash_ddp.reporting.evaluations import Result, drafter_of, versus
+from dflash_ddp.core.console import counted, printable
+from dflash_ddp.reporting.evaluations import Result, drafter_of, is_from_earlier_release, versus
 
 _LENGTH = "Acceptance length (95% CI)"
 _ESTIMATE = "Estimated speedup"
@@ -20,46 +20,50 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def text(self) -> str:
-        cells = [[printable(" ".join(cell.split())) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        """Lay the table out in columns of plain text, with each row on one line."""
+        rows = [[printable(" ".join(cell.split())) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def length_of(part: dict[str, Any]) -> str:
-    if part["acceptance_length"] is None:
+    """Write the acceptance length of a result or of a part of one, with its confidence interval."""
+    length = part["acceptance_length"]
+    if length is None:
         return "none"
     if not part["interval"]:
-        return f"{part['acceptance_length']:.2f}"
-    return f"{part['acceptance_length']:.2f} ± {part['interval'][1] - part['acceptance_length']:.2f}"
+        return f"{length:.2f}"
+    return f"{length:.2f} ± {part['interval'][1] - length:.2f}"
 
 
 def sampling_of(result: Result) -> str:
-    if not result["temperature"]:
-        return f"greedy, up to {result['max_new_tokens']} tokens"
-    keys = result["settings"]
-    cuts = "".join(
-        f", {name} {keys[name]:g}" for name, off in (("top_p", 1), ("top_k", 0)) if keys.get(name, off) != off
-    )
-    return f"temperature {result['temperature']:g}{cuts}, up to {result['max_new_tokens']} tokens"
+    words = ["greedy"]
+    if result["temperature"]:
+        words = [f"temperature {result['temperature']:g}"]
+        for name, neutral in (("top_p", 1), ("top_k", 0)):
+            value = result["settings"].get(name, neutral)
+            if value != neutral:
+                words.append(f"{name} {value:g}")
+    return ", ".join([*words, f"up to {result['max_new_tokens']} tokens"])
 
 
 def estimated_speedup(result: Result) -> float | None:
-    """None once a server has been timed on these prompts, and for an earlier release's result."""
-    if result["speedups"] or not (result["estimated_break_even"] and result["acceptance_length"]):
+    """There is no estimate once a speedup has been measured, and none in an earlier release's result."""
+    if result["speedups"] or not result["estimated_break_even"] or not result["acceptance_length"]:
         return None
     return result["acceptance_length"] / result["estimated_break_even"]
 
 
 def measured_speedups(result: Result) -> list[dict[str, Any]]:
-    """For each engine, the fastest setting at the lowest concurrency that was timed."""
-    fastest = dict[str, dict[str, Any]]()
+    """Return each engine's fastest setting at the lowest concurrency that was timed."""
+    fastest: dict[str, dict[str, Any]] = {}
     for each in sorted(result["speedups"], key=lambda each: (each["concurrency"], -each["speedup"])):
         fastest.setdefault(each["engine"], each)
     return list(fastest.values())
 
 
 def speedup_notes(result: Result) -> list[str]:
-    """What stands beside the acceptance length: the measured speedups, or else the estimate."""
+    """Return the sentences that stand beside the acceptance length: the measured speedups, or else the estimate."""
     if speedup := estimated_speedup(result):
         return [
             f"Estimated speedup {speedup:.2f}x, for vLLM on a data-centre GPU at one request. It is not measured: the "
@@ -67,21 +71,53 @@ def speedup_notes(result: Result) -> list[str]:
         ]
     return [
         f"Measured speedup {each['speedup']:.2f}x in {each['engine']} at concurrency {each['concurrency']} "
-        f"(draft tokens: {_setting(each)})."
+        f"(draft tokens: {_setting_of(each)})."
         for each in measured_speedups(result)
     ]
 
 
-def _length_header(result: Result) -> list[str]:
-    return [_LENGTH, _ESTIMATE] if estimated_speedup(result) else [_LENGTH]
+def caveats(result: Result) -> list[str]:
+    """Return the warnings that belong beside the result wherever it is shown. They hold no path and no prompt."""
+    if is_from_earlier_release(result):
+        return [
+            "An earlier release measured this result. It may include prompts that the drafter was trained on, and "
+            "answers that loop, and both inflate it. Evaluate again to leave them out."
+        ]
+    sentences = []
+    if result["training_known"] != "all":
+        sentences.append(_UNKNOWN_TRAINING[result["training_known"]])
+    if looping := result["looping_answers"]:
+        sentences.append(
+            f"{looping:,} of the target's {counted(result['prompts'], 'answer')} ended in a repeating loop. Such an "
+            "answer counts only until it begins to repeat."
+        )
+    return sentences
 
 
-def _length_cells(result: Result, part: dict[str, Any]) -> list[str]:
-    """A part with fewer drafts has a break-even of its own."""
-    if not estimated_speedup(result):
-        return [length_of(part)]
-    length, break_even = part["acceptance_length"], part.get("estimated_break_even", result["estimated_break_even"])
-    return [length_of(part), f"{length / break_even:.2f}x" if length else ""]
+def recommendation(recommended: dict[str, Any]) -> str:
+    """Put an entry of a result's `recommended` into words."""
+    where = f"{recommended['engine']} at concurrency {recommended['concurrency']}"
+    if not recommended["num_speculative_tokens"]:
+        return f"{where}: serve without this drafter, since no number of draft tokens that was timed is faster."
+    setting = f"num_speculative_tokens={recommended['num_speculative_tokens']}"
+    if recommended["variant"]:
+        setting += f" and {recommended['variant']}"
+    return f"{where}: serve with {setting}, for a speedup of {recommended['speedup']:.2f}x."
+
+
+def result_tables(result: Result) -> list[Table]:
+    """Return all of a result's tables. A breakdown with a single row says nothing new, so it is left out."""
+    contexts = [
+        [f"{each['least']:,} to {each['below'] - 1:,}", f"{each['rounds']:,}", length_of(each)]
+        for each in result["by_context"]
+    ]
+    drafts = [[str(each["drafts"]), *_length_cells(result, each)] for each in result["by_drafts"]]
+    tables = [suite_table(result)]
+    if len(contexts) > 1:
+        tables.append(Table(["Context, tokens", "Rounds", _LENGTH], contexts))
+    if len(drafts) > 1:
+        tables.append(Table(["Draft tokens", *_length_header(result)], drafts))
+    return tables + server_tables(result)
 
 
 def suite_table(result: Result, with_categories: bool = True) -> Table:
@@ -89,58 +125,45 @@ def suite_table(result: Result, with_categories: bool = True) -> Table:
     for suite in result["suites"]:
         counts = ["unknown" if suite[name] is None else f"{suite[name]:,}" for name in _COUNTS]
         rows.append([suite["name"], f"{suite['prompts']:,}", *_length_cells(result, suite), *counts])
-        for each in suite["by_category"] if with_categories else ():
-            name = f"{suite['name']}: {each['category'] or 'no category'}"
-            rows.append([name, f"{each['prompts']:,}", *_length_cells(result, each), *[""] * len(counts)])
+        if with_categories:
+            blanks = [""] * len(counts)
+            for category in suite["by_category"]:
+                name = f"{suite['name']}: {category['category'] or 'no category'}"
+                rows.append([name, f"{category['prompts']:,}", *_length_cells(result, category), *blanks])
     return Table(["Suite", "Prompts", *_length_header(result), *_COUNTS.values()], rows)
 
 
-def caveats(result: Result) -> list[str]:
-    """Sentences that belong beside the result wherever it is shown. They hold no path and no prompt."""
-    if result["looping_answers"] is None:
-        return [
-            "An earlier release measured this result. It may include prompts that the drafter was trained on, and "
-            "answers that loop, and both inflate it. Evaluate again to leave them out."
-        ]
-    said = [_UNKNOWN_TRAINING[result["training_known"]]] if result["training_known"] != "all" else []
-    if looping := result["looping_answers"]:
-        said.append(
-            f"{looping:,} of the target's {result['prompts']:,} answers end in a repeating loop, and each of them "
-            "counts only until it begins to repeat."
-        )
-    return said
+def _length_header(result: Result) -> list[str]:
+    return [_LENGTH, _ESTIMATE] if estimated_speedup(result) else [_LENGTH]
 
 
-def result_tables(result: Result) -> list[Table]:
-    """One that would have a single row says nothing new, and is left out."""
-    contexts = [
-        [f"{each['least']:,} to {each['below'] - 1:,}", f"{each['rounds']:,}", length_of(each)]
-        for each in result["by_context"]
-    ]
-    drafts = [[str(each["drafts"]), *_length_cells(result, each)] for each in result["by_drafts"]]
-    further = [
-        Table(["Context, tokens", "Rounds", _LENGTH], contexts),
-        Table(["Draft tokens", *_length_header(result)], drafts),
-    ]
-    return [suite_table(result), *(table for table in further if len(table.rows) > 1), *server_tables(result)]
+def _length_cells(result: Result, part: dict[str, Any]) -> list[str]:
+    if not estimated_speedup(result):
+        return [length_of(part)]
+    length = part["acceptance_length"]
+    break_even = part.get("estimated_break_even", result["estimated_break_even"])  # Fewer drafts have their own.
+    return [length_of(part), f"{length / break_even:.2f}x" if length else ""]
 
 
 def server_tables(result: Result) -> list[Table]:
-    """The servers' counts, and their speeds. One that holds another drafter is in neither."""
-    servers = sorted(result["servers"], key=lambda each: (each["engine"], each["drafts"], each["variant"]))
-    credited = [each for each in servers if not each["mismatch"]]
-    return [table for table in (_count_table(result, credited), _speed_table(result, credited)) if table.rows]
+    """Return the tables of the servers' counts and speeds. A server that holds another drafter is in neither."""
+    servers = [server for server in result["servers"] if not server["mismatch"]]
+    servers.sort(key=lambda server: (server["engine"], server["drafts"], server["variant"]))
+    return [table for table in (_count_table(result, servers), _speed_table(result, servers)) if table.rows]
 
 
 def _count_table(result: Result, servers: list[dict[str, Any]]) -> Table:
-    own = {suite["name"]: suite for suite in result["suites"]}
+    our_suites = {suite["name"]: suite for suite in result["suites"]}
     rows = []
-    for server in (each for each in servers if each["drafts"]):
-        parts = [(each["name"], each, own[each["name"]]) for each in server["suites"]]
-        parts += [("all", server, result)] * (len(parts) != 1)
+    for server in servers:
+        if not server["drafts"]:
+            continue
+        parts = [(suite["name"], suite, our_suites[suite["name"]]) for suite in server["suites"]]
+        if len(parts) != 1:
+            parts.append(("all", server, result))
         for name, theirs, scored in parts:
             ours = next((each for each in scored["by_drafts"] if each["drafts"] == server["drafts"]), None)
-            row = [server["engine"], _setting(server), name, f"{theirs['acceptance_length']:.2f}"]
+            row = [server["engine"], _setting_of(server), name, f"{theirs['acceptance_length']:.2f}"]
             if ours and ours["rounds"]:
                 difference = theirs["acceptance_length"] / ours["acceptance_length"] - 1
                 rows.append([*row, length_of(ours), f"{difference:+.1%}"])
@@ -150,87 +173,105 @@ def _count_table(result: Result, servers: list[dict[str, Any]]) -> Table:
 
 
 def _speed_table(result: Result, servers: list[dict[str, Any]]) -> Table:
-    gains = {(each["engine"], each["concurrency"], _setting(each)): each for each in result["speedups"]}
-    loads = [(server, load) for server in servers for load in server["loads"]]
+    speedups = {(each["engine"], each["concurrency"], _setting_of(each)): each for each in result["speedups"]}
+    timings = [(server, load) for server in servers for load in server["loads"]]
+    timings.sort(key=lambda timing: (timing[0]["engine"], timing[1]["concurrency"]))
     rows = []
-    for server, load in sorted(loads, key=lambda pair: (pair[0]["engine"], pair[1]["concurrency"])):
-        row = [server["engine"], str(load["concurrency"]), _setting(server), f"{load['tokens_per_second']:,.1f}"]
-        row += [f"{load['latency_seconds']:.2f}", f"{load['token_ms']:.1f}"]
-        gain = gains.get((server["engine"], load["concurrency"], _setting(server)))
-        rows.append(row + ([f"{gain['speedup']:.2f}x", f"{gain['break_even']:.2f}"] if gain else ["", ""]))
+    for server, load in timings:
+        gain = speedups.get((server["engine"], load["concurrency"], _setting_of(server)))
+        rows.append(
+            [
+                server["engine"],
+                str(load["concurrency"]),
+                _setting_of(server),
+                f"{load['tokens_per_second']:,.1f}",
+                f"{load['latency_seconds']:.2f}",
+                f"{load['token_ms']:.1f}",
+                f"{gain['speedup']:.2f}x" if gain else "",
+                f"{gain['break_even']:.2f}" if gain else "",
+            ]
+        )
     header = ["Engine", "Concurrency", "Draft tokens", "Tokens/s", "Latency, s", "ms/token", "Speedup", "Break-even"]
     return Table(header, rows)
 
 
-def _setting(server: dict[str, Any]) -> str:
-    return str(server["drafts"] or "none") + (f" with {server['variant']}" if server["variant"] else "")
-
-
-def advice(recommended: dict[str, Any]) -> str:
-    where = f"{recommended['engine']} at concurrency {recommended['concurrency']}"
-    if drafts := recommended["num_speculative_tokens"]:
-        setting = f"num_speculative_tokens={drafts}" + (f" and {recommended['variant']}" * bool(recommended["variant"]))
-        return f"{where}: serve with {setting}, for a speedup of {recommended['speedup']:.2f}x."
-    return f"{where}: serve without this drafter, since no number of draft tokens that was timed is faster."
+def _setting_of(server: dict[str, Any]) -> str:
+    drafts = str(server["drafts"] or "none")
+    return f"{drafts} with {server['variant']}" if server["variant"] else drafts
 
 
 def comparison(results: Sequence[Result]) -> Table | None:
-    """A column for each drafter, and a row for each target, suite and sampling. None for a single drafter."""
-    # An earlier release's result knew only the weights, and shares the column of the latest with those weights.
+    """Return a column for each drafter, and a row for each target, suite and sampling. None for a single drafter."""
+    # An earlier release's result knew only the weights, so it shares the column of the latest result of those weights.
     configs = {result["drafter_checksum"]: result["drafter_config"] for result in results}
     results = [
-        each | {"drafter_config": each["drafter_config"] or configs[each["drafter_checksum"]]} for each in results
+        result | {"drafter_config": result["drafter_config"] or configs[result["drafter_checksum"]]}
+        for result in results
     ]
-    labels, targets = _drafter_labels(results), _target_labels(results)
-    rows = dict[str, tuple[list[str], dict[str, str]]]()
+    drafters = _drafter_labels(results)
+    if len(drafters) < 2:
+        return None
+    targets = _distinct_labels((_target_of(result), result["target"]) for result in results)
+    descriptions: dict[str, list[str]] = {}  # of each row, by the digest of its answers
+    lengths = {}
     for result in results:
-        target = [targets[_target_of(result)]] if len(targets) > 1 else []
-        sampling = sampling_of(result) + (", by an earlier release" if result["looping_answers"] is None else "")
+        sampling = sampling_of(result)
+        if is_from_earlier_release(result):
+            sampling += ", by an earlier release"
         for suite in result["suites"]:
-            about = [*target, suite["name"], f"{suite['prompts']:,}", sampling]
-            rows.setdefault(suite["answers"], (about, {}))[1][drafter_of(result)] = length_of(suite)
-    header = [*(["Target"] if len(targets) > 1 else []), "Suite", "Prompts", "Answers", *labels.values()]
-    body = [[*about, *(cells.get(drafter, "") for drafter in labels)] for about, cells in rows.values()]
-    return Table(header, body) if len(labels) > 1 else None
+            description = [targets[_target_of(result)], suite["name"], f"{suite['prompts']:,}", sampling]
+            descriptions.setdefault(suite["answers"], description)
+            lengths[suite["answers"], drafter_of(result)] = length_of(suite)
+    header = ["Target", "Suite", "Prompts", "Answers", *drafters.values()]
+    rows = []
+    for answers, description in descriptions.items():
+        rows.append(description + [lengths.get((answers, drafter), "") for drafter in drafters])
+    if len(targets) == 1:
+        return Table(header[1:], [row[1:] for row in rows])
+    return Table(header, rows)
 
 
 def differences(results: Sequence[Result]) -> Table | None:
-    """Each pair of drafters that met the same target, prompts and sampling, with the later result first."""
-    labels, rows = _drafter_labels(results), dict[tuple[frozenset[str], frozenset[str]], list[str]]()
+    """Return a row for each pair of drafters that met the same target, prompts and sampling, the later result first."""
+    labels = _drafter_labels(results)
+    rows = {}
     for place, result in enumerate(results):
         suites = " + ".join(suite["name"] for suite in result["suites"])
         answers = frozenset(suite["answers"] for suite in result["suites"])
         for other in versus(result, list(results[:place])):
-            pair = drafter_of(result), drafter_of(other)
-            row = [*(labels[each] for each in pair), suites, sampling_of(result), difference_of(other)]
-            rows[answers, frozenset(pair)] = row
+            ours = drafter_of(result)
+            theirs = drafter_of(other)
+            row = [labels[ours], labels[theirs], suites, sampling_of(result), difference_of(other)]
+            rows[answers, frozenset([ours, theirs])] = row
     header = ["Drafter", "Against", "Suites", "Answers", "Paired difference (95% CI)"]
     return Table(header, list(rows.values())) if rows else None
 
 
 def difference_of(paired: dict[str, Any]) -> str:
+    """Put an entry of a result's `versus` into words."""
     if not paired["interval"]:
         return f"{paired['difference']:+.2f}, from one conversation"
     low, high = paired["interval"]
-    verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
-    return f"{paired['difference']:+.2f} ({low:+.2f} to {high:+.2f}), {verdict}"
+    if low > 0:
+        judgement = "better"
+    elif high < 0:
+        judgement = "worse"
+    else:
+        judgement = "no clear difference"
+    return f"{paired['difference']:+.2f} ({low:+.2f} to {high:+.2f}), {judgement}"
 
 
 def _target_of(result: Result) -> str:
     return result["target_fingerprint"] or result["target"]
 
 
-def _target_labels(results: Sequence[Result]) -> dict[str, str]:
-    return _told_apart((_target_of(result), result["target"]) for result in results)
-
-
 def _drafter_labels(results: Sequence[Result]) -> dict[str, str]:
-    return _told_apart((drafter_of(result), result["drafter_label"]) for result in results)
+    return _distinct_labels((drafter_of(result), result["drafter_label"]) for result in results)
 
 
-def _told_apart(named: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """The first name of each digest. A name that another digest has already gets the start of its own."""
-    labels = dict[str, str]()
+def _distinct_labels(named: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Label each digest with its first name. If another digest has that name already, add the start of this one."""
+    labels: dict[str, str] = {}
     for digest, name in named:
         labels.setdefault(digest, f"{name} ({digest[:6]})" if name in labels.values() else name)
     return labels

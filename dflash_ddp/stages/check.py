@@ -29,10 +29,10 @@ from dflash_ddp.drafter.importing import check_can_start_from
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.support import serving_notes
-from dflash_ddp.evaluation.prompts import evaluation_suites, on_held_out
+from dflash_ddp.evaluation.suites import evaluation_suites, on_held_out
 from dflash_ddp.planning.memory import check_drafter_fits, check_precision
 from dflash_ddp.planning.sizes import planned_spec, with_choices
-from dflash_ddp.reporting.trackers import check_installed
+from dflash_ddp.reporting.metrics import check_installed
 from dflash_ddp.runs.checkpoints import RunState, half_written
 from dflash_ddp.runs.resume import check_same_prompts, check_same_settings, resume_point, same_target
 from dflash_ddp.stages.generate import check_can_answer, needs_answers, warn_of_other_authors

@@ -10,11 +10,9 @@ from dflash_ddp.core.files import appears
 from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.evaluation.announcing import announce
-from dflash_ddp.evaluation.exact import evaluate_by_server, evaluate_stored, vocabulary_on
-from dflash_ddp.evaluation.prompts import on_held_out
-from dflash_ddp.evaluation.results import Evaluation, write_evaluation
-from dflash_ddp.evaluation.together import evaluate_together
+from dflash_ddp.evaluation.evaluators import evaluate_by_server, evaluate_stored, evaluate_together, vocabulary_on
+from dflash_ddp.evaluation.results import Evaluation, announce, write_evaluation
+from dflash_ddp.evaluation.suites import on_held_out
 from dflash_ddp.features.outside import open_states
 from dflash_ddp.features.read_ahead import states_of
 from dflash_ddp.stages.publish import write_card_and_report

@@ -22,7 +22,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, rope_note
-from dflash_ddp.evaluation.prompts import Suite, prepare_evaluation
+from dflash_ddp.evaluation.suites import Suite, prepare_evaluation
 from dflash_ddp.planning.sizes import for_data, planned_spec, total_steps, with_choices
 from dflash_ddp.runs.checkpoints import Generated, RunState, clear_after
 from dflash_ddp.runs.resume import check_new_length, fixed_settings, same_corpus

@@ -18,9 +18,9 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
 from dflash_ddp.drafter.serving_config import as_served
 from dflash_ddp.evaluation.results import evaluation_of_export, make_latest
+from dflash_ddp.reporting.advice import say_how_to_serve
 from dflash_ddp.reporting.evaluations import read_result, read_results
 from dflash_ddp.reporting.html_report import write_report
-from dflash_ddp.reporting.instructions import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.reporting.trained_for import upgrade_exports, with_target
 from dflash_ddp.runs.checkpoints import RunState, newest_intact, read_state

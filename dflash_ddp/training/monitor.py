@@ -12,8 +12,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.planning.advice import advice_on_waits
-from dflash_ddp.reporting.metrics import Metrics
-from dflash_ddp.reporting.trackers import Trackers
+from dflash_ddp.reporting.metrics import Metrics, Trackers
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.training.guard import Guard
 from dflash_ddp.training.trainer import Step, Validation

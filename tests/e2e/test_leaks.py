@@ -12,7 +12,7 @@ from tiny import ROOT
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.vllm_process import vllm_server
-from dflash_ddp.reporting import trackers
+from dflash_ddp.reporting import metrics
 
 SECRET = "m4deup"
 
@@ -48,7 +48,7 @@ def test_wandb_records_no_secret_from_the_settings_or_the_command_line(small, tm
     monkeypatch.setattr(sys, "argv", ["train", key])
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setattr(trackers, "CLOSE_WITHIN_S", 120)
+    monkeypatch.setattr(metrics, "CLOSE_WITHIN_S", 120)
     run = train_here(tmp_path / "run", *small, "train.steps=1", "monitor.trackers=[wandb]", key)
     assert list(run.glob("wandb/offline-run-*/*.wandb")) and "failed" not in (run / "train.log").read_text()
     assert [path.name for path, content in contents(run).items() if SECRET.encode() in content] == []

@@ -2,7 +2,7 @@
 
 from harness import train_here
 
-from dflash_ddp.reporting import trackers
+from dflash_ddp.reporting import metrics
 
 
 def test_wandb_and_mlflow_go_on_with_the_same_run(small, tmp_path, monkeypatch):
@@ -12,7 +12,7 @@ def test_wandb_and_mlflow_go_on_with_the_same_run(small, tmp_path, monkeypatch):
     store = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     for name, value in (settings | store).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(trackers, "CLOSE_WITHIN_S", 120)
+    monkeypatch.setattr(metrics, "CLOSE_WITHIN_S", 120)
     folder = train_here(tmp_path / "run", *small, "train.steps=2", "monitor.trackers=[wandb,mlflow]")
     train_here(folder, "train.steps=4")
     assert "failed" not in (folder / "train.log").read_text()

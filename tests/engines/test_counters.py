@@ -18,7 +18,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines import counters
 from dflash_ddp.evaluation.speedup import _timed
 from dflash_ddp.reporting.evaluations import read_result
-from dflash_ddp.reporting.result_tables import advice, server_tables
+from dflash_ddp.reporting.result_tables import recommendation, server_tables
 
 ENGINES = ["vllm", "sglang", "llamacpp"]
 KEYS = "evaluate.prompts=4", "evaluate.max_new_tokens=24", "evaluate.drafts=[1]", "evaluate.concurrency=[]"
@@ -67,7 +67,7 @@ def timed(run, monkeypatch):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_the_servers_own_count_stands_beside_ours_and_the_target_is_not_loaded_again(name, run, monkeypatch):
-    monkeypatch.setattr("dflash_ddp.evaluation.together.load_model", None)  # The server may hold the GPU.
+    monkeypatch.setattr("dflash_ddp.evaluation.evaluators.load_model", None)  # The server may hold the GPU.
     with engine(name, run) as (url, asked):
         found = evaluate(run, f"evaluate.url={url}/v1")
     assert found.served == {"engine": name, "acceptance_length": 1, "rounds": 92, "drafts": 3, "mismatch": None}
@@ -117,7 +117,7 @@ def test_a_number_of_drafts_that_was_not_scored_is_scored_for_the_server_and_sta
     ],
 )
 def test_a_server_of_the_wrong_sort_says_why_before_any_work(key, server, said, run, monkeypatch):
-    monkeypatch.setattr("dflash_ddp.evaluation.acceptance.kept_evaluation", None)
+    monkeypatch.setattr("dflash_ddp.evaluation.command.kept_evaluation", None)
     with engine(run=run, **server) as (url, _), pytest.raises(UserError, match=said):
         evaluate(run, f"evaluate.{key}={url}")
 
@@ -223,7 +223,7 @@ def test_the_timings_of_every_format_open(fixture, suite, setting):
     counts, speeds = server_tables(result)
     rates = {f"{load['tokens_per_second']:,.1f}" for server in stored["servers"] for load in server["loads"]}
     assert counts.rows[0][:4] == ["vLLM", "3", suite, "1.00"] and {row[3] for row in speeds.rows} == rates
-    assert setting in advice(result["recommended"][0])
+    assert setting in recommendation(result["recommended"][0])
 
 
 def test_a_baseline_that_was_timed_under_a_falling_load_is_not_set_against_a_steady_one(run):

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from evaluating import evaluate, kept_ids
+from evaluating import kept_ids, score
 from harness import settings_from, train_here
 from tiny import ROOT, make_target, write_jsonl
 
@@ -13,9 +13,7 @@ from dflash_ddp import api, report
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.evaluation import kept_answers
-from dflash_ddp.reporting.evaluations import read_results, results_of_export
-from dflash_ddp.reporting.intervals import paired_difference
+from dflash_ddp.reporting.evaluations import paired_difference, read_results, results_of_export
 from dflash_ddp.reporting.result_tables import comparison
 from dflash_ddp.target.identity import version_of
 
@@ -40,12 +38,28 @@ def elsewhere(small, tmp_path_factory):
     return train_here(folder / "old", *small, "train.steps=1", f"target.name={target}")
 
 
+@pytest.fixture(scope="module")
+def sampled(unbroken, tmp_path_factory):
+    """The run, with one result under sampling."""
+    run = shutil.copytree(unbroken, tmp_path_factory.mktemp("sampled") / "run")
+    score(run, "evaluate.temperature=1")
+    return run
+
+
+@pytest.fixture(scope="module")
+def stop(unbroken, tmp_path_factory):
+    """The second token of one of the target's greedy answers."""
+    run = shutil.copytree(unbroken, tmp_path_factory.mktemp("greedy") / "run")
+    score(run)
+    return kept_ids(run)[0][0][1][1]
+
+
 def set_stop_tokens(target, tokens):
     (target / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens}))
 
 
 def test_another_runs_drafter_is_scored_on_this_runs_target_and_paired_with_its_drafter(run, elsewhere, capsys):
-    own, theirs = evaluate(run), evaluate(run, f"drafter.path={elsewhere / 'drafter'}")
+    own, theirs = score(run), score(run, f"drafter.path={elsewhere / 'drafter'}")
     assert theirs.target_fingerprint == own.target_fingerprint and len(kept_ids(run)) == 2
     ((name, difference),) = [(each["name"], each["difference"]) for each in theirs.versus]
     assert name == own.name and difference == pytest.approx(theirs.acceptance_length - own.acceptance_length)
@@ -56,23 +70,23 @@ def test_another_runs_drafter_is_scored_on_this_runs_target_and_paired_with_its_
 
 
 @pytest.mark.parametrize("change", ["target", "prompts", "seed", "length"])
-def test_results_are_not_compared_where_anything_but_the_drafter_differs(change, run, elsewhere, tmp_path):
+def test_results_are_not_compared_where_anything_but_the_drafter_differs(change, sampled, elsewhere, tmp_path):
     keys = {
         "target": f"target.name={elsewhere.parent / 'target0'}",
         "prompts": f"evaluate.path={write_jsonl(tmp_path / 'held_out', [{'prompt': 'A'}, {'prompt': 'B'}])}",
         "seed": "seed=1",
         "length": "evaluate.max_new_tokens=5",
     }
-    evaluate(run, "evaluate.temperature=1")
-    assert evaluate(run, "evaluate.temperature=1", f"drafter.path={elsewhere / 'drafter'}", keys[change]).versus == []
+    run = shutil.copytree(sampled, tmp_path / "run")
+    assert score(run, "evaluate.temperature=1", f"drafter.path={elsewhere / 'drafter'}", keys[change]).versus == []
     table = comparison(read_results(RunDir(run)))
     assert [[bool(cell) for cell in row[-2:]] for row in table.rows] == [[True, False], [False, True]]
     assert ("Target" in table.header) == (change == "target")
 
 
 def test_a_result_on_another_target_is_not_the_exports_and_one_on_a_copy_of_its_own_is(run, elsewhere, target):
-    own = evaluate(run, f"target.name={target}")
-    other = evaluate(run, f"target.name={elsewhere.parent / 'target0'}")
+    own = score(run, f"target.name={target}")
+    other = score(run, f"target.name={elsewhere.parent / 'target0'}")
     assert other.drafter_checksum == own.drafter_checksum
     assert [each["name"] for each in results_of_export(RunDir(run))] == [own.name]
     assert api.train(api.load_settings(f"output_dir={run}")).evaluation == own
@@ -80,11 +94,11 @@ def test_a_result_on_another_target_is_not_the_exports_and_one_on_a_copy_of_its_
 
 @pytest.mark.long
 def test_a_copy_with_another_config_is_another_drafter(run, tmp_path):
-    own, copy = evaluate(run), shutil.copytree(run / "drafter", tmp_path / "copy")
+    own, copy = score(run), shutil.copytree(run / "drafter", tmp_path / "copy")
     (copy / "config.json").write_text(
         json.dumps(json.loads((copy / "config.json").read_text()) | {"rms_norm_eps": 1.0})
     )
-    assert [each["name"] for each in evaluate(run, f"drafter.path={copy}").versus] == [own.name]
+    assert [each["name"] for each in score(run, f"drafter.path={copy}").versus] == [own.name]
     assert [each["name"] for each in results_of_export(RunDir(run))] == [own.name]
 
 
@@ -101,40 +115,38 @@ def test_another_programs_file_is_not_replaced_by_a_result(name, text, unbroken,
     (tmp_path / "evaluations").mkdir()
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=name):
-        evaluate(tmp_path, f"drafter.path={unbroken / 'drafter'}")
+        score(tmp_path, f"drafter.path={unbroken / 'drafter'}")
     assert (tmp_path / name).read_text() == text
 
 
 def test_a_new_export_is_evaluated_in_a_folder_that_has_another_drafters_result(small, unbroken, tmp_path):
     run = tmp_path / "tuned"
-    old = evaluate(run, f"drafter.path={unbroken / 'drafter'}")
+    old = score(run, f"drafter.path={unbroken / 'drafter'}")
     settings = api.load_settings(*small, *QUICK, f"output_dir={run}")
     new = api.train(settings).evaluation
     assert new.drafter_checksum == checksum(run / "drafter/model.safetensors") != old.drafter_checksum
     assert [each["name"] for each in new.versus] == [old.name]
-    assert evaluate(run, f"drafter.path={unbroken / 'drafter'}").drafter_checksum == old.drafter_checksum
+    assert score(run, f"drafter.path={unbroken / 'drafter'}").drafter_checksum == old.drafter_checksum
     assert api.train(settings).evaluation == new
     assert json.loads((run / "evaluation.json").read_text())["name"] == new.name
 
 
 def test_answers_serve_a_copy_of_the_target_until_its_stop_tokens_change(run, target):
-    first = evaluate(run)
-    assert evaluate(run, f"target.name={target}").inputs == first.inputs and first.cut_answers == 2
+    first = score(run)
+    assert score(run, f"target.name={target}").inputs == first.inputs and first.cut_answers == 2
     stop = kept_ids(run)[0][0][1][1]
     set_stop_tokens(target, [2, stop])
-    second = evaluate(run, f"target.name={target}")
+    second = score(run, f"target.name={target}")
     assert len(kept_ids(run)) == 4 and second.rounds < first.rounds and second.cut_answers < 2
 
 
 @pytest.mark.parametrize(("then", "now"), [(True, True), (False, True), (True, False)])
 def test_released_answers_are_adopted_only_if_they_end_where_todays_stop_tokens_say(
-    then, now, run, target, monkeypatch, capsys
+    then, now, stop, run, target, capsys
 ):
-    evaluate(run)
-    stop, keys = kept_ids(run)[0][0][1][1], f"target.name={target}"
-    shutil.rmtree(run / "evaluations")
+    keys = f"target.name={target}"
     set_stop_tokens(target, [2, stop] if then else [2])
-    (suite,) = evaluate(run, keys).suites
+    (suite,) = score(run, keys).suites
     (file,) = run.glob("evaluations/answers/*")
     released = {"format_version": 1, "conversations": json.loads(file.read_text())["conversations"]}
     file.unlink()
@@ -142,10 +154,11 @@ def test_released_answers_are_adopted_only_if_they_end_where_todays_stop_tokens_
     file.with_stem(digest([suite["questions"], version, None])).write_text(json.dumps(released))
 
     set_stop_tokens(target, [2, stop] if now else [2])
-    answer_cases, generated = kept_answers.answer_cases, []
-    monkeypatch.setattr(kept_answers, "answer_cases", lambda *given: generated.append(1) or answer_cases(*given))
-    evaluate(run, keys)
-    assert bool(generated) == (then != now) == ("Adopting the answers" not in capsys.readouterr().out)
+    capsys.readouterr()
+    score(run, keys)
+    output = capsys.readouterr().out
+    assert ("Adopting the answers" in output) == (then == now)
+    assert ("Answered 2/2" in output) == (then != now)
 
 
 def test_a_released_result_is_the_exports_only_by_its_targets_name_and_is_never_shown_as_clean(run, elsewhere):
@@ -160,7 +173,7 @@ def test_a_released_result_is_the_exports_only_by_its_targets_name_and_is_never_
     report.main(settings_from(f"output_dir={run}"))
     headline = (run / "report.html").read_text().partition("<h2>")[0]
     assert "may include prompts that the drafter was trained on" in headline
-    new = evaluate(run)
+    new = score(run)
     assert [each["name"] for each in results_of_export(RunDir(run))] == [new.name] and new.versus == []
 
 

@@ -1,3 +1,5 @@
+"""Real speculative decoding, against transformers and against the DFlash authors' decoder."""
+
 import itertools
 from dataclasses import replace
 
@@ -10,10 +12,10 @@ from hypothesis import strategies as st
 
 from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import facts_of
+from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.evaluation import decoding as generation
 from dflash_ddp.evaluation.decoding import decode_plainly, decode_speculatively
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.sampling import Sampler
@@ -41,7 +43,7 @@ def script_drafts(monkeypatch, text, right):
         drafts[next(right) :] += 1
         return drafts % 272, torch.nn.functional.one_hot(drafts % 272, 272).float()
 
-    monkeypatch.setattr(generation.Drafting, "propose", propose)
+    monkeypatch.setattr(Drafting, "propose", propose)
     return given_features
 
 
@@ -49,7 +51,7 @@ def script_drafts(monkeypatch, text, right):
 def test_greedy_text_and_features_survive_every_kind_of_rejection(family, monkeypatch):
     model, oracle = load_model(saved(family), CPU), reference(saved(family))
     text = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=40, do_sample=False, eos_token_id=None)[0]
-    monkeypatch.setattr("dflash_ddp.evaluation.verifier.MOST_REREAD", 7)
+    monkeypatch.setattr("dflash_ddp.evaluation.decoding.MOST_REREAD", 7)
     features = script_drafts(monkeypatch, text.tolist(), right=[0, 2, 5, 4, 4, 1, 5, 5, 3])
     answer = decode_speculatively(model, *drafter_for(model), PROMPT, 40, [], Sampler())
     assert answer.tokens == text[len(PROMPT) :].tolist() == decode_plainly(model, PROMPT, 40, [], Sampler()).tokens

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from families import TAPS, build
+from families import CPU, TAPS, build
 from harness import settings_from, train_here
 from tiny import read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
@@ -21,6 +21,7 @@ from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.decoding import decode_speculatively
+from dflash_ddp.evaluation.evaluators import evaluate_stored, vocabulary_on
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.sampling import Sampler
@@ -65,7 +66,25 @@ def own_answers(tiny_target, tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("own") / "own.jsonl", rows)
 
 
-def test_validation_reports_what_the_export_then_decodes(small, own_answers, tmp_path):
+class StatesFromTransformers:
+    """It stands in for files of hidden states, which know a conversation only as a whole."""
+
+    def __init__(self, target, conversations):
+        self.model = AutoModelForCausalLM.from_pretrained(target)
+        self.conversations = conversations
+
+    def staging(self, layers, tokens, pinned):
+        return {}
+
+    def read(self, token_ids, into):
+        assert token_ids.tolist() in self.conversations
+        into["states"] = self.model(torch.tensor(token_ids)[None], output_hidden_states=True).hidden_states
+
+    def unpack(self, staged, layers, out):
+        out.copy_(torch.stack([staged["states"][layer + 1][0] for layer in layers], 1))
+
+
+def test_validation_the_evaluation_the_benchmark_and_stored_states_agree(small, own_answers, tiny_target, tmp_path):
     keys = f"data.path={own_answers}", "data.holdout=8", "evaluate.prompts=8", "evaluate.max_new_tokens=20"
     method = "drafter.kind=dflash2", "train.loss=topk_kl", "train.initialization=target", "train.lr=1e-2"
     folder = train_here(tmp_path / "run", *small, *keys, *method)
@@ -76,11 +95,16 @@ def test_validation_reports_what_the_export_then_decodes(small, own_answers, tmp
     held_out = json.loads(next(folder.glob("corpus/*/held_out.json")).read_text())
     rows = [row for row in read_jsonl(own_answers) if row["input_ids"][:5] in held_out]
     settings = settings_from(f"output_dir={folder}", f"data.path={write_jsonl(tmp_path / 'held_out.jsonl', rows)}")
-    assert measure_acceptance(settings, torch.device("cpu"))["acceptance_length"] == pytest.approx(decoded)
+    assert measure_acceptance(settings, CPU)["acceptance_length"] == pytest.approx(decoded)
+
+    samples = [(np.array(row["input_ids"]), np.array(row["loss_mask"])) for row in rows]
+    states = StatesFromTransformers(tiny_target, [row["input_ids"] for row in rows])
+    stored = evaluate_stored(settings, folder / "drafter", samples, states, vocabulary_on(CPU, settings))
+    assert stored.acceptance_length == pytest.approx(decoded)
 
 
 def test_other_answers_have_no_exact_acceptance_length(unbroken):
     last = read_jsonl(unbroken / "metrics.jsonl")[-1]
     assert last["validation_acceptance_length"] is None and last["validation_acceptance"] >= 1
     with pytest.raises(UserError, match="must hold the target's greedy answers"):
-        measure_acceptance(settings_from(f"output_dir={unbroken}"), torch.device("cpu"))
+        measure_acceptance(settings_from(f"output_dir={unbroken}"), CPU)

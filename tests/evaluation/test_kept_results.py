@@ -9,15 +9,14 @@ import torch
 from evaluating import evaluate, kept_ids, write_stand_ins
 from harness import settings_from, train_here
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 from tiny import ROOT, make_target, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp import api, report
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.run_dir import RunDir
-from dflash_ddp.evaluation import kept_answers
-from dflash_ddp.evaluation.answer_store import AnswerStore
-from dflash_ddp.evaluation.prompts import Case, Suite
+from dflash_ddp.evaluation.answers import AnswerStore
+from dflash_ddp.evaluation.suites import suites_for_drafter
 from dflash_ddp.reporting.model_card import write_card
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -49,7 +48,7 @@ def test_other_prompts_and_another_drafter_are_each_kept_with_name_data_and_draf
     assert results["my two"]["suites"][0]["source"]["path"] == str(prompts)
     assert first.drafter_checksum == second.drafter_checksum != results[third.name]["drafter_checksum"]
     assert json.loads((run / "evaluation.json").read_text()) == results[third.name]
-    assert json.loads((run / "evaluation.previous.json").read_text()) == results["my two"]
+    assert not (run / "evaluation.previous.json").exists()
     header, held_out, two = output.rpartition("evaluated in")[2].splitlines()[1:4]
     assert header.endswith("theirs step 2") and (held_out.count("±"), two.count("±")) == (2, 1)
     card = (train_here(run) / "drafter/README.md").read_text()
@@ -66,12 +65,13 @@ def test_a_name_that_is_taken_by_another_question_loses_nothing_and_is_not_inher
     assert {name: each["prompts"] for name, each in kept(run).items()} == {"a": 2, "a.2": 1, unnamed.name: 3}
 
 
-def test_answers_are_the_targets_greedy_ones_and_are_generated_once(run, other, tiny_target, monkeypatch):
+def test_answers_are_the_targets_greedy_ones_and_are_generated_once(run, other, tiny_target, capsys):
     first, model = evaluate(run), AutoModelForCausalLM.from_pretrained(tiny_target)
     for ((prompt, answer),) in kept_ids(run):
         assert model.generate(torch.tensor([prompt]), max_new_tokens=6)[0].tolist() == prompt + answer
-    monkeypatch.setattr(kept_answers, "answer_cases", None)
+    assert "Answered 2/2" in capsys.readouterr().out
     assert evaluate(run).by_drafts == first.by_drafts and evaluate(run, f"drafter.path={other}").prompts == 2
+    assert "Answered" not in capsys.readouterr().out
     assert first.decoded == first.decoded | {"exact": first.decoded["acceptance_length"], "same_text": True}
 
 
@@ -82,10 +82,14 @@ def test_answers_are_not_reused_for_a_target_that_has_changed_in_place(run, tmp_
     assert evaluate(run, f"target.name={target}").decoded["same_text"] and len(kept_ids(run)) == 4
 
 
-def test_answers_survive_a_failure_in_scoring(run, monkeypatch):
-    monkeypatch.setattr("dflash_ddp.evaluation.together.score_cases", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        evaluate(run)
+def test_answers_survive_a_drafter_that_fails_to_load(run, tmp_path):
+    broken = shutil.copytree(run / "drafter", tmp_path / "broken")
+    (broken / "provenance.json").unlink()
+    weights = load_file(broken / "model.safetensors")
+    del weights["norm.weight"]
+    save_file(weights, broken / "model.safetensors")
+    with pytest.raises(UserError, match=r"norm\.weight"):
+        evaluate(run, f"drafter.path={broken}")
     assert len(kept_ids(run)) == 2
 
 
@@ -97,14 +101,15 @@ def test_sampled_answers_depend_on_the_seed_and_not_on_the_batch(run, monkeypatc
 
     usual = answers()
     assert answers("regenerate.batch_size=1") == usual != answers("seed=1")
-    monkeypatch.setattr(kept_answers, "room_to_batch", lambda *_: "the test says so")
+    monkeypatch.setattr("dflash_ddp.evaluation.answers.room_to_batch", lambda *_: "the test says so")
     assert answers("regenerate.batch_size=3") == usual
 
 
-def test_answers_of_one_token_give_no_result(run, monkeypatch, capsys):
-    for module in ("kept_answers", "spot_check"):
-        monkeypatch.setattr(f"dflash_ddp.evaluation.{module}.stop_tokens", lambda *_: range(272))
-    assert evaluate(run).acceptance_length is None and "nothing was drafted" in capsys.readouterr().out
+def test_answers_of_one_token_give_no_result(run, tiny_target, tmp_path, capsys):
+    target = shutil.copytree(tiny_target, tmp_path / "target")
+    (target / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(272))}))
+    assert evaluate(run, f"target.name={target}").acceptance_length is None
+    assert "nothing was drafted" in capsys.readouterr().out
     report.main(settings_from(f"output_dir={run}"))
 
 
@@ -148,14 +153,41 @@ def test_results_of_every_format_are_reported_and_outlive_later_ones(version, ru
 
 
 @pytest.mark.parametrize("fixture", ["evaluation_2", "evaluation_3"])
-def test_answers_of_every_format_open_and_newer_files_are_left_alone(fixture, run, monkeypatch):
+def test_answers_of_every_format_open_and_newer_files_are_left_alone(fixture, run):
     (file,) = FIXTURES.glob(f"{fixture}/evaluations/answers/*.json")
-    monkeypatch.setattr(AnswerStore, "key", lambda *_: file.stem)
-    settings, suite = api.load_settings(f"output_dir={run}"), Suite("any", {}, [Case(0, None, [])] * 2)
     shutil.copytree(FIXTURES / fixture, run, dirs_exist_ok=True)
+    shutil.rmtree(run / "evaluations/answers")
+    evaluate(run)
+    (answers,) = run.glob("evaluations/answers/*.json")
+    shutil.copy(file, answers)
+    settings = api.load_settings(f"output_dir={run}", "evaluate.prompts=2", "evaluate.max_new_tokens=6")
+    (suite,) = suites_for_drafter(settings, run / "drafter")
     assert [case.turns for case in AnswerStore(settings).with_kept(suite).cases] == kept_ids(run)
-    for path in (RunDir(run).kept_answers(file.stem), next(run.glob("evaluations/*.json"))):
-        path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-        with pytest.raises(UserError, match=f"{Path(path).name} was written by a newer"):
+    for path in (answers, next(run.glob("evaluations/*.json"))):
+        newer = json.dumps(json.loads(path.read_text()) | {"format_version": 99})
+        path.write_text(newer)
+        with pytest.raises(UserError, match=f"{path.name} was written by a newer"):
             evaluate(run)
         assert path.read_text() == newer
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_result_that_only_the_previous_file_holds_moves_in_with_the_others(version, run):
+    previous = Path(shutil.copy(FIXTURES / f"evaluation_{version}/evaluation.json", run / "evaluation.previous.json"))
+    old = json.loads(previous.read_text())
+    if version == 1:  # That format had no other place for it, so it is shown from there.
+        report.main(settings_from(f"output_dir={run}"))
+        assert "<h3>earlier-" in (run / "report.html").read_text()
+    evaluate(run)
+    (name,) = [name for name, result in kept(run).items() if result["inputs"] == old["inputs"]]
+    assert kept(run)[name]["acceptance_length"] == old["acceptance_length"]
+    assert f"<h3>{name}</h3>" in (run / "report.html").read_text()
+    assert not previous.exists()
+
+
+def test_a_previous_file_that_is_only_a_copy_is_removed(run):
+    first = evaluate(run)
+    previous = Path(shutil.copy(run / "evaluation.json", run / "evaluation.previous.json"))
+    second = evaluate(run, "evaluate.prompts=1")
+    assert set(kept(run)) == {first.name, second.name}
+    assert not previous.exists()

@@ -37,7 +37,8 @@ def test_each_answer_of_a_row_keeps_its_loss_through_the_first_pass_of_its_loop(
 
 
 def test_a_loop_is_counted_and_scores_as_an_answer_that_ends_after_its_first_pass(unbroken, tmp_path, capsys):
-    run, keys = shutil.copytree(unbroken, tmp_path / "run"), ("evaluate.max_new_tokens=40", "evaluate.decoded=1")
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    keys = "evaluate.max_new_tokens=40", "evaluate.decoded=1"
     evaluate(run, *keys, "evaluate.decoded=0")
     (file,) = run.glob("evaluations/answers/*")
 
@@ -51,7 +52,7 @@ def test_a_loop_is_counted_and_scores_as_an_answer_that_ends_after_its_first_pas
     ended = [*range(30, 50), 2]
     short, looping = with_answers([60, 61, 62, 70, 71], ended), with_answers([60, 61, 62, *[70, 71] * 18, 70], ended)
     assert (short.cut_answers, short.looping_answers, looping.cut_answers, looping.looping_answers) == (0, 0, 1, 1)
-    assert looping.by_drafts == short.by_drafts and "1 of the target's 2 answers end in a" in capsys.readouterr().out
+    assert looping.by_drafts == short.by_drafts and "1 of the target's 2 answers ended in a" in capsys.readouterr().out
     assert looping.samples != short.samples  # Real decoding stops there too.
 
 

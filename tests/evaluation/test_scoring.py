@@ -12,11 +12,11 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.row import Row
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.evaluation import breakdown
-from dflash_ddp.evaluation.breakdown import Scored
+from dflash_ddp.evaluation import summary
 from dflash_ddp.evaluation.decoding import decode_speculatively
-from dflash_ddp.evaluation.prompts import Case, Turn
 from dflash_ddp.evaluation.scoring import Scorer, as_sample
+from dflash_ddp.evaluation.suites import Case, Turn
+from dflash_ddp.evaluation.summary import Scored
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.sampling import Sampler
@@ -36,8 +36,9 @@ def lucky_pair(layers=6, taps=TAPS, **keys):
 def score(model, scorer, turns, seed=0):
     samples = list(map(as_sample, turns))
     row = Row.pack(samples, sum(len(ids) for ids, _ in samples))
-    Target(model, scorer.layout.layers).features(row, features := scorer.layout.buffer(row.tokens, model.device))
-    return scorer.rounds(row, features, np.random.default_rng(seed).random(row.tokens))
+    return scorer.rounds(
+        row, Target(model, scorer.layout.layers).features, np.random.default_rng(seed).random(row.tokens)
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,10 +77,8 @@ def test_sampled_rounds_are_distributed_as_those_of_decoding(kind, sampling):
     model, drafter, vocabulary = lucky_pair(layers=2, taps=[0], kind=kind)
     sampler, prompt = Sampler(*sampling, torch.Generator().manual_seed(0)), [0, 1, 2]
     answers = [decode_speculatively(model, drafter, vocabulary, prompt, 40, [], sampler) for _ in range(40)]
-    scorer, turns = (
-        Scorer(drafter, vocabulary, sampler, [drafter.spec.drafts]),
-        [Turn(prompt, each.tokens) for each in answers],
-    )
+    scorer = Scorer(drafter, vocabulary, sampler, [drafter.spec.drafts])
+    turns = [Turn(prompt, each.tokens) for each in answers]
     ours = np.concatenate([rounds for seed in range(4) for (rounds,) in score(model, scorer, turns, seed)])
     theirs = np.concatenate([each.rounds for each in answers])
     assert theirs.mean() > 1.4
@@ -116,15 +115,15 @@ def test_the_interval_holds_the_truth_nineteen_times_in_twenty(conversations):
     draw, held = np.random.default_rng(0), 0
     for _ in range(1000):
         gains = [1 + draw.binomial(7, draw.uniform(0.1, 0.7), draw.integers(30, 60)) for _ in range(conversations)]
-        low, high = breakdown.acceptance(gains)["interval"]
+        low, high = summary.acceptance(gains)["interval"]
         held += low < 1 + 7 * 0.4 < high
     assert 915 < held < 975
 
 
 def test_copies_of_a_conversation_do_not_narrow_the_interval():
     once = [Scored(Case(0, None, [], turns=[Turn([n], [])]), [[[1, n, 2]]]) for n in range(1, 5)]
-    assert breakdown.summary(once * 10)["interval"] == pytest.approx(breakdown.summary(once)["interval"])
-    assert breakdown.by_conversation(once * 10) == [[10 * (3 + n), 30] for n in range(1, 5)]
+    assert summary.totals(once * 10)["interval"] == pytest.approx(summary.totals(once)["interval"])
+    assert summary.by_conversation(once * 10) == [[10 * (3 + n), 30] for n in range(1, 5)]
 
 
 def test_rounds_are_pooled_and_divided_by_category_position_context_and_drafts():
@@ -133,14 +132,14 @@ def test_rounds_are_pooled_and_divided_by_category_position_context_and_drafts()
         return Scored(case, [[[1] * sum(gains), gains] for _, gains in turns])
 
     found = [scored("a", (253, [2, 1, 1]), (600, [])), scored("b", (1024, [4])), scored("a", (9, []))]
-    whole = breakdown.summary(found)
+    whole = summary.totals(found)
     assert whole.items() >= dict(acceptance_length=2, rounds=4, prompts=4, conversations=3).items()
     assert whole["mean_of_prompts"] == pytest.approx((4 / 3 + 4) / 2)
-    assert [(each["category"], each["acceptance_length"]) for each in breakdown.by_category(found)] == [
+    assert [(each["category"], each["acceptance_length"]) for each in summary.by_category(found)] == [
         ("a", 4 / 3),
         ("b", 4),
     ]
-    ranges = [(each["least"], each["below"], each["acceptance_length"]) for each in breakdown.by_context(found)]
+    ranges = [(each["least"], each["below"], each["acceptance_length"]) for each in summary.by_context(found)]
     assert ranges == [(0, 256, 2), (256, 512, 1), (1024, 2048, 4)]
-    assert [each["by_position"] for each in breakdown.by_drafts(found, [1, 3])] == [[0], [0.5, 0.25, 0.25]]
-    assert breakdown.summary(found[2:])["acceptance_length"] is None
+    assert [each["by_position"] for each in summary.by_drafts(found, [1, 3])] == [[0], [0.5, 0.25, 0.25]]
+    assert summary.totals(found[2:])["acceptance_length"] is None

@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 
 import pytest
-from evaluating import STAND_INS, evaluate, kept_ids, kept_turns, write_stand_ins
+from evaluating import STAND_INS, kept_ids, kept_turns, score, write_stand_ins
 from families import saved
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +13,14 @@ from tiny import chat, make_tokenizer, write_jsonl
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.evaluation.prompts import Case, evaluation_suites, sample_evenly, suites_for_drafter
-from dflash_ddp.evaluation.suites import BENCHMARKS, read_benchmark
+from dflash_ddp.evaluation.suites import (
+    BENCHMARKS,
+    Case,
+    evaluation_suites,
+    read_benchmark,
+    sample_evenly,
+    suites_for_drafter,
+)
 
 datasets = pytest.importorskip("datasets")
 
@@ -66,7 +72,7 @@ def test_mt_bench_is_asked_in_all_categories_and_turns(by_name, run, tmp_path):
     rows = [{"turns": row["prompt"], "category": row["category"]} for row in STAND_INS["mt_bench"]]
     keys = "evaluate.suites=[MT-Bench]", f"evaluate.suite_dir={write_stand_ins(tmp_path / 'suites')}"
     keys = keys if by_name else [f"evaluate.path={write_jsonl(tmp_path / 'questions.jsonl', rows)}"]
-    (suite,) = evaluate(run, *keys, "evaluate.prompts=16").suites
+    (suite,) = score(run, *keys, "evaluate.prompts=16").suites
     assert [(each["category"], each["prompts"]) for each in suite["by_category"]] == [
         (f"topic {n}", 4) for n in range(8)
     ]
@@ -77,7 +83,7 @@ def test_mt_bench_is_asked_in_all_categories_and_turns(by_name, run, tmp_path):
 
 def test_every_question_is_asked_behind_the_answers_that_are_recorded(run, tmp_path):
     messages = [{"role": "system", "content": "s"}, *chat("a", "b")["messages"], *chat("c", "d")["messages"]]
-    evaluate(run, f"evaluate.path={write_jsonl(tmp_path / 'log.jsonl', [{'messages': messages}])}")
+    score(run, f"evaluate.path={write_jsonl(tmp_path / 'log.jsonl', [{'messages': messages}])}")
     expected = make_tokenizer().apply_chat_template(
         [messages[:2], messages[:4]], add_generation_prompt=True, return_dict=False
     )
@@ -85,7 +91,7 @@ def test_every_question_is_asked_behind_the_answers_that_are_recorded(run, tmp_p
 
 
 def test_a_later_turn_that_does_not_fit_ends_its_conversation(run, tmp_path, capsys):
-    found = evaluate(run, f"evaluate.path={write_jsonl(tmp_path / 'long.jsonl', [{'turns': ['a', 'b' * 3000, 'c']}])}")
+    found = score(run, f"evaluate.path={write_jsonl(tmp_path / 'long.jsonl', [{'turns': ['a', 'b' * 3000, 'c']}])}")
     assert found.prompts == 1 and "only through turn 1: too long" in capsys.readouterr().out
 
 

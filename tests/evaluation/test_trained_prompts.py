@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from evaluating import evaluate, kept_turns
+from evaluating import kept_turns, score
 from harness import SMALL, contents, train_here
 from preparing import sequences_of
 from real_templates import agent_trace, tokenizer_for
@@ -75,7 +75,7 @@ def from_prompts(tiny_target, tmp_path_factory):
 
 def test_trained_prompts_are_left_out_before_the_sample_is_drawn_and_are_counted(run, everything, tmp_path, capsys):
     file = prompts_file(tmp_path / "all.jsonl", [*everything, *NEW])
-    found = evaluate(run, f"evaluate.path={file}", "evaluate.prompts=6")
+    found = score(run, f"evaluate.path={file}", "evaluate.prompts=6")
     assert asked(run) == held_out(run) | set(NEW)
     assert (found.trained_on, found.prompts, found.training_known) == (36, 6, "all")
     assert "36 prompts that the drafter was trained on" in capsys.readouterr().out
@@ -84,7 +84,7 @@ def test_trained_prompts_are_left_out_before_the_sample_is_drawn_and_are_counted
 def test_with_none_left_the_command_fails_and_changes_nothing(run, seen, tmp_path):
     before = contents(run)
     with pytest.raises(UserError, match=r"trained on all 36 prompts of seen.jsonl.*evaluate\.path"):
-        evaluate(run, f"evaluate.path={prompts_file(tmp_path / 'seen.jsonl', seen)}")
+        score(run, f"evaluate.path={prompts_file(tmp_path / 'seen.jsonl', seen)}")
     assert contents(run) == before
 
 
@@ -100,14 +100,14 @@ def test_a_run_whose_evaluation_has_none_left_says_so_before_it_trains_and_still
 def test_a_standard_suite_loses_its_trained_prompts_and_the_others_are_still_measured(run, seen, tmp_path):
     prompts_file(tmp_path / "mbpp.jsonl", seen[:3])
     write_jsonl(tmp_path / "mt_bench.jsonl", [{"prompt": [seen[0], "Why?"]}, {"prompt": NEW}])
-    found = evaluate(run, "evaluate.suites=[mbpp,mt_bench]", f"evaluate.suite_dir={tmp_path}")
+    found = score(run, "evaluate.suites=[mbpp,mt_bench]", f"evaluate.suite_dir={tmp_path}")
     assert [(suite["trained_on"], suite["prompts"]) for suite in found.suites] == [(3, 0), (2, 2)]
     assert asked(run) == set(NEW)
 
 
 def test_a_conversation_goes_on_behind_its_trained_turns(run, seen, tmp_path):
     messages = [system("Be kind."), *chat(seen[0], "Done.")["messages"], *chat(NEW[0], "Po.")["messages"], user(NEW[1])]
-    found = evaluate(run, f"evaluate.path={write_jsonl(tmp_path / 'log.jsonl', [{'messages': messages}])}")
+    found = score(run, f"evaluate.path={write_jsonl(tmp_path / 'log.jsonl', [{'messages': messages}])}")
     render = make_tokenizer().apply_chat_template
     expected = [render(each, add_generation_prompt=True, tokenize=False) for each in (messages[:4], messages)]
     assert [prompt for prompt, _ in kept_turns(run)[0]] == expected and found.trained_on == 1
@@ -119,7 +119,7 @@ def test_a_copy_of_the_export_meets_the_held_out_prompts_that_the_run_recorded(f
     (copy / "provenance.json").unlink()
     for name in ("corpus", "checkpoints"):
         shutil.rmtree(run / name)
-    found = evaluate(run, f"drafter.path={copy}", "evaluate.prompts=99")
+    found = score(run, f"drafter.path={copy}", "evaluate.prompts=99")
     assert asked(run) == expected and (found.trained_on, found.training_known) == (0, "all")
 
 
@@ -129,12 +129,12 @@ def test_a_moved_run_keeps_its_held_out_prompts_whatever_data_is_given(released,
     if released:
         (run / "run_prompts.json").unlink()
     moved = shutil.copy(from_prompts.parent / "prompts.jsonl", tmp_path / "moved.jsonl")
-    evaluate(run, f"data.path={moved}", "evaluate.prompts=99")
+    score(run, f"data.path={moved}", "evaluate.prompts=99")
     assert asked(run) == held_out(run)
 
 
 def test_in_another_thinking_mode_the_held_out_prompts_are_the_same_questions(run):
-    evaluate(run, "data.thinking=false", "evaluate.prompts=99")
+    score(run, "data.thinking=false", "evaluate.prompts=99")
     assert asked(run) == held_out(run)
 
 
@@ -143,9 +143,9 @@ def test_another_runs_drafter_is_known_by_that_run_and_a_strangers_is_said_to_be
 ):
     run, keys = shutil.copytree(from_prompts, tmp_path / "run"), ["evaluate.prompts=9"]
     keys.append(f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [*seen[:2], NEW[0]])}")
-    assert evaluate(run, *keys, f"drafter.path={unbroken / 'drafter'}").trained_on == 2
+    assert score(run, *keys, f"drafter.path={unbroken / 'drafter'}").trained_on == 2
     assert "not known" not in capsys.readouterr().out
-    found = evaluate(run, *keys, f"drafter.path={shutil.copytree(unbroken / 'drafter', tmp_path / 'stranger')}")
+    found = score(run, *keys, f"drafter.path={shutil.copytree(unbroken / 'drafter', tmp_path / 'stranger')}")
     assert (found.trained_on, found.training_known, found.prompts) == (None, "none", 3)
     assert "What the drafter was trained on is not known" in capsys.readouterr().out
 
@@ -162,7 +162,7 @@ def test_a_chain_of_fine_tunes_remembers_every_run_after_those_are_gone(small, r
     third = fine_tune("third", second / "drafter", [*seen[:20], *fresh], "data.holdout=8", "evaluate.prompts=8")
     assert asked(third) == held_out(third) - set(seen) != held_out(third)
     assert json.loads((third / "evaluation.json").read_text())["trained_on"] == len(held_out(third) & set(seen))
-    found = evaluate(third, f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [seen[-1], *NEW])}")
+    found = score(third, f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [seen[-1], *NEW])}")
     assert (found.trained_on, found.prompts, found.training_known) == (2, 1, "all")
 
 
@@ -179,7 +179,7 @@ def test_a_fine_tune_of_an_earlier_release_is_followed_to_the_run_that_it_starte
     tuned = train_here(tmp_path / "tuned", *small, *QUICK, f"drafter.init={run / 'drafter'}", f"data.path={data}")
     for folder in (run, tuned):
         (folder / "run_prompts.json").unlink()
-    found = evaluate(tuned, f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [seen[0], *NEW])}")
+    found = score(tuned, f"evaluate.path={prompts_file(tmp_path / 'some.jsonl', [seen[0], *NEW])}")
     assert (found.trained_on, found.prompts, found.training_known) == (2, 1, "some")
 
 
@@ -206,15 +206,15 @@ def stored(tmp_path, monkeypatch):
 def test_a_stored_run_knows_its_prompts_by_its_corpus_or_by_its_record(fixture, place, stored):
     shutil.copytree(FIXTURES / fixture, stored / place, dirs_exist_ok=True)
     held = len(json.loads(next(FIXTURES.glob("run_v1_corpus/*/held_out.json")).read_text()))
-    found = evaluate(stored, "evaluate.path=chats.jsonl", "evaluate.prompts=99")
+    found = score(stored, "evaluate.path=chats.jsonl", "evaluate.prompts=99")
     assert (found.trained_on, found.prompts) == (len(read_jsonl("chats.jsonl")) - held, held)
 
 
 def test_a_stored_run_without_its_corpus_takes_no_other_datas_held_out_prompts(stored):
     write_jsonl("fewer.jsonl", read_jsonl("chats.jsonl")[1:])
     with pytest.raises(UserError, match=r"is gone, with its held-out prompts.*evaluate\.path"):
-        evaluate(stored, "data.path=fewer.jsonl")
-    assert evaluate(stored).training_known == "all"
+        score(stored, "data.path=fewer.jsonl")
+    assert score(stored).training_known == "all"
 
 
 def trained_on(tokenizer, rows, **data):

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from evaluating import evaluate
+from evaluating import edit_results, evaluate
 from harness import contents, settings_from, train_here
 from peft import LoraConfig, get_peft_model
 from tiny import ROOT, make_target
@@ -22,7 +22,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.exporting import is_intact, read_provenance
 from dflash_ddp.engines.support import serving_notes
-from dflash_ddp.reporting.instructions import say_how_to_serve
+from dflash_ddp.reporting.advice import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.target.identity import identify
 
@@ -42,11 +42,6 @@ def run(evaluated, tmp_path):
 
 def edit(path, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
-
-
-def edit_results(run, **values):
-    for path in [run / "evaluation.json", *run.glob("evaluations/*.json")]:
-        edit(path, **values)
 
 
 def log_and_card(run, said, *keys):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from engine_stand_ins import engine
-from evaluating import evaluate, write_stand_ins
+from evaluating import edit_results, evaluate, write_stand_ins
 from harness import settings_from, train_here
 from tiny import ROOT
 
@@ -36,11 +36,6 @@ def report_and_card(run):
     settings = settings_from(f"output_dir={run}")
     write_card(settings)
     return write_report(settings, []).read_text(), (run / "drafter/README.md").read_text()
-
-
-def edit_results(run, change):
-    for path in [run / "evaluation.json", *run.glob("evaluations/*.json")]:
-        path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
 def test_training_ends_with_the_estimate_for_its_own_target_and_drafter(run):
@@ -86,17 +81,16 @@ def test_a_timed_speedup_takes_the_place_of_the_estimate(run, capsys):
 
 def test_a_short_acceptance_length_that_gains_at_one_request_is_a_doubt_only_under_load(run):
     for cost, server in ((1.3, "a busy server"), (1.9, "a server")):
-        edit_results(run, lambda result, cost=cost: result | {"acceptance_length": 1.8, "estimated_break_even": cost})
+        edit_results(run, acceptance_length=1.8, estimated_break_even=cost)
         assert f"1.80 is likely to make {server} slower" in report_and_card(run)[1]
 
 
 def test_the_runs_own_result_in_format_4_is_shown_without_an_estimate(run):
-    def as_format_4(result):
+    for path in [run / "evaluation.json", *run.glob("evaluations/*.json")]:
+        result = json.loads(path.read_text())
         for part in (result, *result["by_drafts"]):
             del part["estimated_break_even"]
-        return result | {"format_version": 4}
-
-    edit_results(run, as_format_4)
+        path.write_text(json.dumps(result | {"format_version": 4}))
     for text in report_and_card(run):
         assert "Acceptance length" in text and not re.search("(estimated|measured) speedup", text, re.IGNORECASE)
 

@@ -27,14 +27,25 @@ def evaluate(run, *keys):
     return api.evaluate(api.load_settings(*usual, *map(str, keys)))
 
 
+def score(run, *keys):
+    """Evaluate more quickly, with the whole block alone and no real decoding."""
+    return evaluate(run, "evaluate.decoded=0", "evaluate.drafts=[]", *keys)
+
+
+def edit_results(run, **values):
+    """Give every result of the folder these values."""
+    for path in [run / "evaluation.json", *run.glob("evaluations/*.json")]:
+        path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
 def kept_ids(run):
-    """For each conversation that the folder keeps, the prompt and the answer of each turn."""
+    """Return the prompt and the answer of each turn of each conversation that the folder keeps."""
     files = sorted((run / "evaluations/answers").glob("*.json"))
     conversations = [each for file in files for each in json.loads(file.read_text())["conversations"]]
     return [[(turn["prompt"], turn["answer"]) for turn in turns] for turns in conversations]
 
 
 def kept_turns(run):
-    """The same as text."""
+    """Return the same as `kept_ids`, but as text."""
     decode = make_tokenizer().decode
     return [[tuple(map(decode, turn)) for turn in turns] for turns in kept_ids(run)]

@@ -144,13 +144,13 @@ def main(settings):
     if "await_stop_at" in OPTIONS:
         wrap(Trainer, "step", awaiting_stop)
     if "die_in" in OPTIONS:
-        from dflash_ddp.evaluation import spot_check
+        from dflash_ddp.evaluation import decoding
         from dflash_ddp.generation.journal import AnswerFile
 
         stages = {
             "generation": (AnswerFile, "write"),
             "training": (Trainer, "step"),
-            "evaluation": (spot_check, "decode_speculatively"),
+            "evaluation": (decoding, "decode_speculatively"),
         }
         wrap(*stages[OPTIONS["die_in"][0]], dying)
     train.main(settings)

@@ -18,7 +18,7 @@ from families import (
 
 from dflash_ddp.core import fp8
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.evaluation.verifier import Verifier
+from dflash_ddp.evaluation.decoding import Verifier
 from dflash_ddp.target import kernels
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model

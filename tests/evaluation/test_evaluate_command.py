@@ -1,3 +1,5 @@
+"""The `evaluate` command on a drafter that lies in no run."""
+
 import json
 import runpy
 import sys
