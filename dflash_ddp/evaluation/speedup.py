@@ -208,7 +208,7 @@ def _with_entry(servers: list[dict[str, Any]], entry: dict[str, Any]) -> list[di
         return server["engine"], server["drafts"], server["variant"], bool(server["mismatch"])
 
     others = []
-    loads = {}
+    loads: dict[int, dict[str, Any]] = {}
     for server in servers:
         if setting(server) == setting(entry):
             loads |= {load["concurrency"]: load for load in server["loads"]}

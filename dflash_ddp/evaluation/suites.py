@@ -327,7 +327,7 @@ def sample_evenly(
             heapq.heappush(heap, (priority, number, replace(case, number=number, category=category)))
         if len(heap) > count:
             heapq.heappop(heap)
-    ranked = []
+    ranked: list[tuple[int, tuple[float, int, Case]]] = []
     for heap in heaps.values():
         ranked += enumerate(sorted(heap, reverse=True))
     chosen = [case for _rank, (_priority, _number, case) in sorted(ranked)[:count]]

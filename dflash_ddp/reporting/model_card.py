@@ -130,7 +130,7 @@ def _training_facts(settings: Settings, provenance: Provenance) -> dict[str, Any
     return {name: value for name, value in facts.items() if value not in (None, {})}
 
 
-def _public_data_names(run: RunDir, sources: list[str]) -> list[str]:
+def _public_data_names(run: RunDir, sources: list[Any]) -> list[str]:
     """Keep a hub name whole, and of a path only its last part. Only the run knows which "private/chats" was."""
     state = newest_state(run)
     inputs = state["generated"]["prompts"] if state.get("generated") else state.get("data")
