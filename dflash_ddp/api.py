@@ -20,9 +20,9 @@ from dflash_ddp.cli.loader import load_runs
 from dflash_ddp.cli.speculative_model import Reply, SpeculativeModel
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
-from dflash_ddp.core.environment import environment_restored
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.process_state import compiler_settings_restored, generators_restored
+from dflash_ddp.core.process_state import environment_restored, generators_restored
+from dflash_ddp.core.torch_internals import compiler_settings_restored
 from dflash_ddp.data.preparation import PrepareResult
 from dflash_ddp.data.preparation import prepare as _prepare
 from dflash_ddp.evaluation.command import evaluate as _evaluate

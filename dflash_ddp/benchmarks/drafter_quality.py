@@ -12,13 +12,13 @@ from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.evaluation.scoring import Scorer, states_from_target
-from dflash_ddp.target.checking import GREEDY_SAMPLES, SAMPLES, are_greedy
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.sampling import Sampler
+from dflash_ddp.target.self_check import GREEDY_SAMPLES, SAMPLES, are_greedy
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, 
 from dflash_ddp.benchmarks.workloads import LONG_CONVERSATION, WORKLOADS, random_row
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import join
 from dflash_ddp.distributed.topology import Launch, Split

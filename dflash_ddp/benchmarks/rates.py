@@ -17,7 +17,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.engine_choice import has_vllm
@@ -28,9 +28,9 @@ from dflash_ddp.planning.cost import CostModel, Costs, Footprint, Rates, Work
 from dflash_ddp.planning.estimates import LAYER_S, Machine, assumed_work, estimated_rates, work_of
 from dflash_ddp.planning.memory import GIB, cache_bytes, optimizer_bytes, trained_parameters
 from dflash_ddp.stages.generate import check_something_is_trainable, needs_answers, with_answers_as_output
+from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.target.quantized import quantization_of
 from dflash_ddp.training.compile_cache import compiling, forgetting_graphs
 from dflash_ddp.training.models import random_model
 

@@ -16,9 +16,9 @@ import torch
 from dflash_ddp.benchmarks.timing import peak_gib, reset_peak
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
+from dflash_ddp.core.command_lines import overrides
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.files import read_json
-from dflash_ddp.core.overrides import overrides
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.preparation import prepare_corpus

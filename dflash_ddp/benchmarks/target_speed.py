@@ -13,7 +13,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import active_experts, facts_of
 from dflash_ddp.features.ring import RING
 from dflash_ddp.target.fast import FastPath
-from dflash_ddp.target.prefill import checked_target
+from dflash_ddp.target.self_check import checked_target
 from dflash_ddp.training.compile_cache import compiling, graphs_traced
 from dflash_ddp.training.models import random_model
 

@@ -10,7 +10,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.planning.estimates import flops_of_row

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from dflash_ddp.cli.help import suggestion
+from dflash_ddp.core.command_lines import without_credentials
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import without_credentials
 
 _INFO_TOPICS = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 

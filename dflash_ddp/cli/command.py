@@ -16,9 +16,9 @@ from dflash_ddp.cli.arguments import Reads, parse_flags
 from dflash_ddp.cli.help import completion, help_text
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import SignOfLife, console, framed, log, log_file, one_run, printable, speak
-from dflash_ddp.core.environment import environment_restored
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.distributed.signals import Torchrun
+from dflash_ddp.core.process_state import environment_restored
+from dflash_ddp.distributed.stop_requests import Torchrun
 
 Command = Callable[[Settings], object]
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from dflash_ddp.distributed.signals import stop_signals
+from dflash_ddp.distributed.stop_requests import stop_signals
 
 WAIT_S = float(os.environ.get("WAIT_S", 1800))  # A node waits this long for the other nodes.
 _DEFAULT_PORT = 29400  # This is torchrun's default for the rendezvous.

@@ -18,11 +18,10 @@ from dflash_ddp.config import DEFAULTS, Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.config.stored import read_config, with_later_keys
+from dflash_ddp.core.command_lines import escaped, overrides, redacted, without_credentials
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import digest
-from dflash_ddp.core.overrides import escaped, overrides, without_credentials
 from dflash_ddp.core.pretrained import load_config, load_facts
-from dflash_ddp.core.redaction import redacted
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 
 # These keys say what a single command works on, so a later command does not take them from the saved run.

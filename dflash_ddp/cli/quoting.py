@@ -13,8 +13,8 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from dflash_ddp.cli.layers import LIST_KEYS, TEXT_KEYS
+from dflash_ddp.core.command_lines import quoted
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import quoted
 
 # This matches one item between commas. It is a quoted string or a list, or else bare text, in which a comma may still
 # stand behind a backslash or inside an interpolation.

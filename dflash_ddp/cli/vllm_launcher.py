@@ -16,8 +16,8 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import FeatureSettings
-from dflash_ddp.core.environment import users_environment
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.process_state import users_environment
 
 COMMAND = os.environ.get("COMMAND", "train")
 KEYS = ("features", "target", "topology")

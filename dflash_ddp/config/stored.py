@@ -13,11 +13,9 @@ from omegaconf import OmegaConf
 from yaml import YAMLError
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.command_lines import escaped, without_credentials, without_secrets
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import escaped, without_credentials
-from dflash_ddp.core.ownership import are_saved_settings, has_held_a_run
-from dflash_ddp.core.redaction import without_secrets
-from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.core.run_dir import RunDir, are_saved_settings, has_held_a_run
 
 # Each key that the first release lacked has the value here that reproduces what runs did before the key existed.
 # These values must never change.

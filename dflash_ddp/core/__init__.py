@@ -1,1 +1,1 @@
-"""What all parts share: records, the run's folder, atomic files, logging, errors and FP8."""
+"""What all packages share: records, the run's folder, atomic files, logging, errors and numerics."""

@@ -1,18 +1,18 @@
-"""The one error that people are meant to read."""
+"""The errors that users are meant to read."""
 
-from dflash_ddp.core.redaction import redacted
+from dflash_ddp.core.command_lines import redacted
 
 
 class UserError(Exception):
-    """A mistake or limit that the user can fix: shown once, with no traceback. Name the cause and the remedy."""
+    """A mistake or limit that the user can fix. It is shown once with no traceback, so name the cause and the fix."""
 
     def __init__(self, *words: object) -> None:
-        """They may repeat arguments for vLLM."""
+        # A message may repeat the user's arguments for vLLM, and those may hold secrets.
         super().__init__(*(redacted(each) if isinstance(each, str) and "--" in each else each for each in words))
 
     @property
     def would_recur(self) -> bool:
-        """A mistake would, after a restart. A disk, the hub or a server may be back by then."""
+        """Whether a restart would fail in the same way. A disk, the hub or a server may be back by then."""
         return not isinstance(self, Outage) and not isinstance(self.__cause__, OSError | Outage)
 
 

@@ -1,4 +1,7 @@
-"""Atomic files, so that a crash leaves the old version or the new one and never half of either; and locks."""
+"""Safe work with files: atomic writes, locks and checksums.
+
+After a crash, an atomic write leaves the old version or the new one, and never half of either.
+"""
 
 import fcntl
 import hashlib
@@ -8,7 +11,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -17,27 +19,19 @@ from safetensors import SafetensorError
 
 from dflash_ddp.core.errors import Damaged, UserError
 
-PARTIAL = ".partial"
-SHARED_WITHIN_S = 120
-AWAITED_LOCKS: set[IO[Any]] = set()
+PARTIAL = ".partial"  # The suffix of a file or folder that is still being written.
+SHARED_WITHIN_S = 120  # The longest that a file from another node may take to become visible.
+AWAITED_LOCKS: set[IO[Any]] = set()  # The locks that this process is waiting for. The watchdog reads it.
 
 
 @contextmanager
 def writing(path: Path, remedy: str = "Fix that") -> Iterator[None]:
-    """Name the path when a write fails: a full disk's own error does not."""
+    """Turn a failed write into an error that names the path, which a full disk's own error does not."""
     try:
         yield
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"Cannot write {path}: {reason}. {remedy}, then run the same command again.") from error
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -53,23 +47,6 @@ def atomic_file(path: Path) -> Iterator[TextIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_file(path) as file:
-        file.write(text)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of our own files; empty when it has not been written."""
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged ({error}); remove it, and run the command that wrote it again.") from error
-
-
-def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
 
 @contextmanager
@@ -89,8 +66,46 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def sync(path: Path) -> None:
+    """Flush a file or a folder to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of our own JSON files. The result is empty if the file has not been written."""
+    if not path.is_file():
+        return {}
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged ({error}); remove it, and run the command that wrote it again.") from error
+
+
+def unused_name(path: Path, suffix: str = "") -> Path:
+    """Return the first of path, path.2, path.3 and so on that does not exist. The number goes before `suffix`."""
+    stem = path.name.removesuffix(suffix)
+    number = 1
+    while path.exists():
+        number += 1
+        path = path.with_name(f"{stem}.{number}{suffix}")
+    return path
+
+
 def try_lock(file: IO[Any], mode: int = fcntl.LOCK_EX, remedy: str = "Choose a folder on another disk") -> bool:
-    """Take a lock, unless another process is in the way. The system frees it however its holder ends."""
+    """Take a lock, or return False if another process holds it. The system frees a lock however its holder ends."""
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -104,17 +119,18 @@ def try_lock(file: IO[Any], mode: int = fcntl.LOCK_EX, remedy: str = "Choose a f
 
 
 def wait_for_lock(file: IO[Any], mode: int = fcntl.LOCK_EX) -> None:
-    """Its holder may work for hours, and the watchdog must not take that for a hang of ours."""
-    if not try_lock(file, mode):
-        AWAITED_LOCKS.add(file)
-        try:
-            fcntl.flock(file, mode)
-        finally:
-            AWAITED_LOCKS.remove(file)
+    """Wait for a lock. Its holder may work for hours, so the watchdog is told that this wait is not a hang."""
+    if try_lock(file, mode):
+        return
+    AWAITED_LOCKS.add(file)
+    try:
+        fcntl.flock(file, mode)
+    finally:
+        AWAITED_LOCKS.remove(file)
 
 
 def appears(path: Path, patience_s: float) -> bool:
-    """For another node's file. NFS remembers for up to a minute that a name was missing."""
+    """Wait for another node's file, and return whether it came. NFS remembers a missing name for up to a minute."""
     deadline = time.monotonic() + min(patience_s, SHARED_WITHIN_S)
     while not path.exists():
         if time.monotonic() > deadline:
@@ -123,13 +139,8 @@ def appears(path: Path, patience_s: float) -> bool:
     return True
 
 
-def unused_name(path: Path, suffix: str = "") -> Path:
-    """`path`, or the first of path.2, path.3 and so on that does not exist. The number goes before its `suffix`."""
-    names = chain([path], (path.with_name(f"{path.name.removesuffix(suffix)}.{n}{suffix}") for n in count(2)))
-    return next(name for name in names if not name.exists())
-
-
 def digest(value: Any) -> str:
+    """Return a short hash of a value's JSON form. Stored files hold these hashes, so the method must not change."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, default=str).encode())
 
 

@@ -1,4 +1,4 @@
-"""Matrix products in 8-bit floating point, through torch's scaled matmul. Compile these, so that the casts fuse."""
+"""Matrix products in 8-bit floating point. Call these from compiled code, so that the casts fuse into other kernels."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ALIGNMENT = 16  # The kernels need the inner and the output size to be multiples of this.
-_MANTISSA = 2**23 - 1  # a float32's
+from dflash_ddp.core.torch_internals import scaled_mm
+
+ALIGNMENT = 16  # The kernels need the inner size and the output size to be multiples of this.
+_MANTISSA = 2**23 - 1  # The mantissa bits of a float32.
 
 
 class Scaled(NamedTuple):
@@ -21,7 +23,7 @@ class Scaled(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """A matrix, or a stack of them, as FP8 checkpoints are published: with a scale for each tile."""
+    """A matrix, or a stack of matrices, with a scale for each tile. FP8 checkpoints are published in this form."""
 
     data: Tensor  # [..., rows, columns] float8
     scales: Tensor  # [..., tiles down, tiles across] float32
@@ -33,64 +35,75 @@ class Tiled(NamedTuple):
 
 
 def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn) -> Scaled:
-    """Scales are powers of two, so dividing by them rounds nothing, in any dtype."""
-    # In float32: in bf16 one compiled kernel would see it rounded and another not, and their scales could differ.
+    """Quantize a matrix to FP8. The scales are powers of two, so dividing by them rounds nothing in any dtype."""
+    # In bf16, one compiled kernel would see this rounded and another would not, and their scales could differ.
     size = x.abs().float()
     largest = size.amax(-1, keepdim=True) if by_row else size.amax()
-    # Added, since a clamp compiles to max.NaN, beside which ptxas 12.9 corrupts a transposed cast (core/assembler.py).
+    # A clamp would compile to max.NaN, beside which ptxas 12.9 corrupts a transposed cast (see core/devices.py).
     above_zero = largest + 1e-20
-    # Rounded up on the bits. Compiled kernels work a scale out again for every entry, where log2 and exp2 would show.
+    # Round up on the bits. Compiled kernels recompute the scale for every entry, where log2 and exp2 would be slow.
     bits = (above_zero / torch.finfo(dtype).max).view(torch.int32)
     scale = ((bits + _MANTISSA) & ~_MANTISSA).view(torch.float32)
     return Scaled((x * scale.reciprocal().to(x.dtype)).to(dtype), scale)
 
 
 def saturated(x: Tensor) -> Tensor:
-    """With no scale. What is too large becomes the largest number, where a plain cast could give NaN."""
+    """Cast to FP8 with no scale. A value that is too large becomes the largest number, where a plain cast gives NaN."""
     largest = torch.finfo(torch.float8_e4m3fn).max
     return x.clamp(-largest, largest).to(torch.float8_e4m3fn)
 
 
 def cast_within_one(x: Tensor) -> Scaled:
-    """For probabilities, in float32. The wide format keeps them down to 3e-10.
+    """Quantize float32 probabilities to e5m2, which keeps them down to 3e-10.
 
-    The narrow one stops at 2e-6, and in a large vocabulary a tenth of the mass can lie below that.
+    e4m3 stops at 2e-6, and in a large vocabulary a tenth of the probability mass can lie below that.
     """
     return Scaled((x * 2**15).to(torch.float8_e5m2), x.new_full((), 2**-15))
 
 
 def matmul(a: Scaled, b: Scaled, dtype: torch.dtype, fast: bool = True) -> Tensor:
-    """a @ b.T. `fast` adds up in reduced precision, which suits activations but not long sums of gradients."""
-    left, right = a.data, b.data
-    if short := -left.shape[1] % ALIGNMENT:
-        left, right = (F.pad(each.view(torch.uint8), (0, short)).view(each.dtype) for each in (left, right))
+    """Return a @ b.T. `fast` accumulates in reduced precision, which suits activations but not sums of gradients."""
+    left = a.data
+    right = b.data
+    padding = -left.shape[1] % ALIGNMENT
+    if padding:
+        left = _pad_columns(left, padding)
+        right = _pad_columns(right, padding)
     if a.scale.ndim == b.scale.ndim == 0:
-        return torch._scaled_mm(left, right.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast)
-    # Scales by row go on afterwards, in the next fused kernel: the plain matmul is the one that every FP8 GPU has.
+        return scaled_mm(left, right.T, a.scale, b.scale, dtype, fast)
+    # Row scales are applied afterwards, in the next fused kernel, since not every FP8 GPU has a matmul that takes them.
     one = a.scale.new_ones(())
-    product = torch._scaled_mm(left, right.T, one, one, out_dtype=dtype, use_fast_accum=fast)
+    product = scaled_mm(left, right.T, one, one, dtype, fast)
     return (product * a.scale * b.scale.flatten()).to(dtype)
 
 
+def _pad_columns(data: Tensor, count: int) -> Tensor:
+    return F.pad(data.view(torch.uint8), (0, count)).view(data.dtype)
+
+
 class TrainedLinear(torch.autograd.Function):
-    """x @ weight.T for each weight, with all three products in FP8. Gradients take the format with the wider range."""
+    """Computes x @ weight.T for each weight, with the forward product and both backward products in FP8.
+
+    Gradients use e5m2, the format with the wider range.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        # A copy is one thing that the compiler does not recompute: the backward pass would read the originals again.
+        # The compiler does not recompute a copy. Without one, the backward pass would read the originals again.
         kept = [Scaled(data.new_empty(data.T.shape).copy_(data.T), scale) for data, scale in map(cast, (x, *weights))]
         ctx.save_for_backward(*(part for each in kept for part in each))
-        inputs, *casts = (each.transposed() for each in kept)
-        return tuple(matmul(inputs, each, x.dtype) for each in casts)
+        inputs, *cast_weights = (each.transposed() for each in kept)
+        return tuple(matmul(inputs, weight, x.dtype) for weight in cast_weights)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, *weights = map(Scaled, ctx.saved_tensors[::2], ctx.saved_tensors[1::2])
-        casts, of_x = [cast(each.contiguous(), dtype=torch.float8_e5m2) for each in grad_outputs], None
+        grads = [cast(each.contiguous(), dtype=torch.float8_e5m2) for each in grad_outputs]
+        grad_x = None
         if ctx.needs_input_grad[0]:
             parts = [
-                matmul(each, weight, grad_outputs[0].dtype, fast=False)
-                for each, weight in zip(casts, weights, strict=True)
+                matmul(grad, weight, grad_outputs[0].dtype, fast=False)
+                for grad, weight in zip(grads, weights, strict=True)
             ]
-            of_x = sum(parts[1:], parts[0])
-        return of_x, *(matmul(each.transposed(), inputs, torch.float32, fast=False) for each in casts)
+            grad_x = sum(parts[1:], parts[0])
+        return grad_x, *(matmul(grad.transposed(), inputs, torch.float32, fast=False) for grad in grads)

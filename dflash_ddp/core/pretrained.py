@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.rope import Yarn, rope_type
+from dflash_ddp.core.ops import Yarn, rope_type
 
 ADAPTER = "adapter_config.json"
 _NO_TOKENIZER = "It has no tokenizer that transformers can read; save the model's tokenizer to that folder too."
@@ -23,7 +23,7 @@ class TargetFacts:
     """The sizes and constants of the target's text model that a drafter is built from."""
 
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # In a mixture of experts, this is the width that one token passes through.
     layers: int
     vocab_size: int
     heads: int
@@ -36,32 +36,128 @@ class TargetFacts:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    latent_attention: bool = False  # It caches one compressed vector for all heads (MLA).
+    latent_attention: bool = False  # The target caches one compressed vector for all heads (MLA).
     residual_streams: int = 1  # DeepSeek-V4 has four, of which vLLM hands out only the mean.
     rope_type: str = "default"
     yarn: Yarn | None = None
-    experts: int = 0  # routed ones in a layer; 0 in a dense model
-    active_experts: int = 0  # of those, for one token
-    expert_size: int = 0  # the width of one
-    linear_layers: int = 0  # of a hybrid's layers, those with linear attention
-    linear_size: int = 0  # the widths of such a layer's projections, together
+    experts: int = 0  # The routed experts in a layer. A dense model has 0.
+    active_experts: int = 0  # The routed experts that one token passes through.
+    expert_size: int = 0  # The width of one expert.
+    linear_layers: int = 0  # The layers of a hybrid model that have linear attention.
+    linear_size: int = 0  # The total width of such a layer's projections.
 
 
-def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
-    with loading(target) as name:
-        return loader.from_pretrained(
-            name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
-        )
+def load_config(target: TargetSettings) -> Any:
+    from transformers import AutoConfig
+
+    return from_pretrained(AutoConfig, base_of(target))
 
 
-@contextmanager
-def loading(target: TargetSettings) -> Iterator[str]:
-    """Yield the name to give transformers, and explain what it raises."""
-    name = os.path.expanduser(target.name)
+def load_tokenizer(target: TargetSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    config = load_config(target)  # This comes first, since it gives a clearer message for a wrong name.
+    if is_adapter(target.name):
+        has_own_tokenizer = Path(os.path.expanduser(target.name), "tokenizer_config.json").is_file()
+        source = target if has_own_tokenizer else base_of(target)
+        tokenizer = from_pretrained(AutoTokenizer, source, config=config)
+    else:
+        tokenizer = from_pretrained(AutoTokenizer, target)
+    # For some families, transformers makes up an empty tokenizer when it finds no files.
+    if len(tokenizer) == len(tokenizer.added_tokens_decoder):
+        raise UserError(f"target.name={target.name} cannot be loaded. {_NO_TOKENIZER}")
+    return tokenizer
+
+
+def load_facts(target: TargetSettings) -> TargetFacts:
+    config = load_config(target)
     try:
-        yield name
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise UserError(f"target.name={target.name} cannot be loaded. {_remedy(error, Path(name))}") from error
+        return facts_of(config)
+    except (AttributeError, KeyError, ValueError) as error:
+        raise UserError(
+            f"target.name={target.name} is a {config.model_type} model, which is not a decoder with rotary positions "
+            f"as Llama is ({error}). docs/targets.md lists the families that work."
+        ) from error
+
+
+def facts_of(whole_config: Any) -> TargetFacts:
+    """Read the facts from a transformers config. The self-check later tests the scales and the cap on the model."""
+    config = whole_config.get_text_config()
+    first_layer = config.per_layer_config[0]  # Sizes may differ by layer: Gemma 4 has heads of two sizes.
+
+    def given(name: str, default: Any = None) -> Any:
+        return getattr(first_layer, name, None) or default
+
+    # Gemma and DeepSeek-V4 have a set of RoPE parameters for each kind of layer.
+    rope = config.rope_parameters.get("full_attention") or config.rope_parameters.get("main") or config.rope_parameters
+    yarn = Yarn.of(rope, config.max_position_embeddings) if rope_type(rope) == "yarn" else None
+
+    if config.model_type.startswith("gemma"):
+        embedding_scale = config.hidden_size**0.5
+    else:
+        embedding_scale = float(given("embedding_multiplier", 1))
+
+    active = active_experts(config)
+    experts = 0
+    expert_size = 0
+    if active:
+        experts = given("num_experts") or given("num_local_experts") or given("n_routed_experts", active)
+        expert_size = given("moe_intermediate_size") or config.intermediate_size
+
+    layer_types = list(getattr(config, "layer_types", None) or ())
+    linear_keys = given("linear_num_key_heads", 0) * given("linear_key_head_dim", 0)
+    linear_values = given("linear_num_value_heads", 0) * given("linear_value_head_dim", 0)
+    return TargetFacts(
+        hidden_size=config.hidden_size,
+        mlp_size=_active_mlp_size(config),
+        layers=config.num_hidden_layers,
+        vocab_size=config.vocab_size,
+        heads=config.num_attention_heads,
+        kv_heads=given("num_key_value_heads", config.num_attention_heads),
+        head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
+        rope_theta=float(rope["rope_theta"]),
+        max_positions=config.max_position_embeddings,
+        bos_token_id=config.bos_token_id,
+        eos_token_id=config.eos_token_id,
+        embedding_scale=embedding_scale,
+        logit_scale=given("logit_scale", 1) / given("logits_scaling", 1),
+        logit_cap=given("final_logit_softcapping"),
+        latent_attention=bool(given("kv_lora_rank")),
+        residual_streams=given("hc_mult", 1),
+        rope_type=rope_type(rope),
+        yarn=yarn,
+        experts=experts,
+        active_experts=active,
+        expert_size=expert_size,
+        linear_layers=layer_types.count("linear_attention"),
+        # Queries and keys have the first width. Values, their gate and the output have the second.
+        linear_size=2 * linear_keys + 3 * linear_values,
+    )
+
+
+def active_experts(config: Any) -> int:
+    """Return how many routed experts a token passes through, given the text model's config. A dense model has 0."""
+    if getattr(config, "enable_moe_block", False):  # This is Gemma 4's spelling.
+        return config.top_k_experts
+    return getattr(config, "num_experts_per_tok", None) or 0
+
+
+def _active_mlp_size(config: Any) -> int:
+    def given(name: str) -> int:
+        return getattr(config, name, None) or 0
+
+    experts = active_experts(config)
+    if not experts:
+        return config.intermediate_size
+    expert_size = given("moe_intermediate_size") or config.intermediate_size
+    dense_size = given("intermediate_size") if given("enable_moe_block") else given("shared_expert_intermediate_size")
+    return (experts + given("n_shared_experts")) * expert_size + dense_size
+
+
+def canonical_name(name: str) -> str:
+    """Return a folder's real path, or a hub name unchanged."""
+    folder = Path(os.path.expanduser(name))
+    return str(folder.resolve()) if folder.is_dir() else name
 
 
 def is_adapter(name: str) -> bool:
@@ -69,7 +165,10 @@ def is_adapter(name: str) -> bool:
 
 
 def base_of(target: TargetSettings) -> TargetSettings:
-    """The model that an adapter changes: the one in the same folder, or else the one that it names."""
+    """Return the model that an adapter changes: the one in the same folder, or else the one that the adapter names.
+
+    A target that is not an adapter is its own base.
+    """
     folder = Path(os.path.expanduser(target.name))
     weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
     if weights or not is_adapter(target.name):
@@ -89,14 +188,26 @@ def base_of(target: TargetSettings) -> TargetSettings:
     return base
 
 
-def canonical_name(name: str) -> str:
-    """A hub name as it is; a folder by its real path."""
-    folder = Path(os.path.expanduser(name))
-    return str(folder.resolve()) if folder.is_dir() else name
+def from_pretrained(loader: Any, target: TargetSettings, **options: Any) -> Any:
+    with loading(target) as name:
+        return loader.from_pretrained(
+            name, revision=target.revision, trust_remote_code=target.trust_remote_code, **options
+        )
+
+
+@contextmanager
+def loading(target: TargetSettings) -> Iterator[str]:
+    """Yield the name to give to transformers, and turn what it raises into an error that says what to do."""
+    name = os.path.expanduser(target.name)
+    try:
+        yield name
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"target.name={target.name} cannot be loaded. {_remedy(error, Path(name))}") from error
 
 
 def _remedy(error: Exception, path: Path) -> str:
-    reason = " ".join(str(error).strip().partition("\n\n")[0].split())
+    first_paragraph = str(error).strip().partition("\n\n")[0]
+    reason = " ".join(first_paragraph.split())
     if "trust_remote_code" in str(error):
         return "It needs Python code of its own. Read that code, then set target.trust_remote_code=true to run it."
     if isinstance(error, SafetensorError):
@@ -110,95 +221,3 @@ def _remedy(error: Exception, path: Path) -> str:
     if isinstance(error, OSError) and not path.is_dir():
         return f"It is not a folder, and the hub did not supply it: {reason}"
     return reason
-
-
-def load_tokenizer(target: TargetSettings) -> Any:
-    from transformers import AutoTokenizer
-
-    config = load_config(target)  # A wrong name gets a clearer message there.
-    if not is_adapter(target.name):
-        tokenizer = from_pretrained(AutoTokenizer, target)
-    else:  # Its own, where it has one.
-        has_own = Path(os.path.expanduser(target.name), "tokenizer_config.json").is_file()
-        tokenizer = from_pretrained(AutoTokenizer, target if has_own else base_of(target), config=config)
-    if len(tokenizer) == len(tokenizer.added_tokens_decoder):  # For some families transformers makes up an empty one.
-        raise UserError(f"target.name={target.name} cannot be loaded. {_NO_TOKENIZER}")
-    return tokenizer
-
-
-def load_config(target: TargetSettings) -> Any:
-    from transformers import AutoConfig
-
-    return from_pretrained(AutoConfig, base_of(target))
-
-
-def load_facts(target: TargetSettings) -> TargetFacts:
-    config = load_config(target)
-    try:
-        return facts_of(config)
-    except (AttributeError, KeyError, ValueError) as error:
-        raise UserError(
-            f"target.name={target.name} is a {config.model_type} model, which is not a decoder with rotary positions "
-            f"as Llama is ({error}). docs/targets.md lists the families that work."
-        ) from error
-
-
-def facts_of(whole_config: Any) -> TargetFacts:
-    """The start-up self-check holds the scales and the cap to what the model really does."""
-    config = whole_config.get_text_config()
-    first_layer = config.per_layer_config[0]  # Gemma 4 has heads of two sizes.
-
-    def given(name: str, default: Any = None) -> Any:
-        return getattr(first_layer, name, None) or default
-
-    # Gemma and DeepSeek-V4 have one for each kind of layer.
-    rope = config.rope_parameters.get("full_attention") or config.rope_parameters.get("main") or config.rope_parameters
-    gemma = config.model_type.startswith("gemma")
-    yarn = Yarn.of(rope, config.max_position_embeddings) if rope_type(rope) == "yarn" else None
-    active = active_experts(config)
-    linear_keys = given("linear_num_key_heads", 0) * given("linear_key_head_dim", 0)
-    linear_values = given("linear_num_value_heads", 0) * given("linear_value_head_dim", 0)
-    return TargetFacts(
-        hidden_size=config.hidden_size,
-        mlp_size=_active_mlp_size(config),
-        layers=config.num_hidden_layers,
-        vocab_size=config.vocab_size,
-        heads=config.num_attention_heads,
-        kv_heads=given("num_key_value_heads", config.num_attention_heads),
-        head_size=given("head_dim", config.hidden_size // config.num_attention_heads),
-        rope_theta=float(rope["rope_theta"]),
-        max_positions=config.max_position_embeddings,
-        bos_token_id=config.bos_token_id,
-        eos_token_id=config.eos_token_id,
-        embedding_scale=config.hidden_size**0.5 if gemma else float(given("embedding_multiplier", 1)),
-        logit_scale=given("logit_scale", 1) / given("logits_scaling", 1),
-        logit_cap=given("final_logit_softcapping"),
-        latent_attention=bool(given("kv_lora_rank")),
-        residual_streams=given("hc_mult", 1),
-        rope_type=rope_type(rope),
-        yarn=yarn,
-        experts=active and (given("num_experts") or given("num_local_experts") or given("n_routed_experts", active)),
-        active_experts=active,
-        expert_size=active and (given("moe_intermediate_size") or config.intermediate_size),
-        linear_layers=list(getattr(config, "layer_types", None) or ()).count("linear_attention"),
-        linear_size=2 * linear_keys + 3 * linear_values,  # queries and keys; values, their gate and the output
-    )
-
-
-def active_experts(config: Any) -> int:
-    """How many a token passes through, of the text model's routed experts. 0 in a dense model."""
-    if getattr(config, "enable_moe_block", False):  # Gemma 4
-        return config.top_k_experts
-    return getattr(config, "num_experts_per_tok", None) or 0
-
-
-def _active_mlp_size(config: Any) -> int:
-    """In a mixture of experts, the width that one token passes through."""
-
-    def given(name: str) -> int:
-        return getattr(config, name, None) or 0
-
-    if not (experts := active_experts(config)):
-        return config.intermediate_size
-    routed = (experts + given("n_shared_experts")) * (given("moe_intermediate_size") or config.intermediate_size)
-    return routed + given("intermediate_size" if given("enable_moe_block") else "shared_expert_intermediate_size")

@@ -1,36 +1,85 @@
-"""What a call into this package must leave as the calling program had it."""
+"""The process's global state, which a command must leave as it found it: environment variables and random generators.
 
+Every command imports this module before its first line of output, so it does not import torch at the top.
+"""
+
+import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-import numpy as np
-import torch
+import psutil
+
+# This variable tells a process that we start which of its variables came from the user.
+_USER_VARIABLES = "DFLASH_USER_VARIABLES"
+# These give a rank's place in a job. With them, another program's process group would try to join ours.
+_RANK_VARIABLES = {
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "ROLE_NAME",
+    "ROLE_RANK",
+    "ROLE_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+}
+_TORCHRUN_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+_saved_environments: list[dict[str, str]] = []  # One for each call that has not returned, the outermost first.
+
+
+@contextmanager
+def environment_restored() -> Iterator[None]:
+    """Wrap a command or a call of the API. Variables that are set inside count as ours, and are undone at the end."""
+    before = dict(os.environ)
+    _saved_environments.append(before)
+    os.environ[_USER_VARIABLES] = " ".join(users_environment())
+    try:
+        yield
+    finally:
+        _saved_environments.pop()
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
+
+
+def users_environment() -> dict[str, str]:
+    """Return the environment for another program, without the variables that we, our libraries or torchrun set."""
+    environment = _saved_environments[0] if _saved_environments else dict(os.environ)
+    names = set(environment)
+    if _USER_VARIABLES in environment:
+        names = set(environment[_USER_VARIABLES].split())
+    names -= _RANK_VARIABLES | _set_by_torchrun(environment)
+    return {name: value for name, value in environment.items() if name in names}
+
+
+def _set_by_torchrun(environment: dict[str, str]) -> set[str]:
+    if "TORCHELASTIC_RUN_ID" not in environment:
+        return set()
+    defaults = {name for name, value in _TORCHRUN_DEFAULTS.items() if environment.get(name) == value}
+    # The user may have set the same values. The kernel keeps the environment that torchrun, our parent, started with.
+    with suppress(psutil.Error):
+        defaults -= psutil.Process(os.getppid()).environ().keys()
+    return defaults | {name for name in environment if name.startswith("TORCHELASTIC_")}
 
 
 @contextmanager
 def generators_restored(on_gpus: bool) -> Iterator[None]:
-    """Python's, numpy's and torch's. Reading a GPU's starts CUDA, so it is only for work that may seed one."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    """Put back the random generators of Python, numpy and torch.
+
+    Reading a GPU's generator starts CUDA, so set `on_gpus` only for work that may seed one.
+    """
+    import numpy as np
+    import torch
+
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if on_gpus and torch.cuda.is_available() else []
     try:
         with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-
-
-@contextmanager
-def compiler_settings_restored() -> Iterator[None]:
-    """The two that the compile cache changes."""
-    from torch._functorch import config as functorch
-    from torch._inductor import config as inductor
-
-    dynamic_threads = inductor.cpp.dynamic_threads
-    caches_custom_functions = functorch.autograd_cache_allow_custom_autograd_functions
-    try:
-        yield
-    finally:
-        inductor.cpp.dynamic_threads = dynamic_threads
-        functorch.autograd_cache_allow_custom_autograd_functions = caches_custom_functions
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

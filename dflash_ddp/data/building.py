@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.command_lines import command_line
 from dflash_ddp.core.console import Progress, counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
-from dflash_ddp.core.overrides import command_line
 from dflash_ddp.data.conversation import Tally
 from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST, pack
 from dflash_ddp.data.encoding import Batch

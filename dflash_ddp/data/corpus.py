@@ -14,7 +14,7 @@ import numpy as np
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum
 from dflash_ddp.core.loops import without_loops
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

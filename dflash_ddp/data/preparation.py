@@ -16,9 +16,8 @@ from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import atomic_file, atomic_folder, checksum, digest, try_lock, wait_for_lock, writing
-from dflash_ddp.core.ownership import own_file
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.core.run_dir import RunDir, own_file
 from dflash_ddp.data.building import build
 from dflash_ddp.data.corpus import MANIFEST, Corpus
 from dflash_ddp.data.generated import refuse_unfinished

@@ -1,1 +1,1 @@
-"""Ranks: their one start-up, their devices and links, and the watchdog."""
+"""The ranks of a job: how they start, their roles and devices, the links between them, and how they stop."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
@@ -17,41 +18,28 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.store import BACKSTOP
 from dflash_ddp.distributed.topology import Split
 
-Pair = tuple[int, int]  # sender, receiver
+Pair = tuple[int, int]  # The sender's rank and the receiver's rank.
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Those that this rank belongs to. Each pair has its own, so that one pair's wait never holds up another's."""
+    """The groups that this rank belongs to. Each link has its own, so that one link's wait never holds up another."""
 
     backend: str
-    links: dict[int, dist.ProcessGroup]  # by the rank at the other end
-    drafters: dist.ProcessGroup | None  # None for a lone drafter
-    replica: dist.ProcessGroup | None  # None for a target on one rank
+    links: dict[int, dist.ProcessGroup]  # They are keyed by the rank at the other end.
+    drafters: dist.ProcessGroup | None  # It is None unless this rank is one of several drafter ranks.
+    replica: dist.ProcessGroup | None  # It is None unless this rank holds part of a tensor-parallel target.
 
 
 class Speeds(NamedTuple):
-    """In GB/s."""
+    """Measured bandwidths, in GB/s."""
 
     links: dict[Pair, float]
-    all_reduce: float | None  # of what is summed
-
-
-def finish(work: dist.Work, device: torch.device) -> None:
-    """NCCL's wait() only orders streams, so the host must then wait for its stream."""
-    work.wait()
-    synchronize(device)
-
-
-def hides_its_address() -> bool:
-    """Whether this machine's own name leads to its loopback, as on Debian and Ubuntu, or nowhere."""
-    try:
-        return ipaddress.ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]).is_loopback
-    except socket.gaierror:
-        return True
+    all_reduce: float | None  # It counts the bytes of the tensor that is summed.
 
 
 def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
+    """Create the groups of the drafter ranks, of each replica and of each link. Every rank must call this."""
     if job.launch.world == 1:
         return Groups("none", {}, None, None)
     backend = "nccl" if job.device.type == "cuda" else "gloo"
@@ -61,51 +49,95 @@ def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
             f"The name of node {job.launch.node}, {socket.gethostname()}, does not resolve there to an address that "
             "other nodes can reach. Set GLOO_SOCKET_IFNAME to its network interface, or correct /etc/hosts."
         )
-    # Nothing is ever sent to all ranks. NCCL then connects nothing, whereas gloo would connect every pair.
+    # Nothing is ever sent over the group of all ranks. NCCL then connects nothing for it; gloo connects every pair.
     store = dist.PrefixStore("groups", job.store)
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=split.world, timeout=BACKSTOP)
 
-    def group_of(ranks: Sequence[int]) -> dist.ProcessGroup | None:
-        # Every rank makes every group, in the same order.
-        group = dist.new_group(list(ranks), backend=backend, timeout=BACKSTOP) if len(ranks) > 1 else None
+    def new_group(ranks: Sequence[int]) -> dist.ProcessGroup | None:
+        """Every rank creates every group in the same order, and keeps only those that it belongs to."""
+        if len(ranks) < 2:
+            return None
+        group = dist.new_group(list(ranks), backend=backend, timeout=BACKSTOP)
         return group if job.rank in ranks else None
 
-    drafters = group_of(split.drafter_ranks)
-    replicas = [group for sender in split.senders if (group := group_of(split.replica_of(sender)))]
+    drafters = new_group(split.drafter_ranks)
+    replica = None
+    for sender in split.senders:
+        group = new_group(split.replica_of(sender))
+        if group:
+            replica = group
     links = {}
     for sender, receiver in pairs:
-        if group := group_of([sender, receiver]):
-            links[receiver if job.rank == sender else sender] = group
-    return Groups(backend, links, drafters, replicas[0] if replicas else None)
+        group = new_group([sender, receiver])
+        if group:
+            peer = receiver if job.rank == sender else sender
+            links[peer] = group
+    return Groups(backend, links, drafters, replica)
+
+
+def hides_its_address() -> bool:
+    """Whether this machine's own name resolves to its loopback address, as on Debian and Ubuntu, or to nothing."""
+    try:
+        *_, socket_address = socket.getaddrinfo(socket.gethostname(), None)[0]
+    except socket.gaierror:
+        return True
+    return ipaddress.ip_address(socket_address[0]).is_loopback
+
+
+def finish(work: dist.Work, device: torch.device) -> None:
+    """Block until a transfer has ended. NCCL's wait() only orders streams, so the host then waits for its stream."""
+    work.wait()
+    synchronize(device)
 
 
 def check_links(job: Job, split: Split, groups: Groups, pairs: Sequence[Pair], row_bytes: int) -> Speeds:
-    """Pass a pattern over each link in turn, then reduce among the drafters, before anything large is allocated."""
+    """Pass a test pattern over each link in turn, and then all-reduce it among the drafter ranks.
+
+    Every rank must call this, before it allocates anything large.
+    """
     pattern = torch.arange(min(row_bytes, 2**28) // 4, dtype=torch.int32, device=job.device)
-    rates, reduced = {}, None
-    for place, (sender, receiver) in enumerate(pairs):
+    speeds = {}  # They are keyed by the rank at the other end.
+    for index, (sender, receiver) in enumerate(pairs):
         if job.rank not in (sender, receiver):
             continue
-        # Rows below zero, so that the watchdog blames a stall on the first pair that is still waiting.
-        job.watchdog.enter(
-            f"checking the link from rank {sender} to rank {receiver}", "waiting", place - len(pairs) - 1
-        )
-        passed = pattern if job.rank == sender else torch.zeros_like(pattern)
-        transfer, peer = (dist.isend, receiver) if job.rank == sender else (dist.irecv, sender)
-        for _ in range(2):  # The first transfer also sets up the connection.
-            started = time.perf_counter()
-            finish(transfer(passed, peer, groups.links[peer]), job.device)  # type: ignore[arg-type]
-        rates[peer] = pattern.nbytes / (time.perf_counter() - started) / 1e9
-        if not torch.equal(passed, pattern):
-            raise UserError(f"Data from rank {sender} reached rank {receiver} damaged. Try NCCL_P2P_DISABLE=1.")
+        # The watchdog blames a stall on the lowest row. Rising rows below zero make that the first link still waiting.
+        row = index - len(pairs) - 1
+        job.watchdog.enter(f"checking the link from rank {sender} to rank {receiver}", "waiting", row)
+        peer = receiver if job.rank == sender else sender
+        speeds[peer] = _check_link(job, sender, receiver, groups.links[peer], pattern)
+    all_reduce_speed = None
     if groups.drafters:
         job.watchdog.enter("checking the drafters' all-reduce", "waiting", -1)
-        for _ in range(2):
-            total, started = pattern.clone(), time.perf_counter()
-            finish(dist.all_reduce(total, group=groups.drafters, async_op=True), job.device)
-        reduced = pattern.nbytes / (time.perf_counter() - started) / 1e9
-        if not torch.equal(total, pattern * split.drafters):
-            raise UserError("The drafters' all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1.")
+        all_reduce_speed = _check_all_reduce(job, split.drafters, groups.drafters, pattern)
     job.watchdog.enter("checking links", "busy", 0)
-    found = job.gather("the link check", [rates, reduced])
-    return Speeds({(sender, receiver): found[receiver][0][str(sender)] for sender, receiver in pairs}, found[0][1])
+    reports = job.gather("the link check", {"links": speeds, "all_reduce": all_reduce_speed})
+    # The reports have passed through JSON, which turns their keys into text.
+    links = {(sender, receiver): reports[receiver]["links"][str(sender)] for sender, receiver in pairs}
+    return Speeds(links, reports[0]["all_reduce"])
+
+
+def _check_link(job: Job, sender: int, receiver: int, group: dist.ProcessGroup, pattern: Tensor) -> float:
+    data = pattern if job.rank == sender else torch.zeros_like(pattern)
+    for _ in range(2):  # Only the second transfer is timed, since the first also sets up the connection.
+        started = time.perf_counter()
+        work = dist.isend(data, receiver, group) if job.rank == sender else dist.irecv(data, sender, group)
+        finish(work, job.device)  # type: ignore[arg-type]
+    speed = _gigabytes_per_second(pattern, started)
+    if not torch.equal(data, pattern):
+        raise UserError(f"Data from rank {sender} reached rank {receiver} damaged. Try NCCL_P2P_DISABLE=1.")
+    return speed
+
+
+def _check_all_reduce(job: Job, drafters: int, group: dist.ProcessGroup, pattern: Tensor) -> float:
+    for _ in range(2):
+        total = pattern.clone()
+        started = time.perf_counter()
+        finish(dist.all_reduce(total, group=group, async_op=True), job.device)
+    speed = _gigabytes_per_second(pattern, started)
+    if not torch.equal(total, pattern * drafters):
+        raise UserError("The drafters' all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1.")
+    return speed
+
+
+def _gigabytes_per_second(data: Tensor, started: float) -> float:
+    return data.nbytes / (time.perf_counter() - started) / 1e9

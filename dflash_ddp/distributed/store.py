@@ -1,5 +1,6 @@
-"""torchrun's key-value store, through which ranks meet and pass small messages without a collective."""
+"""torchrun's key-value store, through which ranks meet and pass messages without a collective."""
 
+import json
 import os
 import socket
 import time
@@ -7,6 +8,7 @@ import uuid
 from argparse import Namespace
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -14,8 +16,9 @@ import torch.distributed as dist
 from dflash_ddp.core.errors import Outage
 from dflash_ddp.distributed.topology import Launch
 
-# Waits that the watchdog guards need no deadline of their own; this is only a backstop.
+# Waits that the watchdog guards need no deadline of their own, so this timeout is only a backstop.
 BACKSTOP = timedelta(days=2)
+PIECE = 4 * 2**20  # The bytes in one piece of a message. The store drops a connection that sends over 8 MiB at once.
 
 
 def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
@@ -28,10 +31,10 @@ def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
 
 
 def stay_on_loopback(torchrun: Namespace) -> dist.TCPStore:
-    """For a job on one node: a store that no other machine can reach, and torchrun's arguments changed to use it.
+    """Start a store that no other machine can reach, for a job on one node, and change torchrun's arguments to use it.
 
-    Prompts pass through the store, and neither it nor gloo nor NCCL asks who is calling. Whatever address torch is
-    given, its own stores listen on every interface, so it gets a bound socket.
+    Prompts pass through the store, and neither the store nor gloo nor NCCL authenticates a caller. torch's own stores
+    listen on every interface whatever address they are given, so this one gets a socket that is already bound.
     """
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
@@ -39,7 +42,7 @@ def stay_on_loopback(torchrun: Namespace) -> dist.TCPStore:
         host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
     torchrun.standalone = False
-    torchrun.rdzv_backend = "static"  # It shares the store that this process already has on that port.
+    torchrun.rdzv_backend = "static"  # This backend shares the store that the process already has on that port.
     torchrun.rdzv_endpoint = f"{host}:{port}"
     torchrun.rdzv_id = uuid.uuid4().hex
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -48,32 +51,37 @@ def stay_on_loopback(torchrun: Namespace) -> dist.TCPStore:
 
 
 def break_when_cut(silence_s: float) -> None:
-    """Make the connections that this process has fail once their other machine has been silent for so long.
+    """Make this process's open TCP connections fail once the other machine has been silent for `silence_s`.
 
-    torch's store has no such option, and waits on a cut link until TCP gives up, a quarter of an hour or more.
+    torch's store has no such option. It waits on a cut link until TCP gives up, which takes 15 minutes or more.
     """
-    for each in psutil.Process().net_connections("tcp"):
-        if each.status == psutil.CONN_ESTABLISHED:
-            with suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as link:  # It may just have closed.
-                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(silence_s, 1e6) * 1000))
+    timeout_ms = int(min(silence_s, 1e6) * 1000)
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status != psutil.CONN_ESTABLISHED:
+            continue
+        # The connection may just have closed.
+        with suppress(OSError), socket.fromfd(connection.fd, connection.family, connection.type) as link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
 
 
 def first_to_say(launch: Launch, message: str) -> bool:
-    """True on exactly one of the ranks that have this message."""
+    """Return True on exactly one of the ranks that call this with the same message."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return connect(launch, timedelta(seconds=30)).add(f"said/{attempt}/{message[:1000]}", 1) == 1
+    store = connect(launch, timedelta(seconds=30))
+    return store.add(f"said/{attempt}/{message[:1000]}", 1) == 1
 
 
 def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str:
-    """A name for this attempt, the same on all ranks, to put before every key.
+    """Return a name for this attempt at the job, the same on all ranks, to put before every key.
 
-    The store outlives a restart, and torchrun's restart count differs between nodes. So each rank calls with a
-    fresh name, and rank 0 answers callers until all have confirmed; a dead attempt's callers never confirm.
+    The store outlives a restart, and torchrun's restart count differs between nodes. So each rank calls with a fresh
+    name, and rank 0 answers the callers with its own until all have confirmed. A dead attempt's callers never confirm.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout_s
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + timeout_s
     store.set(f"caller/{launch.rank}", name)
     missing = list(range(1, launch.world)) if launch.rank == 0 else [0]
     while missing:
@@ -82,10 +90,45 @@ def agree_on_attempt(store: dist.Store, launch: Launch, timeout_s: float) -> str
         if launch.rank == 0:
             for rank in missing:
                 if store.check([f"caller/{rank}"]):
-                    store.set(f"answer/{store.get(f'caller/{rank}').decode()}", name)
+                    caller = store.get(f"caller/{rank}").decode()
+                    store.set(f"answer/{caller}", name)
             missing = [rank for rank in missing if not store.check([f"{name}/confirmed/{rank}"])]
         elif store.check([f"answer/{name}"]):
-            name, missing = store.get(f"answer/{name}").decode(), []
+            name = store.get(f"answer/{name}").decode()
             store.set(f"{name}/confirmed/{launch.rank}", "")
+            missing = []
         time.sleep(0.05)
     return name
+
+
+class Mailbox:
+    """Carries numbered messages of any size from one rank to another. A message is deleted when it is taken."""
+
+    def __init__(self, store: dist.Store, name: str) -> None:
+        self._store = dist.PrefixStore(name, store)
+
+    def put(self, number: int, value: Any) -> None:
+        text = json.dumps(value)
+        starts = range(0, len(text), PIECE)
+        # Piece 0 is written last, so that its presence means that the whole message is there.
+        for index, start in reversed(list(enumerate(starts))):
+            self._store.set(f"{number}/{index}", f"{len(starts)} {text[start : start + PIECE]}")
+
+    def has(self, number: int) -> bool:
+        return self._store.check([f"{number}/0"])
+
+    def take(self, number: int) -> Any:
+        """Wait for a message, and return it."""
+        count, first = self._take_piece(number, 0)
+        pieces = [first]
+        for index in range(1, count):
+            _, piece = self._take_piece(number, index)
+            pieces.append(piece)
+        return json.loads(b"".join(pieces))
+
+    def _take_piece(self, number: int, index: int) -> tuple[int, bytes]:
+        """Return the number of pieces in the message, and the text of this piece."""
+        key = f"{number}/{index}"
+        count, _, text = self._store.get(key).partition(b" ")
+        self._store.delete_key(key)
+        return int(count), text

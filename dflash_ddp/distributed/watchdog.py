@@ -1,18 +1,21 @@
-"""A thread in every rank that tells the others what it is doing, and ends the job when one is dead or stuck.
+"""A thread in every rank that sends heartbeats to the others, and ends the job when a rank is dead or stuck.
 
-NCCL's own watchdog cannot do this: it takes back-pressure for a hang, and names the rank that waited.
+NCCL's own watchdog cannot do this job: it takes back-pressure for a hang, and it blames the rank that waited.
+
+`Watchdog` runs the thread. `Health` judges the heartbeats, and `Effort` measures whether a slow phase is still at work.
 """
 
 import json
 import os
+import resource
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
-from functools import partial
-from typing import NamedTuple, NoReturn, get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, NamedTuple, NoReturn, get_args
 
 import psutil
 import torch.distributed as dist
@@ -20,35 +23,80 @@ import torch.distributed as dist
 from dflash_ddp.config.sections import DistributedSettings
 from dflash_ddp.core.console import SignOfLife, framed, log_file, printable
 from dflash_ddp.core.errors import Stopped
-from dflash_ddp.distributed.effort import Effort
-from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat, Pace
-from dflash_ddp.distributed.signals import Stop, StopSignals, Torchrun
+from dflash_ddp.core.files import AWAITED_LOCKS
+from dflash_ddp.distributed.stop_requests import Stop, StopSignals, Torchrun
 from dflash_ddp.distributed.topology import Launch
+
+BEAT_S = 0.5  # The time between two heartbeats.
+NOTICEABLE = 0.1  # The least work that counts as effort, in seconds of CPU time or in MiB of disk traffic.
+
+# The pace of a phase says how long it may take. The "Still working" line names a rank of the earliest pace here.
+#   slow:     It may take any time, but it must not stand idle.
+#   patient:  It may wait for a server, whose requests have timeouts of their own.
+#   busy:     It must end within the timeout.
+#   waiting:  It waits for another rank.
+Pace = Literal["slow", "patient", "busy", "waiting"]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """What a rank last said about itself. Times are by that rank's own clock."""
+
+    rank: int
+    role: str
+    node: int
+    pid: int
+    phase: str = "starting"
+    pace: Pace = "busy"
+    row: int = -1  # The place in the schedule that the rank has reached.
+    phases: int = 0  # How many phases it has entered.
+    efforts: int = 0  # How many heartbeats in slow phases found that it had worked.
+    entered: float = 0.0  # When this phase began.
+    clock: float = 0.0  # When it sent this heartbeat.
+    waited_s: float = 0.0  # The time that it spent in all waiting phases before this phase.
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} ({self.role}, {self.phase})"
+
+    @property
+    def total_wait_s(self) -> float:
+        if self.pace == "waiting":
+            return self.waited_s + (self.clock - self.entered)
+        return self.waited_s
 
 
 class Verdict(NamedTuple):
+    """How the job ends. The first verdict that reaches the store holds for all ranks."""
+
     exit_code: int = 0
-    message: str = ""  # Success has none.
-    for_good: bool = False
+    message: str = ""  # Success has no message.
+    for_good: bool = False  # torchrun must not restart the job.
 
 
 class Watchdog:
     def __init__(self, store: dist.Store, launch: Launch, role: str, keys: DistributedSettings) -> None:
-        """`store` must be a connection of its own: the main thread's is blocked whenever that thread waits."""
-        self._new_health = partial(Health, keys.timeout_s, launch.node, _is_alive, keys.idle_s)
-        self._store, self._launch, self._health = store, launch, self._new_health()
+        """`store` must be a separate connection, since the main thread's is blocked whenever that thread waits."""
+        self.stop: Stop | None = None  # Setting this on any rank asks all ranks to stop.
+        self.saves_on_stop = False  # While rank 0 has this set, its main thread ends the job when asked to stop.
+        self.after_stop = ""  # What a user should know who stops the job in its present stage.
+        self.heartbeats: list[Heartbeat] = []  # The latest of each rank.
+        self._store = store
+        self._launch = launch
+        self._settings = keys
+        self._health = self._new_health()
         self._own = Heartbeat(launch.rank, role, launch.node, os.getpid(), entered=time.monotonic())
-        self._keys = [f"heartbeat/{rank}" for rank in range(launch.world)]
-        self._effort, self._efforts, self._torchrun = Effort(), 0, Torchrun()
-        self.saves_on_stop = False  # While rank 0 has this set, it ends the job itself when asked to.
-        self.stop: Stop | None = None  # Set on any rank, it is a request to all.
-        self.after_stop = ""  # what a user who stops the job in its present stage should know
-        self.heartbeats: list[Heartbeat] = []
-        self._beat()
+        self._heartbeat_keys = [f"heartbeat/{rank}" for rank in range(launch.world)]
+        self._effort = Effort()
+        self._efforts = 0
+        self._torchrun = Torchrun()
+        self._exchange_heartbeats()
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
-        """Only inside this does it watch, hear signals, and end the process. Outside, it just keeps the phase."""
+        """Run the thread, which watches the ranks, hears signals and may end the process.
+
+        Outside this block, the watchdog only keeps track of the phase.
+        """
         signals = StopSignals()
         thread = threading.Thread(target=self._run, args=[signals], name="watchdog", daemon=True)
         thread.start()
@@ -62,7 +110,9 @@ class Watchdog:
             SignOfLife.activity = ""
 
     def enter(self, phase: str, pace: Pace, row: int | None = None) -> None:
-        now, last = time.monotonic(), self._own
+        """Record that this rank begins a new phase."""
+        now = time.monotonic()
+        last = self._own
         self._own = replace(
             last,
             phase=phase,
@@ -77,95 +127,118 @@ class Watchdog:
         self._own = replace(self._own, role=role)
 
     def describe(self) -> str:
+        """Name this rank with its role and phase, for the start of a message."""
         return str(self._own)
 
     def check_stop(self) -> None:
-        """For long work that can be left at any time. Without the guarding thread, nothing else would end it."""
+        """Raise if the job was asked to stop.
+
+        Long work that can be left at any time calls this, since outside `guarding` nothing else would end it.
+        """
         if self.stop:
-            raise Stopped(self._stopped_by(self.stop), self.stop.exit_code)
+            raise Stopped(self._stop_message(self.stop), self.stop.exit_code)
 
     def await_cause(self) -> None:
-        """A link broke, most likely since its other end died. Give the thread a moment to name that rank."""
+        """Give the thread time to name the cause of a broken link. Most likely the rank at its other end has died."""
         self._health.silence_s = min(self._health.silence_s, 5)
         time.sleep(self._health.silence_s + 3)
 
     def end(self, code: int, message: str, for_good: bool = False) -> NoReturn:
-        """End all ranks; `for_good` with no restart. The first verdict stands, and each node prints it once."""
+        """End all ranks, with no restart if `for_good`. The first verdict stands, and each node prints it once."""
         try:
             self._pronounce(Verdict(code, message, for_good))
         except dist.DistError:
-            self._say(message)
-        _leave(code)
+            self._print(message)
+        _exit_now(code)
 
     def _run(self, signals: StopSignals) -> None:
         try:
-            self._pronounce(self._until_verdict(signals))
-        except dist.DistError:
+            self._pronounce(self._watch(signals))
+        except dist.DistError:  # The store is gone or out of reach.
             if self._launch.world == self._launch.local_world:
                 self._outlast_torchrun()
             if self._launch.local_rank == 0:
-                self._say(
+                self._print(
                     f"Error: {self._own} lost contact with torchrun on the first node, which ended or is cut off."
                 )
-            _leave(1)
+            _exit_now(1)
 
-    def _until_verdict(self, signals: StopSignals) -> Verdict:
+    def _watch(self, signals: StopSignals) -> Verdict:
+        """Exchange heartbeats until this rank or another one has a verdict."""
         while not self._store.check(["verdict"]):
-            if (heard := signals.wait(BEAT_S)) and not self.stop:
-                self.stop = heard
-            if self.stop:
-                self._store.set("stop", json.dumps(self.stop))
-            elif self._store.check(["stop"]):
-                self.stop = Stop(*json.loads(self._store.get("stop")))
-            self._beat()
-            if fault := self._health.fault(self.heartbeats, time.monotonic()):
+            signalled = signals.wait(BEAT_S)
+            if signalled and not self.stop:
+                self.stop = signalled
+            self._exchange_stop_request()
+            self._exchange_heartbeats()
+            fault = self._health.fault(self.heartbeats, time.monotonic())
+            if fault:
                 return Verdict(1, f"Error: {fault}")
             if self.stop and self._launch.rank == 0 and not self.saves_on_stop:
-                return Verdict(self.stop.exit_code, self._stopped_by(self.stop), for_good=True)
-            SignOfLife.activity = str(min(self.heartbeats, key=lambda each: get_args(Pace).index(each.pace)))
-        return Verdict()  # Someone else's stands.
+                return Verdict(self.stop.exit_code, self._stop_message(self.stop), for_good=True)
+            slowest = min(self.heartbeats, key=lambda each: get_args(Pace).index(each.pace))
+            SignOfLife.activity = str(slowest)
+        return Verdict()  # A verdict is already in the store, and that one stands.
 
-    def _stopped_by(self, stop: Stop) -> str:
+    def _exchange_stop_request(self) -> None:
+        if self.stop:
+            self._store.set("stop", json.dumps(self.stop))
+        elif self._store.check(["stop"]):
+            self.stop = Stop(*json.loads(self._store.get("stop")))
+
+    def _exchange_heartbeats(self) -> None:
+        self._store.set(self._heartbeat_keys[self._launch.rank], json.dumps(asdict(self._new_heartbeat())))
+        self.heartbeats = [Heartbeat(**json.loads(text)) for text in self._store.multi_get(self._heartbeat_keys)]
+
+    def _new_heartbeat(self) -> Heartbeat:
+        if self._own.pace == "slow" and self._effort.has_grown():
+            self._efforts += 1
+        return replace(self._own, clock=time.monotonic(), efforts=self._efforts)
+
+    def _new_health(self) -> "Health":
+        return Health(self._settings.timeout_s, self._launch.node, _is_alive, self._settings.idle_s)
+
+    def _stop_message(self, stop: Stop) -> str:
         return f"Stopped by {stop.cause}. {self.after_stop}".strip()
 
     def _outlast_torchrun(self) -> None:
-        """Training needs no store, so a job on one node can still finish its step and save."""
+        """Let a job on one node finish its step and save after torchrun has ended. Training needs no store."""
         if self._launch.rank != 0:
             while _is_alive(self.heartbeats[0].pid):
                 time.sleep(BEAT_S)
         elif self.saves_on_stop:
-            self.stop, health = self.stop or Stop("the end of torchrun", 1), self._new_health()
-            while not health.fault([self._heartbeat()], time.monotonic()):
+            self.stop = self.stop or Stop("the end of torchrun", 1)
+            health = self._new_health()
+            while not health.fault([self._new_heartbeat()], time.monotonic()):
                 time.sleep(BEAT_S)
 
-    def _heartbeat(self) -> Heartbeat:
-        self._efforts += self._own.pace == "slow" and self._effort.has_grown()
-        return replace(self._own, clock=time.monotonic(), efforts=self._efforts)
-
-    def _beat(self) -> None:
-        self._store.set(self._keys[self._launch.rank], json.dumps(asdict(self._heartbeat())))
-        self.heartbeats = [Heartbeat(**json.loads(text)) for text in self._store.multi_get(self._keys)]
-
-    def _pronounce(self, verdict: Verdict) -> None:
-        """Returns only when the verdict that stands is success."""
-        verdict = Verdict(*json.loads(self._store.compare_set("verdict", "", json.dumps(verdict))))
+    def _pronounce(self, proposed: Verdict) -> None:
+        """Propose a verdict, and carry out the one that stands. This returns only if that one is success."""
+        verdict = Verdict(*json.loads(self._store.compare_set("verdict", "", json.dumps(proposed))))
         if not verdict.message:
             return
-        if self._store.add(f"spoken/{self._launch.node}", 1) == 1:
-            self._say(verdict.message)
+        is_first_on_node = self._store.add(f"spoken/{self._launch.node}", 1) == 1
+        if is_first_on_node:
+            self._print(verdict.message)
             if verdict.for_good and verdict.exit_code:
                 self._torchrun.forbid_restart()
-        time.sleep(2 * BEAT_S)  # The first exit makes torchrun end the rest, and on the first node the store too.
-        for each in self.heartbeats:  # A frozen rank would hold its GPU through torchrun's whole grace period.
+        # Let all ranks read the verdict. The first exit makes torchrun end the rest, and on the first node the store.
+        time.sleep(2 * BEAT_S)
+        self._kill_frozen_ranks()
+        _exit_now(verdict.exit_code)
+
+    def _kill_frozen_ranks(self) -> None:
+        """A frozen rank on this node would otherwise hold its GPU through torchrun's whole grace period."""
+        for each in self.heartbeats:
             with suppress(psutil.Error):
                 if each.node == self._launch.node and psutil.Process(each.pid).status() == psutil.STATUS_STOPPED:
                     psutil.Process(each.pid).kill()
-        _leave(verdict.exit_code)
 
-    def _say(self, message: str) -> None:
+    def _print(self, message: str) -> None:
         log_file.error(message)
+        text = framed(message) if self._launch.world > 1 else printable(message)
         with suppress(OSError):  # A closed pipe must not keep the job alive.
-            print(framed(message) if self._launch.world > 1 else printable(message), file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)
 
 
 def _is_alive(pid: int) -> bool:
@@ -175,9 +248,115 @@ def _is_alive(pid: int) -> bool:
         return False
 
 
-def _leave(code: int) -> NoReturn:
-    """Not through Python's exit: destroying the process groups would wait for sends that nobody will receive."""
+def _exit_now(code: int) -> NoReturn:
+    """Exit without Python's cleanup, in which the process groups would wait for sends that nobody will receive."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
     os._exit(code)
+
+
+class Health:
+    """Judges from the ranks' heartbeats whether one is dead, frozen or stuck. It reads no clock and sends nothing."""
+
+    def __init__(self, timeout_s: float, node: int, is_alive: Callable[[int], bool], idle_s: float) -> None:
+        """`is_alive` takes the id of a process on this `node`."""
+        self.timeout_s = timeout_s  # How long the whole job may go without entering a new phase.
+        self.silence_s = timeout_s  # How long a rank may go without a heartbeat.
+        self.idle_s = idle_s  # How long a rank in a slow phase may go without effort.
+        self._node = node
+        self._is_alive = is_alive
+        self._last_heartbeats: Sequence[Heartbeat] = []
+        self._last_time = 0.0
+        self._silent_for_s: dict[int, float] = defaultdict(float)  # by rank
+        self._idle_for_s: dict[int, float] = defaultdict(float)  # by rank
+        self._stalled_for_s = 0.0
+
+    def fault(self, heartbeats: Sequence[Heartbeat], now: float) -> str | None:
+        """Return a message if the job must end. Call it at every beat, with the latest heartbeat of each rank."""
+        # The cap keeps a pause of this process itself, as when the job is suspended, from counting against any rank.
+        passed_s = min(now - self._last_time, 4 * BEAT_S) if self._last_heartbeats else 0
+        pairs = list(zip(self._last_heartbeats or heartbeats, heartbeats, strict=True))
+        self._last_heartbeats = heartbeats
+        self._last_time = now
+        for old, new in pairs:
+            fault = self._fault_of_rank(old, new, passed_s)
+            if fault:
+                return fault
+        is_moving = any(new.pace in ("slow", "patient") or new.phases != old.phases for old, new in pairs)
+        self._stalled_for_s = 0 if is_moving else self._stalled_for_s + passed_s
+        # A rank that has gone silent stalls the others too, and it is the better one to name.
+        all_are_heard = max(self._silent_for_s.values()) < self.timeout_s / 2
+        if self._stalled_for_s > self.timeout_s and all_are_heard:
+            return self._cause_of_stall(heartbeats)
+        return None
+
+    def _fault_of_rank(self, old: Heartbeat, new: Heartbeat, passed_s: float) -> str | None:
+        rank = new.rank
+        is_silent = new.clock == old.clock
+        self._silent_for_s[rank] = self._silent_for_s[rank] + passed_s if is_silent else 0
+        if new.node == self._node and not self._is_alive(new.pid):
+            return f"{new} died. The system kills a process when host memory runs out."
+        if self._silent_for_s[rank] > self.silence_s:
+            return f"{new} has been silent for {self.silence_s:g} s: it is frozen, dead or cut off."
+        is_idle = new.pace == "slow" and new.phases == old.phases and new.efforts == old.efforts
+        self._idle_for_s[rank] = self._idle_for_s[rank] + passed_s if is_idle else 0
+        if self._idle_for_s[rank] > self.idle_s:
+            return (
+                f"{new} has done nothing for {self.idle_s:g} s, so a disk or a download may hang. "
+                "If that is only slow, raise distributed.idle_s."
+            )
+        return None
+
+    def _cause_of_stall(self, heartbeats: Sequence[Heartbeat]) -> str:
+        """Blame the rank that works on the oldest row, or else the link that all ranks are waiting for."""
+        oldest_first = sorted(heartbeats, key=lambda each: each.row)
+        working = [each for each in oldest_first if each.pace == "busy"]
+        if working:
+            return (
+                f"{working[0]} has been stuck for {self.timeout_s:g} s. "
+                "If that work is healthy but slow, raise distributed.timeout_s."
+            )
+        ends_of_link = " and ".join(str(each) for each in oldest_first[:2])
+        return (
+            f"{ends_of_link} have waited {self.timeout_s:g} s with no rank at work, so a link has stalled. "
+            "Some PCIe machines need NCCL_P2P_DISABLE=1; between nodes, check NCCL_SOCKET_IFNAME."
+        )
+
+
+class Effort:
+    """Tells whether a process is still at work, in a phase that may take any time and reports no progress.
+
+    It counts the CPU time of the thread that creates it and of child processes, such as compilers, and the disk traffic
+    of all threads. Other threads' CPU time is left out, since NCCL's threads and the watchdog's run on through a hang.
+    """
+
+    def __init__(self) -> None:
+        self._main_thread_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._own_work = 0.0
+        self._childrens_work = 0.0
+
+    def has_grown(self) -> bool:
+        """Whether the process has worked since this last returned True. Waiting for a file lock counts as work."""
+        # The children come last, since finding them reads all of /proc.
+        return self._has_worked() or bool(AWAITED_LOCKS) or self._children_have_worked()
+
+    def _has_worked(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        disk_mib = (usage.ru_inblock + usage.ru_oublock) * 512 / 2**20
+        total = time.clock_gettime(self._main_thread_clock) + disk_mib
+        if abs(total - self._own_work) < NOTICEABLE:
+            return False
+        self._own_work = total
+        return True
+
+    def _children_have_worked(self) -> bool:
+        total = 0.0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                times = child.cpu_times()
+                total += times.user + times.system + times.children_user + times.children_system
+        if abs(total - self._childrens_work) < NOTICEABLE:  # The total falls when a child exits.
+            return False
+        self._childrens_work = total
+        return True

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.spec import DrafterSpec
 
 

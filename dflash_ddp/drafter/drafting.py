@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.model import Drafter, DrafterInput, Layer

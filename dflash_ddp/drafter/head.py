@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core import fp8
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.logits import Grouped
 from dflash_ddp.drafter.losses import dpace_weights, objective
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.ops import graph
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.devices import graph, to_device
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.model import Drafter, Layer, rotary_table
 from dflash_ddp.drafter.spec import DrafterSpec

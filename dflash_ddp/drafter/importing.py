@@ -19,8 +19,8 @@ from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.known_keys import Unsupported, listed
 from dflash_ddp.drafter.model import Drafter

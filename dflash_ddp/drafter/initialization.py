@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.model import Attention, Drafter, Layer
 from dflash_ddp.drafter.projection import STD, Projection
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from dflash_ddp.core.rope import Llama3, Yarn, rope_type
+from dflash_ddp.core.ops import Llama3, Yarn, rope_type
 from dflash_ddp.drafter.serving_config import DFLASH2, PLAIN, SCALES
 
 # Obeyed at the top level.

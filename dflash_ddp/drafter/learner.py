@@ -10,10 +10,8 @@ from torch import Tensor
 
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core import fp8
-from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.ops import graph
-from dflash_ddp.core.row import Row
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.devices import graph, to_device
+from dflash_ddp.core.records import Row, Vocabulary
 from dflash_ddp.drafter.blocks import Blocks, draw_anchors, even_anchors, own_anchors, place_blocks
 from dflash_ddp.drafter.feature_loss import feature_loss, for_every_slot, predicted_columns
 from dflash_ddp.drafter.head import Head, Scores, Slots, chunk_blocks, in_chunks, score_chunk

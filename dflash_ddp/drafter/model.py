@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core import rope
+from dflash_ddp.core import ops
 from dflash_ddp.core.ops import rms_norm, rotate
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.dflash2 import Convolution, Selector
 from dflash_ddp.drafter.dspark import ConfidenceHead, MarkovHead
 from dflash_ddp.drafter.mask import Mask, layer_masks
@@ -25,7 +25,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 
 
 def rotary_table(positions: Tensor, spec: DrafterSpec) -> Tensor:
-    return rope.rotary_table(positions, spec.head_size, spec.rope_theta, spec.yarn, spec.llama3)
+    return ops.rotary_table(positions, spec.head_size, spec.rope_theta, spec.yarn, spec.llama3)
 
 
 class Norm(nn.Module):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from dflash_ddp.config.sections import DrafterSettings
+from dflash_ddp.core.ops import Llama3, Yarn, rope_type
 from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.rope import Llama3, Yarn, rope_type
 from dflash_ddp.drafter.known_keys import Unsupported, check_keys
 from dflash_ddp.drafter.serving_config import ARCHITECTURES, DFLASH2, PLAIN, SCALES
 from dflash_ddp.drafter.spec import DrafterSpec, choose_taps

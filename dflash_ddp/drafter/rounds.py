@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.blocks import own_anchors, place_blocks
 from dflash_ddp.drafter.learner import Learner
 

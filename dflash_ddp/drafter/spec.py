@@ -8,10 +8,9 @@ import torch
 
 from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.feature_layout import FeatureLayout
+from dflash_ddp.core.ops import Llama3, Yarn
 from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.rope import Llama3, Yarn
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import FeatureLayout, Vocabulary
 
 MOST_HEADS, MOST_KV_HEADS, WIDEST_MLP = 64, 8, 4  # of a derived drafter; the last is in hidden sizes
 RANK = 256  # of the selector and of the Markov head, as published

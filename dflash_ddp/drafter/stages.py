@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from dflash_ddp.core.ops import graph
+from dflash_ddp.core.devices import graph
 from dflash_ddp.drafter.mask import Mask
 from dflash_ddp.drafter.model import Drafter, Layer
 

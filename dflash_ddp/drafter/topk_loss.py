@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.ops import graph
+from dflash_ddp.core.devices import graph, to_device
 from dflash_ddp.drafter.blocks import Blocks
 from dflash_ddp.drafter.dflash2 import Selector
 from dflash_ddp.drafter.head import Head, chunk_blocks

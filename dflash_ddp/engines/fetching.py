@@ -10,7 +10,7 @@ from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.engines.vllm_arguments import last_value
 from dflash_ddp.target.checkpoint_files import weight_files
-from dflash_ddp.target.merging import merged
+from dflash_ddp.target.loading import merged
 
 REPORT_EVERY_S = 10.0
 

@@ -18,14 +18,14 @@ import httpx
 import psutil
 
 from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.core.command_lines import HIDDEN, secrets_in
 from dflash_ddp.core.console import log
-from dflash_ddp.core.environment import users_environment
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
-from dflash_ddp.core.redaction import HIDDEN, secrets_in
+from dflash_ddp.core.process_state import users_environment
 from dflash_ddp.engines.endpoints import client_options, socket_address
 from dflash_ddp.engines.vllm_arguments import last_value
-from dflash_ddp.target.merging import merged
+from dflash_ddp.target.loading import merged
 
 # When our end of the pipe closes, as it does however we end, this removes the server's folder, which is the first
 # argument, and kills its whole process group.

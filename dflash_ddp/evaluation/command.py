@@ -5,9 +5,8 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.ownership import refuse_foreign_files
 from dflash_ddp.core.pretrained import canonical_name, load_facts
-from dflash_ddp.core.run_dir import ExportDir, RunDir
+from dflash_ddp.core.run_dir import ExportDir, RunDir, refuse_foreign_files
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split

@@ -14,14 +14,14 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DECODED_TOKENS
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.evaluation.answers import draws_for, sampler_of
 from dflash_ddp.evaluation.suites import Case
-from dflash_ddp.target.chunk_cache import cache_name
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import vocabulary_of
+from dflash_ddp.target.prefill import cache_name
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention, decoder_of, last_places, tapped
 

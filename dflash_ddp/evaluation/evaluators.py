@@ -23,10 +23,10 @@ from dflash_ddp.core.console import counted, log, speak
 from dflash_ddp.core.devices import compute_dtype, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.data.templates.chat_template import template_of
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.distributed.mailbox import Mailbox
+from dflash_ddp.distributed.store import Mailbox
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.importing import load_drafter, read_spec
 from dflash_ddp.drafter.model import Drafter
@@ -47,9 +47,8 @@ from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
 from dflash_ddp.features.outside import open_states
 from dflash_ddp.features.read_ahead import HostStates
-from dflash_ddp.target.checking import SAMPLES, Sample
-from dflash_ddp.target.loading import load_model, vocabulary_of
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.loading import load_model, read_vocabulary, vocabulary_of
+from dflash_ddp.target.self_check import SAMPLES, Sample
 
 
 def evaluate_together(

@@ -20,10 +20,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.row import Row
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import FeatureLayout, Row, Vocabulary
 from dflash_ddp.drafter.blocks import eligible_anchors, place_blocks
 from dflash_ddp.drafter.drafting import Drafting, KVCache
 from dflash_ddp.drafter.model import Drafter, DrafterInput
@@ -33,9 +31,8 @@ from dflash_ddp.evaluation.answers import draws_for
 from dflash_ddp.evaluation.decoding import draft_sampler
 from dflash_ddp.evaluation.suites import Case, Turn
 from dflash_ddp.features.read_ahead import HostStates, states_of
-from dflash_ddp.target.checking import Sample
-from dflash_ddp.target.prefill import checked_target
 from dflash_ddp.target.sampling import Sampler
+from dflash_ddp.target.self_check import Sample, checked_target
 from dflash_ddp.target.taps import any_length_attention
 
 ROW_TOKENS = 8192  # The target reads so many tokens at once, unless one turn has more.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.row import Row
-from dflash_ddp.distributed.health import Pace
-from dflash_ddp.distributed.watchdog import Watchdog
+from dflash_ddp.core.records import Row
+from dflash_ddp.distributed.watchdog import Pace, Watchdog
 from dflash_ddp.features.feature_source import SourceFailed
 from dflash_ddp.features.micro_batch import MicroBatch, RowOf
 

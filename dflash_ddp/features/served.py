@@ -17,12 +17,12 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.core.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
-from dflash_ddp.distributed.health import Pace
+from dflash_ddp.distributed.watchdog import Pace
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, client_options, completions_endpoint, key_header, quoted
 from dflash_ddp.engines.hidden_states import RECORD, RequestFiles, layer_ids, written
 from dflash_ddp.features.read_ahead import Staged
 from dflash_ddp.features.server_pool import BadReply, ServerPool
-from dflash_ddp.target.weights import read_final_norm, read_vocabulary
+from dflash_ddp.target.loading import read_final_norm, read_vocabulary
 
 PROBE, TOP_K = np.arange(48, 112, 4), 20  # Any target has these tokens, and vLLM gives at most so many.
 SWEEP_EVERY, UPLOADED_TOKENS = 256, 2048

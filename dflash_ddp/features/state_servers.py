@@ -20,8 +20,8 @@ from dflash_ddp.engines.hidden_states import RECORD, extraction_arguments, layer
 from dflash_ddp.engines.state_cache import ENTRY, StateCache
 from dflash_ddp.engines.vllm_arguments import MOST_UTILIZATION, last_value, text_only_arguments
 from dflash_ddp.engines.vllm_process import target_arguments, vllm_server
+from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.loading import weight_bytes
-from dflash_ddp.target.quantized import quantization_of
 
 GIB = 2**30
 CONTEXT = GIB  # CUDA's own, and NCCL's. An assumption.

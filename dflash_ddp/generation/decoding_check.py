@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.generation.fp8_layers import change_to_fp8
 from dflash_ddp.generation.static_cache import Span, StaticCache
-from dflash_ddp.target import mixture_check
-from dflash_ddp.target.checking import relative_error, tolerance
-from dflash_ddp.target.layer_check import LongReading, layer_tolerance
-from dflash_ddp.target.mixture_check import MixtureReading, Routing, mixture_fault, mlp_of
-from dflash_ddp.target.taps import any_length_attention, watched
+from dflash_ddp.target import layer_check
+from dflash_ddp.target.layer_check import LongReading, MixtureReading, Routing, layer_tolerance, mixture_fault
+from dflash_ddp.target.self_check import relative_error, tolerance
+from dflash_ddp.target.taps import any_length_attention, mlp_of, watched
 
 TOKENS = 16  # in each of the two sequences
 Check = Callable[[Any], str | None]  # from a model to its fault, if it has one
@@ -107,7 +106,7 @@ def checked_change_to_fp8(model: Any) -> str | None:
     Over many layers FP8's rounding can grow as large as a fault's error, so the last hidden states would tell nothing.
     """
     decoder, device = model.get_decoder(), model.device
-    token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=mixture_check.TOKENS)
+    token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=layer_check.TOKENS)
     reference = LongReading(decoder, len(decoder.layers), token_ids[:TOKENS], room=2 * TOKENS)
     mixtures = MixtureReading(decoder, len(decoder.layers), token_ids) if reference.mixture else None
     change_to_fp8(decoder)

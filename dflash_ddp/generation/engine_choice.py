@@ -16,8 +16,7 @@ from dflash_ddp.engines.vllm_process import vllm_program
 from dflash_ddp.generation.local import check_fp8
 from dflash_ddp.generation.own_server import reads_calls
 from dflash_ddp.generation.static_cache import why_no_static_cache
-from dflash_ddp.target.loading import weight_bytes
-from dflash_ddp.target.quantized import check_loadable
+from dflash_ddp.target.loading import check_loadable, weight_bytes
 
 FEWEST_TOKENS = 50_000  # on each GPU. Below this even padded batches end before vLLM has started. An assumption.
 # Beside our continuous batches, from docs/benchmarks.md. With fewer bytes of weights, vLLM's GPU waits for its host.

@@ -24,9 +24,9 @@ from dflash_ddp.generation.padded import PaddedBatch
 from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
+from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.quantized import quantization_of
 from dflash_ddp.target.sampling import Sampler
 
 

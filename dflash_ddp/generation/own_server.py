@@ -21,7 +21,7 @@ from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation.servers import NoAnswer, Servers
 from dflash_ddp.generation.turns import Dialogue
 from dflash_ddp.target.checkpoint_files import stamp_of, weight_files
-from dflash_ddp.target.merging import merged
+from dflash_ddp.target.loading import merged
 
 FUTILE_STARTS = 3  # in a row, each without one finished conversation
 

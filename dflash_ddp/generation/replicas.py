@@ -14,7 +14,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.distributed.mailbox import Mailbox
+from dflash_ddp.distributed.store import Mailbox
 from dflash_ddp.generation.continuous import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
 from dflash_ddp.generation.own_server import DidNotStart, answer_through_vllm

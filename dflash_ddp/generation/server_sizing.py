@@ -10,9 +10,8 @@ from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.pretrained import base_of, facts_of, load_config
 from dflash_ddp.engines.vllm_arguments import MOST_UTILIZATION, text_only_arguments
-from dflash_ddp.target.checkpoint_files import fetch
+from dflash_ddp.target.checkpoint_files import fetch, quantization_of
 from dflash_ddp.target.loading import weight_bytes
-from dflash_ddp.target.quantized import quantization_of
 
 GIB = 2**30
 SERVER_CONTEXT = 2 * GIB  # CUDA and NCCL take this in the server before it looks at the free memory. An assumption.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
-from dflash_ddp.target.packed_forward import packed_attention, rope_follows_length
+from dflash_ddp.target.prefill import packed_attention, rope_follows_length
 from dflash_ddp.target.taps import any_length_attention
 
 FAMILIES = (

@@ -11,8 +11,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core.assembler import why_fp8_is_miscompiled
-from dflash_ddp.core.devices import NO_FP8, Gpu
+from dflash_ddp.core.devices import NO_FP8, Gpu, why_fp8_is_miscompiled
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, facts_of, load_config

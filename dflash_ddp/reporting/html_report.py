@@ -12,8 +12,7 @@ import numpy as np
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, printable
 from dflash_ddp.core.files import write_text
-from dflash_ddp.core.ownership import refuse_foreign_files
-from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.core.run_dir import RunDir, refuse_foreign_files
 from dflash_ddp.reporting.advice import instructions_here
 from dflash_ddp.reporting.evaluations import Result
 from dflash_ddp.reporting.result_tables import (

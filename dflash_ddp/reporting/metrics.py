@@ -16,10 +16,10 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.stored import shareable
+from dflash_ddp.core.command_lines import secrets_in
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import sync, write_text, writing
-from dflash_ddp.core.redaction import secrets_in
 
 PROJECT = "dflash_ddp"  # its name in W&B and MLflow
 CLOSE_WITHIN_S = 15

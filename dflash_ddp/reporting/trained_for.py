@@ -14,7 +14,7 @@ from dflash_ddp.core.pretrained import canonical_name, is_adapter
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.drafter.exporting import FORMAT_VERSION, Provenance, is_hub_name, read_provenance, write_provenance
 from dflash_ddp.target.identity import TargetIdentity, difference, identify
-from dflash_ddp.target.merging import merged
+from dflash_ddp.target.loading import merged
 
 PLACEHOLDER = "TARGET"
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.config.stored import read_config
+from dflash_ddp.core.command_lines import command_line
 from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json
-from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.engines.serving import Instructions
 from dflash_ddp.reporting.advice import LEAST_ACCEPTANCE

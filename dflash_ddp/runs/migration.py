@@ -15,7 +15,7 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.data.preparation import what_decides_tokens
 from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.runs.checkpoints import RunState
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.loading import read_vocabulary
 
 # Such a run named its corpus by a digest of its inputs and of the reader's source files, whose checksums these are.
 _READER_SOURCES = (

@@ -9,9 +9,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.config.stored import with_later_keys
+from dflash_ddp.core.command_lines import command_line
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
 from dflash_ddp.data.corpus import Corpus

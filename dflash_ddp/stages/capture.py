@@ -19,13 +19,13 @@ from dflash_ddp.core.devices import compute_dtype, synchronize
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import try_lock, writing
 from dflash_ddp.core.pretrained import load_config, load_tokenizer
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.data.corpus import Corpus, pack
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
-from dflash_ddp.distributed.mailbox import Mailbox
 from dflash_ddp.distributed.stop_requests import stoppable
+from dflash_ddp.distributed.store import Mailbox
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.learner import all_finite
 from dflash_ddp.drafter.spec import DrafterSpec

@@ -38,12 +38,11 @@ from dflash_ddp.runs.resume import check_same_prompts, check_same_settings, resu
 from dflash_ddp.stages.generate import check_can_answer, needs_answers, warn_of_other_authors
 from dflash_ddp.stages.records import Checked, Placement, Resumed
 from dflash_ddp.stages.sources import check_can_load, check_outside_source, run_self_check
-from dflash_ddp.target.checking import OTHER_VOCABULARY, PASSED, SAMPLES
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
 from dflash_ddp.target.layer_check import MOST_TOKENS
-from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.loading import load_model, read_vocabulary
+from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED, SAMPLES
 from dflash_ddp.training.compile_cache import CompileCache, compiling, forgetting_graphs
 
 

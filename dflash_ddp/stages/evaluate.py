@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
+from dflash_ddp.core.command_lines import command_line
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import appears
-from dflash_ddp.core.overrides import command_line
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.evaluation.evaluators import evaluate_by_server, evaluate_stored, evaluate_together, vocabulary_on
@@ -17,7 +17,7 @@ from dflash_ddp.features.outside import open_states
 from dflash_ddp.features.read_ahead import states_of
 from dflash_ddp.stages.publish import write_card_and_report
 from dflash_ddp.stages.records import Placement, Published, RunPlan
-from dflash_ddp.target.checking import are_greedy_by_states
+from dflash_ddp.target.self_check import are_greedy_by_states
 
 
 def evaluate_export(job: Job, placement: Placement, plan: RunPlan, export: Published) -> None:

@@ -9,12 +9,10 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, try_lock, write_text, writing
-from dflash_ddp.core.ownership import refuse_foreign_files
-from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.core.run_dir import RunDir, refuse_foreign_files
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
-from dflash_ddp.distributed.signals import Stop
-from dflash_ddp.distributed.stop_requests import latest_request, listening
+from dflash_ddp.distributed.stop_requests import Stop, latest_request, listening
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.evaluation.results import Evaluation, evaluation_of_export
 from dflash_ddp.features.routing import Routing

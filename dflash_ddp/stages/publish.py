@@ -8,12 +8,11 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.command_lines import command_line
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import unused_name
-from dflash_ddp.core.overrides import command_line
-from dflash_ddp.core.ownership import refuse_foreign_files
-from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir
+from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir, refuse_foreign_files
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
 from dflash_ddp.drafter.serving_config import as_served

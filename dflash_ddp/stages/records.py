@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.groups import Groups

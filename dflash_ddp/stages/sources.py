@@ -16,7 +16,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.spec import DrafterSpec
@@ -26,22 +26,22 @@ from dflash_ddp.features.read_ahead import HostStates, states_of
 from dflash_ddp.features.state_store import StateStore
 from dflash_ddp.planning.memory import check_target_fits
 from dflash_ddp.runs.checkpoints import RunState
-from dflash_ddp.target.checking import (
+from dflash_ddp.target.fast import FastPath
+from dflash_ddp.target.identity import TargetIdentity, difference
+from dflash_ddp.target.loading import check_loadable, load_model
+from dflash_ddp.target.prefill import Target
+from dflash_ddp.target.self_check import (
     GREEDY_SAMPLES,
     SAMPLES,
     Sample,
     accept_fp8,
     are_greedy,
     are_greedy_by_states,
+    checked_target,
     feature_rms,
     foreign_answers_note,
     reading_of_states,
 )
-from dflash_ddp.target.fast import FastPath
-from dflash_ddp.target.identity import TargetIdentity, difference
-from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.prefill import Target, checked_target
-from dflash_ddp.target.quantized import check_loadable
 from dflash_ddp.training.compile_cache import CompileRecord
 from dflash_ddp.training.warmup import warm_up_rank_first
 

@@ -13,10 +13,9 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, free_memory, synchronize
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.feature_layout import FeatureLayout
 from dflash_ddp.core.files import appears, write_json
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import FeatureLayout, Vocabulary
 from dflash_ddp.distributed.groups import check_links
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.importing import start_from
@@ -31,8 +30,8 @@ from dflash_ddp.features.streaming import Sender, TargetRanks
 from dflash_ddp.runs.checkpoints import Tensors, load_into
 from dflash_ddp.stages.records import Placement, RunPlan
 from dflash_ddp.stages.sources import Observations, StartedTarget, observe_outside_source, start_target
-from dflash_ddp.target.checking import OTHER_VOCABULARY, PASSED
-from dflash_ddp.target.weights import read_layer, read_vocabulary
+from dflash_ddp.target.loading import read_layer, read_vocabulary
+from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED
 from dflash_ddp.training.compile_cache import CompileRecord, forgetting_graphs
 from dflash_ddp.training.loops import AfterStep, DrafterLoop, stream_features
 from dflash_ddp.training.models import blank_vocabulary, new_learner

@@ -1,10 +1,10 @@
 """The fast path: Llama, Granite, Qwen3 and Qwen3.5/3.6, dense or mixtures, as compiled graphs over rows of one shape.
 
-A layer is the graphs of `layer_graphs`, with the `kernels` between them. The self-check holds the result to
-transformers' own.
+A layer alternates between the graphs at the end of this file and the kernels of `kernels.py`. The graphs take their
+weights as arguments, in the records of `fast_weights.py`, so all layers of one kind share a compiled graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -17,26 +17,65 @@ from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core import fp8
-from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.ops import graph
-from dflash_ddp.core.row import Row
-from dflash_ddp.target import kernels, layer_graphs
-from dflash_ddp.target.layer_graphs import Attention, DeltaNet, Matrix, Mixture, Mlp, Rest, Seam
-from dflash_ddp.target.mixture_check import Routing, mlp_of, router_of
-from dflash_ddp.target.published_fp8 import as_stored
-from dflash_ddp.target.quantized import quantization_of
+from dflash_ddp.core.devices import graph, to_device
+from dflash_ddp.core.ops import rms_norm, rotate
+from dflash_ddp.core.records import Row
+from dflash_ddp.target import kernels
+from dflash_ddp.target.checkpoint_files import quantization_of
+from dflash_ddp.target.fast_weights import (
+    AfterAttention,
+    Attention,
+    DeltaNet,
+    Layer,
+    Matrix,
+    Mixture,
+    Mlp,
+    dequantized,
+    layer_in_fp8,
+    layer_weights,
+)
+from dflash_ddp.target.layer_check import Routing
+from dflash_ddp.target.taps import LayerHook
 
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
 FAMILIES = ("llama", "granite", "granitemoe", "qwen3", "qwen3_moe", *HYBRIDS)
-# fla tunes its kernels once, on the first row it sees. That one is mostly padding, which must look like real work.
+# Padding is read as conversations of this length. fla tunes its kernels once, on the first row that it sees. That row
+# is mostly padding, which must therefore look like real work.
 USUAL_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class FastPath:
+    """How to run the fast path."""
+
     row_tokens: int
     precision: str = "bf16"
     compiled: bool = True
+
+
+def why_not_fast(whole_config: Any, settings: Settings, device: torch.device) -> str | None:
+    """Return the reason why this target must run transformers' own layers, or None if it can take the fast path."""
+    config = whole_config.get_text_config()
+    if not settings.target.fast:
+        return "target.fast=false"
+    if device.type != "cuda":
+        return "the fast path needs a GPU"
+    if not settings.compile.enabled:
+        return "the fast path needs compile.enabled"
+    if settings.target.gpus > 1:
+        return "the fast path needs target.gpus=1"
+    if config.model_type not in FAMILIES:
+        return f"{config.model_type} has no fast path"
+    if (
+        any(getattr(config, name, None) for name in ("attention_bias", "mlp_bias", "sliding_window", "auto_map"))
+        or getattr(config, "hidden_act", None) != "silu"
+        or config.rope_parameters.get("rope_type") in ("longrope", "dynamic")
+        or quantization_of(whole_config).get("quant_method", "fp8") != "fp8"
+    ):
+        return "the fast path takes no biases, windows, length-dependent rotary or packed weights"
+    if config.model_type in HYBRIDS and not find_spec("fla"):
+        return "the fast path needs pip install fla-core"
+    return None
 
 
 class Layout(NamedTuple):
@@ -47,187 +86,255 @@ class Layout(NamedTuple):
     bounds: kernels.Bounds
 
 
-def why_not_fast(whole_config: Any, settings: Settings, device: torch.device) -> str | None:
-    config = whole_config.get_text_config()
-    reasons = {
-        "target.fast=false": not settings.target.fast,
-        "the fast path needs a GPU": device.type != "cuda",
-        "the fast path needs compile.enabled": not settings.compile.enabled,
-        "the fast path needs target.gpus=1": settings.target.gpus > 1,
-        f"{config.model_type} has no fast path": config.model_type not in FAMILIES,
-        "the fast path takes no biases, windows, length-dependent rotary or packed weights": (
-            any(getattr(config, name, None) for name in ("attention_bias", "mlp_bias", "sliding_window", "auto_map"))
-            or getattr(config, "hidden_act", None) != "silu"
-            or config.rope_parameters.get("rope_type") in ("longrope", "dynamic")
-            or quantization_of(whole_config).get("quant_method", "fp8") != "fp8"
-        ),
-        "the fast path needs pip install fla-core": config.model_type in HYBRIDS and not find_spec("fla"),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+class ConvState(NamedTuple):
+    """What a DeltaNet's convolution needs in order to pass from one chunk to the next."""
+
+    earlier: Tensor  # [lags - 1, channels]: its last inputs in the chunk before
+    last: Tensor  # [lags - 1] int64: the indices of its last inputs in this chunk
 
 
 class FastLayers:
-    """Takes the layers out of `decoder` one by one, so that no weight is held twice for long."""
+    """The target's layers on the fast path. They move out of `decoder`, which keeps its embedding and norm."""
 
     def __init__(self, decoder: Any, taps: Sequence[int], path: FastPath) -> None:
-        self.decoder, self.taps, self.config = decoder, list(taps), decoder.config
+        self.decoder = decoder
+        self.taps = list(taps)
+        self.config = decoder.config
         self.hybrid = self.config.model_type in HYBRIDS
         self.dtype = decoder.get_input_embeddings().weight.dtype
-        self.layers: list[Any] = [self._take(decoder.layers.pop(0)) for _ in range(len(decoder.layers))]
-        self._carried: dict[int, tuple[Tensor, Tensor]] = {}  # by layer, from one chunk to the next
-        self.follow(path)
+        self.layers: list[Layer] = []
+        while decoder.layers:  # Each layer is freed before the next is copied, so the weights are never held twice.
+            self.layers.append(layer_weights(decoder.layers.pop(0), self.config, self.hybrid))
+        self._carried: dict[int, tuple[Tensor, Tensor]] = {}  # What each layer passes from one chunk to the next.
+        self.configure(path)
 
-    def follow(self, path: FastPath) -> None:
-        """There is no way back from FP8."""
+    def configure(self, path: FastPath) -> None:
+        """Change the row length, the precision and whether to compile. There is no way back from FP8."""
         self.path = path
-        for index, layer in enumerate(self.layers if path.precision == "fp8" else []):
-            self.layers[index] = tuple(layer_graphs.in_fp8(part, self.dtype) for part in layer)
-        compiled = partial(graph, compiled=path.compiled)
-        self._to_attention, self._to_delta_rule = map(
-            compiled, (layer_graphs.before_attention, layer_graphs.before_delta_rule)
-        )
-        self._onward, self._after_experts = map(compiled, (layer_graphs.after_attention, layer_graphs.after_experts))
-        self._cast = compiled(partial(fp8.cast, by_row=True))
-        self._dequantized = compiled(layer_graphs.multipliable)
+        if path.precision == "fp8":
+            for index, layer in enumerate(self.layers):
+                self.layers[index] = layer_in_fp8(layer, self.dtype)
+        self._before_attention = graph(before_attention, path.compiled)
+        self._before_delta_rule = graph(before_delta_rule, path.compiled)
+        self._after_attention = graph(after_attention, path.compiled)
+        self._after_experts = graph(after_experts, path.compiled)
+        self._cast = graph(partial(fp8.cast, by_row=True), path.compiled)
+        self._dequantized = graph(dequantized, path.compiled)
 
-    def features(self, row: Row, out: Tensor, after_layer: Callable[[int, Tensor], None] | None = None) -> None:
-        """A row shorter than the compiled shape is padded; padding is read as more conversations."""
-        eps, layout = self.config.rms_norm_eps, self._layout(row, out.device)
-        token_ids = to_device(F.pad(row.token_ids[: row.tokens], (0, self.path.row_tokens - row.tokens)), out.device)
-        x = self.decoder.get_input_embeddings()(token_ids[None])[0]
-        x = layer_graphs.scaled(x, getattr(self.decoder, "embedding_multiplier", 1.0))
+    def features(self, row: Row, out: Tensor, after_layer: LayerHook | None = None) -> None:
+        """Fill the first `row.tokens` of `out`. A row that is shorter than the compiled shape is padded to it."""
+        layout = self._layout(row, out.device)
+        token_ids = F.pad(row.token_ids[: row.tokens], (0, self.path.row_tokens - row.tokens))
+        x = self.decoder.get_input_embeddings()(to_device(token_ids, out.device)[None])[0]
+        x = _scaled(x, getattr(self.decoder, "embedding_multiplier", 1.0))
         columns = dict(zip(self.taps, out[: row.tokens].chunk(len(self.taps), 1), strict=True))
         for index, (_, rest) in enumerate(self.layers):
-            x = self._onward(x, *self._attend(index, row, x, layout), rest, eps)
-            if isinstance(rest.mlp, Mixture):
-                x = self._through_experts(rest, *x)
+            x = self._after_attention(x, *self._attend(index, row, x, layout), rest, self.config.rms_norm_eps)
+            if isinstance(rest.mlp, Mixture):  # Here the graph has returned the experts' inputs too.
+                x = self._run_experts(rest, *x)
             if after_layer:
                 after_layer(index, x[: row.tokens])
             if index in columns:
-                last = index == self.config.num_hidden_layers - 1
-                columns[index].copy_((self.decoder.norm(x) if last else x)[: row.tokens])
+                is_last = index == self.config.num_hidden_layers - 1
+                columns[index].copy_((self.decoder.norm(x) if is_last else x)[: row.tokens])
 
     @torch.no_grad()
     def mixture_alone(self, index: int, stream: Tensor, given: Routing) -> tuple[Routing, Tensor]:
-        """For `mixture_check`. It runs the very graphs of `features`, with attention adding nothing to the stream."""
-        rest, row = self.layers[index][1], Row.pack([], self.path.row_tokens)
-        repeated = torch.arange(self.path.row_tokens, device=stream.device) % len(stream)
-        x, routing = stream[repeated], (given.chosen[repeated].int(), given.weights[repeated].float())
+        """Return one layer's own routing of `stream`, and its experts' output under the `given` routing.
+
+        This serves the self-check. It runs the same graphs as `features`, with attention adding nothing to the stream.
+        """
+        rest = self.layers[index].rest
+        row = Row.pack([], self.path.row_tokens)
+        tokens = len(stream)
+        repeated = torch.arange(self.path.row_tokens, device=stream.device) % tokens  # It fills the compiled shape.
+        x = stream[repeated]
+        given_chosen = given.chosen[repeated].int()
+        given_weights = given.weights[repeated].float()
         output, gate = self._attend(index, row, x, self._layout(row, x.device))
-        x, normed, chosen, weights = self._onward(x, output.zero_(), gate, rest, self.config.rms_norm_eps)
-        added = self._through_experts(rest, x.zero_(), normed, *routing)[: len(stream)]
-        return Routing(chosen[: len(stream)], weights[: len(stream)]), added.float() / rest.residual_scale
+        x, normed, chosen, weights = self._after_attention(x, output.zero_(), gate, rest, self.config.rms_norm_eps)
+        added = self._run_experts(rest, x.zero_(), normed, given_chosen, given_weights)[:tokens]
+        return Routing(chosen[:tokens], weights[:tokens]), added.float() / rest.residual_scale
 
     def _layout(self, row: Row, device: torch.device) -> Layout:
         tokens = self.path.row_tokens
-        lengths = [*row.lengths, *(min(USUAL_LENGTH, tokens - at) for at in range(row.tokens, tokens, USUAL_LENGTH))]
-        on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        of_padding = [torch.arange(length) for length in lengths[len(row.lengths) :]]
-        position = to_device(torch.cat([row.position[: row.tokens], *of_padding]), device)
+        padding_lengths = [min(USUAL_LENGTH, tokens - start) for start in range(row.tokens, tokens, USUAL_LENGTH)]
+        lengths = [*row.lengths, *padding_lengths]
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        padding_positions = [torch.arange(length) for length in padding_lengths]
+        position = to_device(torch.cat([row.position[: row.tokens], *padding_positions]), device)
+        # transformers reads only the dtype and device of its first argument. A hybrid has three axes of positions.
         in_float32 = torch.empty(1, dtype=torch.float32, device=device)
-        angles = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
-        table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in angles])
-        return Layout(position, table, kernels.Bounds(to_device(on_host, device), on_host, max(lengths)))
+        cos_and_sin = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
+        # Each holds its values twice, side by side, and the table needs only one copy.
+        table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in cos_and_sin])
+        return Layout(position, table, kernels.Bounds(to_device(starts, device), starts, max(lengths)))
 
-    def _attend(self, index: int, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Any]:
-        if isinstance(self.layers[index][0], DeltaNet):
-            return self._delta_rule(index, row, x, layout.position, layout.bounds)
-        return self._attention(index, row, x, layout.table, layout.bounds)
+    def _attend(self, index: int, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
+        """Return the output of a layer's attention, and the gate for that output if the layer has one."""
+        weights = self.layers[index].attention
+        if isinstance(weights, DeltaNet):
+            return self._delta_rule(index, weights, row, x, layout)
+        return self._softmax_attention(index, weights, row, x, layout)
 
-    def _attention(self, index: int, row: Row, x: Tensor, table: Tensor, bounds: kernels.Bounds) -> tuple[Tensor, Any]:
-        """Its output and gate. Between chunks it carries keys and values."""
-        query, key, value, gate = self._to_attention(x, table, self.layers[index][0], self.config.rms_norm_eps)
+    def _softmax_attention(
+        self, index: int, w: Attention, row: Row, x: Tensor, layout: Layout
+    ) -> tuple[Tensor, Tensor | None]:
+        """Between chunks, this carries the keys and values."""
+        query, key, value, gate = self._before_attention(x, layout.table, w, self.config.rms_norm_eps)
         if row.start:
             key, value = map(torch.cat, zip(self._carried.pop(index), (key, value), strict=True))
-        if row.goes_on:  # A copy, where it is a view of the queries' projection too.
-            self._carried[index] = key[: row.start + row.tokens], value[: row.start + row.tokens].contiguous()
-        return kernels.attention([query, key, value], bounds), gate
+        if row.goes_on:
+            end = row.start + row.tokens
+            # The values may be a view of the whole QKV projection, which a copy lets go of.
+            self._carried[index] = key[:end], value[:end].contiguous()
+        return kernels.attention([query, key, value], layout.bounds), gate
 
-    def _delta_rule(
-        self, index: int, row: Row, x: Tensor, position: Tensor, bounds: kernels.Bounds
-    ) -> tuple[Tensor, Tensor]:
-        """Its output and gate. Between chunks it carries the convolution's last inputs and the recurrent state."""
-        w, eps = self.layers[index][0], self.config.rms_norm_eps
+    def _delta_rule(self, index: int, w: DeltaNet, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        """Between chunks, this carries the convolution's last inputs and the recurrent state."""
+        eps = self.config.rms_norm_eps
         if row.whole is None:
-            *inputs, gate, _ = self._to_delta_rule(x, position, w, eps)
-            return kernels.delta_rule(inputs, bounds), gate
+            *inputs, gate, _ = self._before_delta_rule(x, layout.position, w, eps)
+            return kernels.delta_rule(inputs, layout.bounds), gate
         if row.start:
             earlier, state = self._carried.pop(index)
         else:
-            earlier, state = x.new_zeros(w.conv[1:].shape), w.conv.new_zeros(w.values[0], w.keys[1], w.values[1])
+            _, key_size = w.keys
+            value_heads, value_size = w.values
+            earlier = x.new_zeros(w.conv[1:].shape)
+            state = w.conv.new_zeros(value_heads, key_size, value_size)
         last = torch.arange(row.tokens - len(earlier), row.tokens, device=x.device).clamp_min(0)
-        *inputs, gate, earlier = self._to_delta_rule(x, position, w, eps, Seam(earlier, last))
-        output, state = kernels.delta_rule_from(state, inputs, bounds)
+        *inputs, gate, earlier = self._before_delta_rule(x, layout.position, w, eps, ConvState(earlier, last))
+        output, state = kernels.delta_rule_from(state, inputs, layout.bounds)
         if row.goes_on:
             self._carried[index] = earlier, state
         return output, gate
 
-    def _through_experts(self, rest: Any, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:
-        def matrices(stack: Matrix) -> Any:
+    def _run_experts(self, rest: Any, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:
+        def for_kernel(stack: Matrix) -> Any:
             return self._dequantized(stack, self.dtype) if isinstance(stack, fp8.Tiled) else stack
 
         w: Mixture = rest.mlp
         routes = kernels.routes(chosen, len(w.router))
-        inner = kernels.grouped_matmul(normed, matrices(w.gate_up), routes, gated=True)
-        inner = self._cast(inner) if isinstance(w.down, fp8.Scaled) else inner
-        outputs = kernels.grouped_matmul(inner, matrices(w.down), routes, gated=False)
+        inner = kernels.grouped_matmul(normed, for_kernel(w.gate_up), routes, gated=True)
+        if isinstance(w.down, fp8.Scaled):
+            inner = self._cast(inner)
+        outputs = kernels.grouped_matmul(inner, for_kernel(w.down), routes, gated=False)
         return self._after_experts(x, outputs, weights, rest.residual_scale)
 
-    def _take(self, layer: Any) -> tuple[Attention | DeltaNet, Rest]:
-        def gain(norm: Any) -> Any:  # Qwen3.5 stores each norm's weight less one.
-            return None if norm is None else norm.weight.detach().float() + self.hybrid
 
-        attention: Attention | DeltaNet
-        if net := getattr(layer, "linear_attn", None):
-            out, output_norm = net.out_proj, net.norm.weight.detach().float()
-            attention = DeltaNet(
-                norm=gain(layer.input_layernorm),
-                qkv=joined(net.in_proj_qkv),
-                gate=joined(net.in_proj_z),
-                ab=torch.cat([net.in_proj_a.weight, net.in_proj_b.weight]).detach(),
-                conv=net.conv1d.weight.detach()[:, 0].T.flip(0).float().contiguous(),
-                decay=-net.A_log.detach().float().exp(),
-                decay_bias=net.dt_bias.detach().float(),
-                keys=(net.num_k_heads, net.head_k_dim),
-                values=(net.num_v_heads, net.head_v_dim),
-            )
-        else:
-            own = layer.self_attn
-            out, output_norm = own.o_proj, None
-            attention = Attention(
-                norm=gain(layer.input_layernorm),
-                qkv=joined(own.q_proj, own.k_proj, own.v_proj),
-                q_norm=gain(getattr(own, "q_norm", None)),
-                k_norm=gain(getattr(own, "k_norm", None)),
-                head_size=own.head_dim,
-                kv_heads=self.config.num_key_value_heads,
-                gated=self.hybrid,
-                query_scale=own.scaling / own.head_dim**-0.5,
-            )
-        mlp = _take_mlp(mlp_of(layer))
-        residual_scale = getattr(layer, "residual_multiplier", 1.0)
-        return attention, Rest(output_norm, joined(out), gain(layer.post_attention_layernorm), mlp, residual_scale)
+# The graphs. In each of them, `x` is the residual stream, [row_tokens, hidden].
 
 
-def _take_mlp(mlp: Any) -> Any:
-    if not hasattr(mlp, "experts"):
-        return Mlp(joined(mlp.gate_proj, mlp.up_proj), joined(mlp.down_proj))
-    shares = hasattr(mlp, "shared_expert")
-    router = router_of(mlp)
-    return Mixture(
-        router=router.weight.detach(),
-        gate_up=as_stored(mlp.experts, "gate_up_proj"),
-        down=as_stored(mlp.experts, "down_proj"),
-        active=router.top_k,
-        renormalized=getattr(router, "norm_topk_prob", True),
-        shared=_take_mlp(mlp.shared_expert) if shares else None,
-        shared_gate=mlp.shared_expert_gate.weight.detach() if shares else None,
-    )
+def before_attention(x: Tensor, table: Tensor, w: Attention, eps: float) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """Return the queries, keys and values, and the gate for attention's output if there is one."""
+    heads = _linear(rms_norm(x, w.norm, eps), w.qkv).unflatten(1, (-1, w.head_size))
+    query, key, value = heads.split([heads.shape[1] - 2 * w.kv_heads, w.kv_heads, w.kv_heads], 1)
+    gate = None
+    if w.gated:
+        query, gate = query[:, ::2], query[:, 1::2]
+    if w.q_norm is not None and w.k_norm is not None:
+        query = rms_norm(query, w.q_norm, eps)
+        key = rms_norm(key, w.k_norm, eps)
+    return _scaled(rotate(query, table), w.query_scale), rotate(key, table), value, gate
 
 
-def joined(*projections: Any) -> Matrix:
-    """Their outputs side by side. Matrices that were published in FP8 stay so, if their tiles are alike."""
-    parts: list[Any] = [as_stored(each) for each in projections]
-    if all(isinstance(part, fp8.Tiled) for part in parts) and len({len(a) // len(b) for a, b in parts}) == 1:
-        return fp8.Tiled(*map(torch.cat, zip(*parts, strict=True)))
-    return torch.cat([each.weight.detach() for each in projections])
+def before_delta_rule(
+    x: Tensor, position: Tensor, w: DeltaNet, eps: float, conv_state: ConvState | None = None
+) -> tuple[Any, ...]:
+    """Return the kernel's five inputs, the gate for its output, and the next chunk's `ConvState.earlier`."""
+    normed = rms_norm(x, w.norm, eps)
+    projected = _linear(normed, w.qkv)
+    a, b = (normed @ w.ab.T).chunk(2, 1)
+    key_channels = w.keys[0] * w.keys[1]
+
+    def convolved(start: int, end: int, heads: tuple[int, int]) -> Tensor:
+        """Convolve these channels causally, never reaching back past the start of a conversation."""
+        total = projected[:, start:end] * w.conv[0, start:end]
+        for lag in range(1, len(w.conv)):
+            earlier = F.pad(projected[:-lag, start:end], (0, 0, lag, 0))
+            if conv_state is not None:
+                earlier = earlier + F.pad(conv_state.earlier[-lag:, start:end], (0, 0, 0, len(x) - lag))
+            total = total + torch.where(position[:, None] >= lag, earlier, 0) * w.conv[lag, start:end]
+        return F.silu(total).unflatten(1, heads)
+
+    query = convolved(0, key_channels, w.keys)
+    key = convolved(key_channels, 2 * key_channels, w.keys)
+    query = _unit_length(query).to(x.dtype)
+    key = _unit_length(key).to(x.dtype)
+    value = convolved(2 * key_channels, w.conv.shape[1], w.values).to(x.dtype)
+    log_decay = w.decay * F.softplus(a.float() + w.decay_bias)
+    gate = _linear(normed, w.gate).unflatten(1, w.values)
+    step_size = b.sigmoid()
+    last_inputs = None if conv_state is None else projected[conv_state.last]
+    return query, key, value, log_decay, step_size, gate, last_inputs
+
+
+def after_attention(x: Tensor, output: Tensor, gate: Tensor | None, w: AfterAttention, eps: float) -> Any:
+    """Finish a dense layer, and return the new residual stream.
+
+    For a mixture, return the stream so far, the experts' input, each token's chosen experts, and their weights.
+    """
+    if gate is not None and w.output_norm is None:
+        output = output * gate.sigmoid()
+    elif gate is not None and w.output_norm is not None:
+        output = rms_norm(output, w.output_norm, eps) * F.silu(gate)
+    x = x + _scaled(_linear(output.flatten(1), w.out), w.residual_scale)
+    normed = rms_norm(x, w.norm, eps)
+    mlp = w.mlp
+    if isinstance(mlp, Mlp):
+        return x + _scaled(_swiglu(normed, mlp), w.residual_scale)
+    if mlp.shared is not None and mlp.shared_gate is not None:
+        shared_output = _swiglu(normed, mlp.shared)
+        shared_weight = (normed.float() * mlp.shared_gate).sum(1, True).sigmoid().to(x.dtype)
+        x = x + shared_output * shared_weight
+    weights, chosen = _top_k((normed @ mlp.router.T).float().softmax(1), mlp.active)
+    experts_input = _input_for(normed, mlp.gate_up)
+    if mlp.renormalized:
+        weights = weights / weights.sum(1, True)
+    return x, experts_input, chosen, weights
+
+
+def after_experts(x: Tensor, outputs: Tensor, weights: Tensor, residual_scale: float) -> Tensor:
+    """Add the weighted sum of the experts' `outputs`, [tokens * active experts, hidden], to the residual stream."""
+    by_choice = outputs.unflatten(0, weights.shape).unbind(1)
+    weights = _scaled(weights, residual_scale)
+    return (x + sum(output * weights[:, choice, None] for choice, output in enumerate(by_choice))).to(x.dtype)
+
+
+def _linear(x: Tensor, weight: Matrix) -> Tensor:
+    if isinstance(weight, fp8.Scaled):
+        return fp8.matmul(_input_for(x, weight), weight, x.dtype)
+    return x @ dequantized(weight, x.dtype).T
+
+
+def _input_for(x: Tensor, weight: Matrix) -> Any:
+    """Cast the input of an FP8 matrix. Each token has its own scale, since real streams have a few huge entries."""
+    return fp8.cast(x, by_row=True) if isinstance(weight, fp8.Scaled) else x
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    """Only Granite has such factors, and other families' graphs should not hold a multiplication by one."""
+    return x if factor == 1 else x * factor
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, True) + 1e-6)
+
+
+def _swiglu(normed: Tensor, w: Mlp) -> Tensor:
+    gate, up = _linear(normed, w.gate_up).chunk(2, 1)
+    return _linear(F.silu(gate) * up, w.down)
+
+
+def _top_k(probabilities: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Take one maximum after another. Unlike torch.topk, this compiles into the softmax's kernel."""
+    experts = torch.arange(probabilities.shape[1], device=probabilities.device)
+    values = []
+    indices = []
+    for _ in range(count):
+        best = probabilities.max(1)
+        values.append(best.values)
+        indices.append(best.indices)
+        probabilities = torch.where(experts == best.indices[:, None], -1, probabilities)
+    return torch.stack(values, 1), torch.stack(indices, 1).int()

@@ -1,4 +1,7 @@
-"""The fast path's GPU kernels: softmax and linear attention, each within a conversation, and the experts' matmul."""
+"""The fast path's GPU kernels: softmax and linear attention, each within a conversation, and the experts' matmul.
+
+fla and Triton are imported only when their kernels are called, so this module imports without them.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,48 +10,64 @@ import torch
 from torch import Tensor
 
 from dflash_ddp.core.fp8 import Scaled
+from dflash_ddp.core.torch_internals import causal_flash_attention
 
 
 class Bounds(NamedTuple):
-    starts: Tensor  # [conversations + 1] int32 on the GPU: where each starts, then the row's length
+    """The boundaries of the conversations in a row."""
+
+    starts: Tensor  # [conversations + 1] int32 on the GPU: where each conversation starts, and then the row's length
     starts_on_host: Tensor
     longest: int
 
 
 class Routes(NamedTuple):
-    """A pair is a token and one of its experts. Its number is the token's times the active experts, plus its place."""
+    """Which tokens each expert serves.
 
-    pairs: Tensor  # [pairs], sorted by expert
-    starts: Tensor  # [experts + 1] int32: where each expert's start in that, then their number
+    A pair is a token and one of its chosen experts. A token's pairs have consecutive numbers, in the order of choice.
+    """
+
+    pairs: Tensor  # [pairs]: their numbers, sorted by expert
+    starts: Tensor  # [experts + 1] int32: where each expert's pairs start in `pairs`, and then the number of pairs
 
 
 def attention(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
-    """Causal attention of queries, keys and values, each [tokens, its heads, head size].
+    """Run causal attention. The inputs are queries, keys and values, each [tokens, its heads, head size].
 
-    There may be more keys than queries: those of the first conversation's earlier chunks.
+    There may be more keys than queries. The extra keys come from the first conversation's earlier chunks.
     """
-    cached = len(inputs[1]) - len(inputs[0])
-    key_starts = bounds.starts + cached * bounds.starts.sign() if cached else bounds.starts
-    # The operator behind torch's varlen_attn, whose own arguments differ between the versions that we support.
-    flash = torch.ops.aten._flash_attention_forward
-    return flash(*inputs, bounds.starts, key_starts, bounds.longest, bounds.longest + cached, 0.0, True, False)[0]
+    query, key, value = inputs
+    cached = len(key) - len(query)
+    key_starts = bounds.starts
+    if cached:
+        key_starts = bounds.starts + cached * bounds.starts.sign()  # Every boundary moves but the first, which is 0.
+    return causal_flash_attention(query, key, value, bounds.starts, key_starts, bounds.longest, bounds.longest + cached)
 
 
 def delta_rule(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
-    """Of unit queries and keys, values, log decay and step size, each [tokens, its heads, ...]."""
+    """Run the gated delta rule.
+
+    The inputs are queries and keys of unit length, values, log decays and step sizes, each [tokens, its heads, ...].
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    batched = (each[None] for each in inputs)
-    return chunk_gated_delta_rule(*batched, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host)[0][0]
+    batched = [each[None] for each in inputs]
+    output, _ = chunk_gated_delta_rule(*batched, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host)
+    return output[0]
 
 
 def delta_rule_from(state: Tensor, inputs: Sequence[Tensor], bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """The same, where the first conversation goes on from `state`, [heads, key size, value size]; and its new state."""
+    """Run `delta_rule` with the first conversation going on from `state`, [heads, key size, value size].
+
+    Return the output, and that conversation's new state.
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    states = torch.cat([state[None], state.new_zeros(len(bounds.starts) - 2, *state.shape)])
+    other_conversations = len(bounds.starts) - 2
+    states = torch.cat([state[None], state.new_zeros(other_conversations, *state.shape)])
+    batched = [each[None] for each in inputs]
     output, states = chunk_gated_delta_rule(
-        *(each[None] for each in inputs),
+        *batched,
         initial_state=states,
         output_final_state=True,
         cu_seqlens=bounds.starts,
@@ -58,17 +77,18 @@ def delta_rule_from(state: Tensor, inputs: Sequence[Tensor], bounds: Bounds) -> 
 
 
 def routes(chosen: Tensor, experts: int) -> Routes:
-    """`chosen` is [tokens, active experts]. The host never learns the counts, so it does not wait."""
-    ordered, pairs = chosen.flatten().short().sort()
+    """Sort `chosen`, [tokens, active experts], by expert. The host never learns the counts, so it does not wait."""
+    sorted_experts, pairs = chosen.flatten().short().sort()
     edges = torch.arange(experts + 1, dtype=torch.int16, device=chosen.device)
-    return Routes(pairs, torch.searchsorted(ordered, edges, out_int32=True))
+    return Routes(pairs, torch.searchsorted(sorted_experts, edges, out_int32=True))
 
 
 def grouped_matmul(x: Tensor | Scaled, weights: Tensor | Scaled, routes: Routes, gated: bool) -> Tensor:
-    """[pairs, outputs]: each pair's input times its expert's matrix. `x` has a row for each token, or for each pair.
+    """Multiply each pair's input by its expert's matrix, giving [pairs, outputs].
 
-    `gated` takes the matrix's halves for a gate and an up projection, and gives their SwiGLU.
+    `x` has one vector for each token, or one for each pair. With `gated`, the two halves of a matrix are a gate and an
+    up projection, and the result is their SwiGLU.
     """
     from dflash_ddp.target.grouped_kernel import multiply
 
-    return multiply(x, weights, *routes, gated)
+    return multiply(x, weights, routes.pairs, routes.starts, gated)

@@ -1,163 +1,275 @@
-"""From a row to its features."""
+"""From a row to its features.
 
-from collections.abc import Callable, Sequence
+The row goes either to the fast path in `fast.py`, or through transformers' own layers. Those layers are altered here to
+read several conversations as one sequence, with nothing passing between them. Projections, MLPs and norms treat each
+token alone, so they get the whole row at once. Attention runs once for each conversation, so no mask spans the row.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from dflash_ddp.core.devices import to_device
-from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.row import Row
-from dflash_ddp.core.vocabulary import Vocabulary
-from dflash_ddp.target.checking import (
-    PACKED_SAMPLES,
-    Reading,
-    Sample,
-    chunk_errors,
-    feature_errors,
-    feature_rms,
-    foreign_answers_note,
-    leaks,
-    read_alone,
-    tolerance,
-)
-from dflash_ddp.target.chunk_cache import ChunkCache
+from dflash_ddp.core.records import Row, soft_cap
+from dflash_ddp.core.torch_internals import causal_mask_at_end
 from dflash_ddp.target.fast import FastLayers, FastPath
-from dflash_ddp.target.layer_check import MOST_TOKENS, LongReading, layer_tolerance
-from dflash_ddp.target.loading import vocabulary_of
-from dflash_ddp.target.mixture_check import MixtureErrors, MixtureReading, mixture_fault
-from dflash_ddp.target.packed_forward import Packing, Unpackable
-from dflash_ddp.target.taps import any_length_attention, decoder_of, tapped, watched
+from dflash_ddp.target.layer_check import MixtureErrors
+from dflash_ddp.target.taps import LayerHook, any_length_attention, decoder_of, tapped, watched
+
+# The name under which our attention is registered. transformers takes any name that contains "flash", as our package's
+# name does, for FlashAttention.
+ATTENTION = "each_conversation"
+QUERIES_AT_ONCE = 512  # Where no fused kernel applies, masks and scores are made for this many queries at a time.
+LARGEST_FLASH_HEAD = 256
+_RECURRENT = ("linear_attn", "conv")  # A layer of Qwen3.5 or LFM2 may have one of these modules in place of attention.
 
 
 class Target:
     """The target up to its last tap. It takes `model` apart, and keeps neither the head nor the later layers.
 
-    A tap on the last layer reads it after the final norm: that is the state which distillation needs.
+    A tap on the last layer reads the state after the final norm, which is the state that distillation needs.
     """
 
     def __init__(self, model: Any, taps: Sequence[int], fast: FastPath | None = None) -> None:
-        self.decoder, self.taps = decoder_of(model), list(taps)
+        self.decoder = decoder_of(model)
+        self.taps = list(taps)
         del self.decoder.layers[max(taps) + 1 :]
         self.fast = FastLayers(self.decoder, taps, fast) if fast else None
         self.packing = None if fast else Packing(self.decoder)
         self._cache = ChunkCache(self.decoder)
-        self.notes: list[str] = []  # warnings for the user
-        self.errors: list[float] = []  # for each tap, the relative error that the self-check found
-        self.layer_errors: list[float] = []  # and for each layer alone
-        self.mixture_errors: dict[int, MixtureErrors] = {}  # and for each layer's router and experts, on the fast path
-        self.feature_rms: list[float] = []  # for each column, as the self-check's conversations have it
+        # The self-check fills in the rest.
+        self.notes: list[str] = []  # Warnings for the user.
+        self.errors: list[float] = []  # The relative error of the features at each tap.
+        self.layer_errors: list[float] = []  # The relative error of each layer alone.
+        self.mixture_errors: dict[int, MixtureErrors] = {}  # On the fast path, those of each router and its experts.
+        self.feature_rms: list[float] = []  # The usual size of each column of the features.
 
     @torch.no_grad()
-    def features(self, row: Row, out: Tensor, after_layer: Callable[[int, Tensor], None] | None = None) -> None:
+    def features(self, row: Row, out: Tensor, after_layer: LayerHook | None = None) -> None:
         """Fill `out`, [row_tokens, taps * hidden]. Padding is not read, and gets zeros. Chunks must come in order."""
         out[row.tokens :] = 0
         if not row.lengths:
             return
         if self.fast:
-            return self.fast.features(row, out, after_layer)
-        out = out[: row.tokens]
-        token_ids, position = (to_device(part[: row.tokens], out.device) for part in (row.token_ids, row.position))
-        with any_length_attention(), watched(self.decoder, after_layer), self._cache.reading(row) as cache:
+            self.fast.features(row, out, after_layer)
+        else:
+            self._run_transformers_layers(row, out[: row.tokens], after_layer)
+
+    def stop_packing(self) -> None:
+        """Read one conversation at a time from now on."""
+        if self.packing:
+            self.packing.undo()
+        self.packing = None
+
+    def _run_transformers_layers(self, row: Row, out: Tensor, after_layer: LayerHook | None) -> None:
+        token_ids = to_device(row.token_ids[: row.tokens], out.device)
+        position = to_device(row.position[: row.tokens], out.device)
+        with any_length_attention(), watched(self.decoder, after_layer), self._cache.reading(row) as options:
             if self.packing:
                 with tapped(self.decoder, self.taps, out):
-                    self.packing.forward(token_ids, position, row.lengths, **cache)
+                    self.packing.forward(token_ids, position, row.lengths, **options)
                 return
+            if row.whole:  # A chunk holds one conversation, whose positions go on from the chunk before.
+                options["position_ids"] = position[None]
             for ids, part in zip(token_ids.split(row.lengths), out.split(row.lengths), strict=True):
                 with tapped(self.decoder, self.taps, part):
-                    self.decoder(ids[None], **cache, **{"position_ids": position[None]} if row.whole else {})
-
-    def hold_to(self, readings: Sequence[Reading], long: LongReading, mixtures: MixtureReading | None) -> None:
-        """Stop packing if that gives other features than the reference's; refuse the model if they still differ."""
-        family = self.decoder.config.model_type
-        if (fault := self._fault(readings, long, mixtures)) and self.packing:
-            self.packing.undo()
-            self.packing = None
-            self.notes.append(
-                f"This {family} target failed the self-check on packed rows: {fault}. It will read one conversation "
-                "at a time, which is correct, but several times slower on a GPU when conversations are short."
-            )
-            fault = self._fault(readings, long, mixtures)
-        if fault and self.fast:
-            raise UserError(
-                f"The self-check failed: on the fast path, in target.precision={self.fast.path.precision}, {fault}. "
-                "target.fast=false with target.precision=bf16 runs transformers' own layers instead."
-            )
-        if fault:
-            raise UserError(
-                f"The self-check failed: target.name is a {family} model, and even on one conversation at a time "
-                f"{fault}. docs/targets.md lists the families that work."
-            )
-
-    def hold_chunks_to(self, reading: Reading, mixture: bool) -> None:
-        """Refuse the model if a conversation comes out otherwise when it is read in parts."""
-        room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
-        for tap, error in zip(self.taps, chunk_errors(self.features, reading, room).tolist(), strict=True):
-            if not error <= tolerance(reading.features.dtype, tap + 1, in_fp8, mixture):
-                raise UserError(
-                    f"The self-check failed: read in chunks, this {self.decoder.config.model_type} target's features "
-                    f"after layer {tap} differ from the reference model's by {error:.2%}. "
-                    "Lower data.max_length to data.row_tokens."
-                )
-
-    def _fault(self, readings: Sequence[Reading], long: LongReading, mixtures: MixtureReading | None) -> str | None:
-        room, in_fp8 = (self.fast.path.row_tokens, self.fast.path.precision == "fp8") if self.fast else (None, False)
-        readings = [reading.shortened(room and max(1, room // PACKED_SAMPLES)) for reading in readings]
-        try:
-            if leaks(self.features, self.decoder.get_input_embeddings(), readings[0]):
-                return "one conversation leaks into the next"
-            self.errors = feature_errors(self.features, readings).tolist()
-        except Unpackable as reason:
-            return str(reason)
-        for tap, error in zip(self.taps, self.errors, strict=True):
-            if not error <= tolerance(readings[0].features.dtype, tap + 1, in_fp8, long.mixture):
-                return f"its features after layer {tap} differ from the reference model's by {error:.2%}"
-        like = readings[0].features.flatten(1)
-        self.layer_errors = long.errors(
-            lambda row, after_layer: self.features(row, like.new_empty(row.tokens, like.shape[1]), after_layer)
-        )
-        for layer, error in enumerate(self.layer_errors):
-            if not error <= layer_tolerance(like.dtype, in_fp8):
-                return (
-                    f"its layer {layer} differs from the reference model's by {error:.2%} on {long.row.tokens} tokens"
-                )
-        if self.fast and mixtures:
-            self.mixture_errors = mixtures.errors(self.fast.mixture_alone)
-        return mixture_fault(self.mixture_errors, like.dtype, in_fp8)
+                    self.decoder(ids[None], **options)
 
 
-def checked_target(
-    model: Any,
-    facts: TargetFacts,
-    taps: Sequence[int],
-    samples: Sequence[Sample],
-    fast: FastPath | None = None,
-    in_chunks: bool = False,
-) -> tuple[Target, Vocabulary]:
-    """`samples` are a few real conversations, for the self-check. The longest of them is read at length."""
-    assert samples, "the self-check needs a conversation"
-    vocabulary = vocabulary_of(model, facts)
-    readings = read_alone(model, vocabulary, taps, samples)
-    longest = max((ids for ids, _ in samples), key=len)
-    long, first = LongReading(decoder_of(model), max(taps) + 1, longest, fast.row_tokens if fast else None), fast
-    # FP8's own error would hide a small fault, so the same layers are first held to the reference model without it.
-    if fast and fast.precision == "fp8":
-        first = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)
-    mixtures = None
-    if first:  # The reference path routes with transformers' own code.
-        text = np.concatenate([ids for ids, _ in samples])
-        mixtures = MixtureReading(decoder_of(model), max(taps) + 1, text, first.row_tokens)
-    target = Target(model, taps, first)
-    target.hold_to(readings, long, mixtures)
-    if fast and target.fast and first is not fast:
-        target.fast.follow(fast)
-        target.hold_to(readings, long, mixtures)
-    if in_chunks:
-        target.hold_chunks_to(max(readings, key=lambda each: len(each.features)), long.mixture)
-    target.feature_rms = feature_rms(readings).tolist()
-    if note := foreign_answers_note(readings):
-        target.notes.append(note)
-    return target, vocabulary
+class Unpackable(Exception):
+    """The model does something that the packed forward pass does not reproduce. The message says what."""
+
+
+class Packing:
+    """Alters a transformers decoder so that it reads packed rows, until `undo` is called."""
+
+    def __init__(self, decoder: Any) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(ATTENTION, packed_attention)
+        self._decoder = decoder
+        self._original_attention = decoder.config._attn_implementation
+        decoder.set_attn_implementation(ATTENTION)
+        self._wrappers: dict[tuple[nn.Module, str], EachConversation] = {}
+        for layer in decoder.layers:
+            for name in _RECURRENT:
+                if hasattr(layer, name):
+                    self._wrap(layer, name)
+        if rope_follows_length(decoder.config):
+            self._wrap(decoder, "rotary_emb")
+
+    def forward(self, token_ids: Tensor, position: Tensor, lengths: tuple[int, ...], **options: Any) -> None:
+        for wrapper in self._wrappers.values():
+            wrapper.lengths = lengths
+        self._decoder(token_ids[None], position_ids=position[None], conversation_lengths=lengths, **options)
+
+    def undo(self) -> None:
+        self._decoder.set_attn_implementation(self._original_attention)
+        for (owner, name), wrapper in self._wrappers.items():
+            setattr(owner, name, wrapper.inner)
+
+    def _wrap(self, owner: nn.Module, name: str) -> None:
+        wrapper = EachConversation(getattr(owner, name))
+        self._wrappers[owner, name] = wrapper
+        setattr(owner, name, wrapper)
+
+
+def rope_follows_length(config: Any) -> bool:
+    """Whether RoPE picks its frequencies by the longest position that it is shown, as Phi-3's does.
+
+    In a packed row, that position could belong to another conversation.
+    """
+    return config.rope_parameters.get("rope_type") in ("longrope", "dynamic")
+
+
+class EachConversation(nn.Module):
+    """Calls a module on each conversation's part of its [1, tokens, ...] tensors, and joins the results."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+        self.lengths: tuple[int, ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        results = []
+        start = 0
+        for length in self.lengths:
+            span = slice(start, start + length)
+            own_args = [_slice_tokens(value, span) for value in args]
+            own_kwargs = {name: _slice_tokens(value, span) for name, value in kwargs.items()}
+            results.append(self.inner(*own_args, **own_kwargs))
+            start += length
+        if isinstance(results[0], tuple):
+            return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))
+        return torch.cat(results, 1)
+
+
+def _slice_tokens(value: Any, span: slice) -> Any:
+    return value[:, span] if isinstance(value, Tensor) else value
+
+
+def packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Attend within each conversation. This implements transformers' attention interface.
+
+    The inputs are [1, heads, tokens, head size], and the output is [1, tokens, heads, head size].
+    """
+    lengths = options.get("conversation_lengths")
+    if lengths is None or attention_mask is not None:
+        raise Unpackable("its layers do not pass the conversations' boundaries on to attention")
+    # This is checked here, since the self-check's conversations may be too short to show that a window is missing.
+    config = getattr(module, "config", None)
+    window_is_missing = getattr(config, "sliding_window", None) and "sliding_window" not in options
+    if window_is_missing or getattr(config, "attention_chunk_size", None):
+        raise Unpackable("it keeps its attention window in a mask")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    window = options.get("sliding_window")
+    cap = options.get("softcap")
+    sinks = options.get("s_aux")
+    cached = key.shape[2] - query.shape[2]  # These keys come from the first conversation's earlier chunks.
+    key_lengths = (lengths[0] + cached, *lengths[1:])
+    conversations = zip(query.split(lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True)
+    outputs = [_attend(q, k, v, scale, window, cap, sinks).transpose(1, 2) for q, k, v in conversations]
+    return torch.cat(outputs, 1), None
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Run causal attention within one conversation, whose queries belong to the last of its keys.
+
+    `cap` bounds the scores, as in Gemma 2. `sinks` are extra logits that take a share of the softmax, as in gpt-oss.
+    """
+    _, heads, queries, head_size = query.shape
+    tokens = key.shape[2]
+    cached = tokens - queries
+    window = window or tokens
+    is_plain_softmax = cap is None and sinks is None
+    if is_plain_softmax and tokens <= window and head_size == value.shape[-1] <= LARGEST_FLASH_HEAD:
+        if cached:
+            mask = causal_mask_at_end(queries, tokens)
+            return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+
+    key = key.repeat_interleave(heads // key.shape[1], 1)
+    value = value.repeat_interleave(heads // value.shape[1], 1)
+    position = torch.arange(tokens, device=query.device)
+    outputs = []
+    for start in range(cached, tokens, QUERIES_AT_ONCE):
+        end = start + QUERIES_AT_ONCE
+        in_reach = slice(max(0, start - window + 1), end)
+        q = query[:, :, start - cached : end - cached]
+        k = key[:, :, in_reach]
+        v = value[:, :, in_reach]
+        distance = position[start:end, None] - position[in_reach]
+        visible = (distance >= 0) & (distance < window)
+        if is_plain_softmax:
+            outputs.append(F.scaled_dot_product_attention(q, k, v, visible, scale=scale))
+            continue
+        scores = soft_cap((q @ k.mT).float() * scale, cap).masked_fill_(~visible, -torch.inf)
+        normalizer = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            normalizer = torch.logaddexp(normalizer, sinks.float()[:, None, None])
+        outputs.append(scores.sub_(normalizer).exp_().to(v.dtype) @ v)
+    return torch.cat(outputs, 2)
+
+
+class ChunkCache:
+    """Keeps transformers' KV cache from one chunk of a long conversation to the next."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._decoder = decoder
+        self._argument = cache_name(decoder)
+        self._cache = None
+
+    @contextmanager
+    def reading(self, row: Row) -> Iterator[dict[str, Any]]:
+        """Yield the decoder's cache arguments for this row. Chunks must come in order."""
+        from transformers import DynamicCache
+
+        if row.whole is None:
+            yield {"use_cache": False}
+            return
+        cache = self._cache if row.start else DynamicCache(config=self._decoder.config)
+        self._cache = cache if row.goes_on else None
+        with _rope_for_length(self._decoder, row.whole.tokens):
+            yield {"use_cache": True, self._argument: cache}
+
+
+def cache_name(model: Any) -> str:
+    """Return the name of the argument and the output that hold the KV cache. Newer transformers renamed both."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@contextmanager
+def _rope_for_length(decoder: Any, tokens: int) -> Iterator[None]:
+    """Give a chunk the rotary angles that it would get as part of the whole conversation of `tokens`."""
+    if not rope_follows_length(decoder.config):
+        yield
+        return
+    original = decoder.rotary_emb
+    unwrapped = original.inner if isinstance(original, EachConversation) else original
+    decoder.rotary_emb = _RopeForLength(unwrapped, tokens)
+    try:
+        yield
+    finally:
+        decoder.rotary_emb = original
+
+
+class _RopeForLength(nn.Module):
+    """Shows a RoPE module the conversation's last position too, and drops the angles that it returns for it."""
+
+    def __init__(self, rope: nn.Module, tokens: int) -> None:
+        super().__init__()
+        self.rope = rope
+        self.tokens = tokens
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        with_last = torch.cat([position_ids, position_ids.new_full((1, 1), self.tokens - 1)], 1)
+        return tuple(each[:, :-1] for each in self.rope(x, with_last))

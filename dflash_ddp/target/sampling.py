@@ -1,4 +1,4 @@
-"""Choosing tokens, and judging drafts so that the target's distribution is kept (Leviathan et al., 2023)."""
+"""Sampling tokens, and verifying drafts so that the target's distribution is kept (Leviathan et al., 2023)."""
 
 from dataclasses import dataclass
 
@@ -8,56 +8,60 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sampler:
-    temperature: float = 0.0  # 0 is greedy
+    temperature: float = 0.0  # 0 means greedy.
     top_p: float = 1.0
-    top_k: int = 0
+    top_k: int = 0  # 0 means no limit.
     generator: torch.Generator | None = None
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Temperature, then top-k, then top-p, over the last axis."""
+        """Apply the temperature, then top-k, and then top-p, over the last axis."""
         # The best token's score is 0, so that a tiny temperature cannot overflow.
         scores = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, torch.finfo(logits.dtype).tiny)
         if 0 < self.top_k < scores.shape[-1]:
             scores = scores.masked_fill(scores < scores.topk(self.top_k).values[..., -1:], -torch.inf)
         if self.top_p < 1:
             ranked, order = scores.softmax(-1).sort(descending=True)
-            unneeded = ranked.cumsum(-1) - ranked >= self.top_p
-            scores = scores.masked_fill(unneeded.scatter(-1, order, unneeded), -torch.inf)
+            past_top_p = ranked.cumsum(-1) - ranked >= self.top_p
+            scores = scores.masked_fill(past_top_p.scatter(-1, order, past_top_p), -torch.inf)
         return scores.softmax(-1)
 
     def pick(self, logits: Tensor) -> Tensor:
-        """[n, vocabulary] to [n]."""
-        return logits.argmax(-1) if self.temperature == 0 else self._draw(self.probabilities(logits))
+        """Choose [n] tokens from [n, vocabulary] logits."""
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        return self._draw(self.probabilities(logits))
 
     def pick_by(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """The same, decided by `draws` [n], which are uniform in [0, 1)."""
+        """Sample [n] tokens with the given random numbers, `draws` [n], which are uniform in [0, 1)."""
         bounds = self.probabilities(logits).cumsum(-1, dtype=torch.float64)
         return torch.searchsorted(bounds, draws[:, None] * bounds[:, -1:], right=True)[:, 0]
 
     def verify(
         self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor, by: "Sampler | None" = None
     ) -> Tensor:
-        """The leading drafts that stand, then one token of the target's own.
+        """Return the drafts that are accepted, followed by one token of the target's own.
 
-        `drafts` [n] were picked from `draft_logits` [n, vocabulary], `by` another sampler or by this one.
-        `target_logits` has one more row.
+        `drafts` [n] were picked from `draft_logits` [n, vocabulary], by the sampler `by` or else by this sampler.
+        `target_logits` is [n + 1, vocabulary].
         """
         if self.temperature == 0:
             best = target_logits.argmax(-1)
-            return best[: _leading(drafts == best[:-1]) + 1]
-        p, q = self.probabilities(target_logits), (by or self).probabilities(draft_logits)
+            return best[: _count_leading(drafts == best[:-1]) + 1]
+        p = self.probabilities(target_logits)
+        q = (by or self).probabilities(draft_logits)
         slots = torch.arange(len(drafts), device=drafts.device)
         chance = torch.rand(len(drafts), device=drafts.device, generator=self.generator)
-        accepted = _leading(chance * q[slots, drafts] < p[slots, drafts])
+        accepted = _count_leading(chance * q[slots, drafts] < p[slots, drafts])
         weights = p[accepted]
-        if accepted < len(drafts):
-            unserved = (weights - q[accepted]).clamp_min(0)
-            weights = torch.where(unserved.sum() > 0, unserved, weights)
+        if accepted < len(drafts):  # After a rejection, the target's token comes from the residual distribution.
+            residual = (weights - q[accepted]).clamp_min(0)
+            weights = torch.where(residual.sum() > 0, residual, weights)
         return torch.cat([drafts[:accepted], self._draw(weights[None])])
 
     def _draw(self, weights: Tensor) -> Tensor:
         return torch.multinomial(weights, 1, generator=self.generator)[:, 0]
 
 
-def _leading(agreed: Tensor) -> int:
-    return int(agreed.cumprod(0).sum())
+def _count_leading(flags: Tensor) -> int:
+    """Count the true values before the first false one."""
+    return int(flags.cumprod(0).sum())

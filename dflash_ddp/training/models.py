@@ -9,7 +9,7 @@ import torch
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dflash_ddp.core.devices import synchronize
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.optimizer import Optimizer

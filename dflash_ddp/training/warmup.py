@@ -16,7 +16,7 @@ from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import write_text
 from dflash_ddp.core.pretrained import load_config, load_facts
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
 from dflash_ddp.drafter.history import reach

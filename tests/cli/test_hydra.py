@@ -22,8 +22,8 @@ from dflash_ddp.cli.composer import Composer
 from dflash_ddp.cli.layers import Layer, merge
 from dflash_ddp.cli.loader import load_runs
 from dflash_ddp.cli.quoting import quote_text_values
+from dflash_ddp.core.command_lines import overrides
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import overrides
 
 MINE = "target: {name: model}\ntrain: {lr: 0.5, epochs: 6}\ndata: {path: mine.jsonl}\n"
 

@@ -1,4 +1,4 @@
-"""The ptxas that Triton takes, for each build of torch."""
+"""Which ptxas Triton uses, for each build of torch."""
 
 import os
 
@@ -8,16 +8,14 @@ from triton import knobs
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.core.assembler import VARIABLE
-from dflash_ddp.core.devices import Gpu
-from dflash_ddp.core.ops import graph
+from dflash_ddp.core.devices import PTXAS_VARIABLE, Gpu, graph
 from dflash_ddp.planning.auto import auto_values
 
 
 @pytest.fixture
 def build(monkeypatch):
-    monkeypatch.setenv(VARIABLE, "")  # So that it is put back.
-    monkeypatch.delenv(VARIABLE)
+    monkeypatch.setenv(PTXAS_VARIABLE, "")  # This makes monkeypatch restore the variable afterwards.
+    monkeypatch.delenv(PTXAS_VARIABLE)
 
     def pretend(release, cuda):
         monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(release))
@@ -43,9 +41,9 @@ def test_triton_takes_the_newer_ptxas_where_it_is_needed_and_can_run(build, rele
 
 def test_the_users_own_ptxas_stays(build, monkeypatch):
     build("2.14.0+cu130", "13.0")
-    monkeypatch.setenv(VARIABLE, "/my/ptxas")
+    monkeypatch.setenv(PTXAS_VARIABLE, "/my/ptxas")
     graph(torch.sin, compiled=True)
-    assert os.environ[VARIABLE] == "/my/ptxas"
+    assert os.environ[PTXAS_VARIABLE] == "/my/ptxas"
 
 
 @pytest.mark.parametrize(

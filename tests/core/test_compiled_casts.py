@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dflash_ddp.core import fp8
-from dflash_ddp.core.ops import graph
+from dflash_ddp.core.devices import graph
 
 
 def both_ways(x):

@@ -1,10 +1,13 @@
+"""Log lines, and the sign of life between them."""
+
 import logging
 
 from dflash_ddp.core.console import SignOfLife, console, log, speak
 
 
 def test_no_silence_lasts_fifteen_seconds_and_none_is_broken_needlessly(capsys, monkeypatch):
-    now, spoken_at = 0, []
+    now = 0
+    spoken_at = []
     sign = SignOfLife(clock=lambda: now)
     with console():
         monkeypatch.setattr(log, "handlers", [*log.handlers, sign])

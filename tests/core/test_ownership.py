@@ -42,7 +42,7 @@ def two_steps(small, tmp_path_factory):
 
 @pytest.fixture
 def run(two_steps, tmp_path):
-    """Copied as `cp run/*` would, without its hidden files."""
+    """A finished run, copied without its hidden files as `cp run/*` would copy it."""
     return Path(shutil.copytree(two_steps, tmp_path / "run", ignore=shutil.ignore_patterns(".*")))
 
 
@@ -88,7 +88,9 @@ def test_other_files_and_the_jobs_own_redirected_output_are_no_obstacle(small, t
 def test_a_previous_export_is_not_removed_with_the_users_files(beside_ours, run):
     if beside_ours:
         shutil.copytree(run / "drafter", run / "drafter.previous", ignore=shutil.ignore_patterns("README.md"))
-    files = {"drafter.previous/converted.gguf" if beside_ours else "drafter.previous/model.safetensors": "Mine."}
+        files = {"drafter.previous/converted.gguf": "Mine."}
+    else:
+        files = {"drafter.previous/model.safetensors": "Mine."}
     put(run, files)
     export_step(run, 1)
     assert held(run, files) == files
@@ -105,7 +107,8 @@ def test_a_later_command_keeps_another_programs_report(command, run):
 
 
 def test_capture_removes_only_its_own_half_written_shards(small, tmp_path):
-    states, files = tmp_path / "states", {".tmpAb3xYz": "Mine.", "states-of-mind.partial": "Mine."}
+    states = tmp_path / "states"
+    files = {".tmpAb3xYz": "Mine.", "states-of-mind.partial": "Mine."}
     ours = f"states-{'0' * 16}.safetensors.partial", f"states-{'1' * 16}.safetensors.partial/.tmpAb3xYz"
     put(states, files | dict.fromkeys(ours, "half"))
     api.capture(api.load_settings(*small, f"features.path={states}", f"output_dir={tmp_path / 'run'}"))
@@ -121,7 +124,8 @@ def test_prepare_replaces_only_an_output_that_is_as_it_left_it(small, tmp_path):
         return path.read_text()
 
     assert prepare() != prepare("data.max_length=48")
-    path.write_text(theirs := '{"input_ids": [1], "loss_mask": [1]}\n')
+    theirs = '{"input_ids": [1], "loss_mask": [1]}\n'
+    path.write_text(theirs)
     with pytest.raises(UserError, match=r"prepare\.out=.*Remove it"):
         prepare()
     assert path.read_text() == theirs

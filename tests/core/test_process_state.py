@@ -40,7 +40,8 @@ def draws():
 
 def test_training_and_evaluating_leave_the_generators_and_the_settings(small, tmp_path):
     seed_all()
-    expected, before = draws(), global_settings()
+    expected = draws()
+    before = global_settings()
     seed_all()
     train_here(tmp_path, *small, "train.steps=1", "evaluate.prompts=1", "evaluate.max_new_tokens=4")
     api.evaluate(api.load_settings(f"output_dir={tmp_path}", "evaluate.temperature=1"))
@@ -62,7 +63,8 @@ def test_what_the_compile_cache_sets_is_undone_after_an_error_too(fails, small, 
     inductor.cpp.dynamic_threads = False  # torch's defaults, which an earlier test's compile cache may have changed
     functorch.autograd_cache_allow_custom_autograd_functions = False
     seed_all()
-    expected, before = draws(), global_settings()
+    expected = draws()
+    before = global_settings()
     seed_all()
     with pytest.raises(ZeroDivisionError) if fails else nullcontext():
         train_here(tmp_path / "run", *small)
@@ -70,7 +72,8 @@ def test_what_the_compile_cache_sets_is_undone_after_an_error_too(fails, small, 
 
 
 def test_the_generator_of_every_gpu_is_put_back(small, tmp_path, monkeypatch):
-    states, settings = {0: "first", 1: "second"}, api.load_settings(*small)
+    states = {0: "first", 1: "second"}
+    settings = api.load_settings(*small)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)

@@ -10,9 +10,8 @@ import yaml
 from harness import contents, settings_from, train_here
 
 from dflash_ddp.cli import command
+from dflash_ddp.core.command_lines import overrides, redacted, without_secrets
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.overrides import overrides
-from dflash_ddp.core.redaction import redacted, without_secrets
 
 SECRET = "m4deup"
 HARMLESS = ["--max-num-batched-tokens", "512", "--tokenizer=a/b", "--ssl-keyfile", "k.pem", "--hf-token", "-O3"]

@@ -1,24 +1,38 @@
 """The watchdog's judgement, on a fake clock."""
 
-from dataclasses import replace
-
 import pytest
 
-from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat
+from dflash_ddp.distributed.watchdog import BEAT_S, Health, Heartbeat
 
-TIMEOUT_S, IDLE_S = 300, 1800
+TIMEOUT_S = 300
+IDLE_S = 1800
 
 
 def watch(seconds, *paces, frozen=(), dead=(), working=(), toiling=(), rows=(0, 0, 0), node=0, step_s=BEAT_S):
-    """Three ranks beat from time 0, and the last is on another node. Returns the first fault, and when it was found."""
+    """Return the first fault among three ranks, and when it was found. The last rank is on another node.
+
+    `working` ranks keep entering new phases, and `toiling` ranks show effort within one phase.
+    """
     health = Health(TIMEOUT_S, node, lambda pid: pid not in dead, IDLE_S)
-    ranks = [Heartbeat(rank, "target", rank // 2, rank, f"phase {rank}", paces[rank], rows[rank]) for rank in range(3)]
     for beat in range(int(seconds / step_s) + 1):
         now = beat * step_s
-        ranks = [each if each.rank in frozen else replace(each, clock=now) for each in ranks]
-        ranks = [replace(each, phases=beat) if each.rank in working else each for each in ranks]
-        ranks = [replace(each, efforts=beat) if each.rank in toiling else each for each in ranks]
-        if fault := health.fault(ranks, now):
+        heartbeats = [
+            Heartbeat(
+                rank=rank,
+                role="target",
+                node=rank // 2,
+                pid=rank,
+                phase=f"phase {rank}",
+                pace=paces[rank],
+                row=rows[rank],
+                phases=beat if rank in working else 0,
+                efforts=beat if rank in toiling else 0,
+                clock=0 if rank in frozen else now,
+            )
+            for rank in range(3)
+        ]
+        fault = health.fault(heartbeats, now)
+        if fault:
             return fault, now
     return None, None
 

@@ -53,7 +53,8 @@ def test_a_split_with_no_room_for_the_target_is_refused(world, override):
 
 @pytest.mark.parametrize("listed", [None, "7,6,5,4,3,2,1,0", ",".join(f"GPU-{letter}" for letter in "abcdefgh")])
 def test_each_of_eight_ranks_sees_its_own_gpu_first_and_its_peers_after(listed, monkeypatch):
-    settings, gpus = settings_from(), (listed or "0,1,2,3,4,5,6,7").split(",")
+    settings = settings_from()
+    gpus = (listed or "0,1,2,3,4,5,6,7").split(",")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     for rank in range(8):
         monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": listed} if listed else {})

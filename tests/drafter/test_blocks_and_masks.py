@@ -7,7 +7,7 @@ from drafters import make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.blocks import draw_anchors, eligible_anchors, even_anchors, place_blocks
 from dflash_ddp.drafter.losses import decaying_weights
 from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans

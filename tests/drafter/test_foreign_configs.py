@@ -17,8 +17,8 @@ from transformers import Qwen3Config
 
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.ops import Llama3
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.rope import Llama3
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import check_can_start_from, load_drafter, read_spec
 from dflash_ddp.drafter.serving_config import serving_config

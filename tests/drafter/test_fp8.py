@@ -5,7 +5,7 @@ import torch
 from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 
 from dflash_ddp.core import fp8
-from dflash_ddp.core.ops import graph
+from dflash_ddp.core.devices import graph
 from dflash_ddp.drafter.totals import Totals
 
 

@@ -11,7 +11,7 @@ from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.initialization import start_from_target
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.target.weights import read_layer
+from dflash_ddp.target.loading import read_layer
 
 CHATS = conversations([60, 40])
 

@@ -14,7 +14,7 @@ from peers import specforge, specforge_model, speculators
 from safetensors.torch import load_file
 
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.head import Head, Slots, in_chunks, score_chunk
 from dflash_ddp.drafter.logits import Grouped

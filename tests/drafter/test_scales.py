@@ -20,7 +20,7 @@ from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.serving_config import SCALES, as_served, serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.loading import read_vocabulary
 
 SCALED = dict(embedding_scale=12.0, logit_scale=0.25, logit_cap=3.0)
 SCALED_FACTS = replace(FACTS, **SCALED)

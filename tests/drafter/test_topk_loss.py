@@ -8,7 +8,7 @@ import torch
 from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 
 from dflash_ddp.core import fp8
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.blocks import Blocks
 from dflash_ddp.drafter.head import Head, Slots, score_chunk
 from dflash_ddp.drafter.model import Drafter

@@ -14,7 +14,7 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.rope import Yarn, rotary_table
+from dflash_ddp.core.ops import Yarn, rotary_table
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter, read_spec
 from dflash_ddp.planning.sizes import planned_spec

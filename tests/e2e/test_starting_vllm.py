@@ -18,8 +18,8 @@ from harness import until
 
 from dflash_ddp.cli import command
 from dflash_ddp.config.sections import TargetSettings
-from dflash_ddp.core.environment import environment_restored, users_environment
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.process_state import environment_restored, users_environment
 from dflash_ddp.engines import fetching, vllm_process
 from dflash_ddp.engines.endpoints import chat_endpoint, client_options
 from dflash_ddp.engines.vllm_process import vllm_server
@@ -115,7 +115,7 @@ def test_a_process_that_we_spawn_also_knows_which_variables_are_ours(monkeypatch
 
 @pytest.mark.parametrize("of_the_user", [{}, {"OMP_NUM_THREADS": "1"}])
 def test_one_thread_is_passed_on_if_the_user_asked_for_it_and_not_if_torchrun_did(of_the_user):
-    rank = "import json, dflash_ddp.core.environment as it; print(json.dumps(it.users_environment()))"
+    rank = "import json, dflash_ddp.core.process_state as it; print(json.dumps(it.users_environment()))"
     torchrun = ["sh", "-c", 'TORCHELASTIC_RUN_ID=a OMP_NUM_THREADS=1 "$@"; exit', "sh", sys.executable, "-c", rank]
     given = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"} | of_the_user
     got = json.loads(subprocess.check_output(torchrun, env=given))

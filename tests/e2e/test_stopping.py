@@ -13,7 +13,7 @@ from harness import Launched, all_end, assert_close_runs, column, the_error, tra
 from tiny import run
 
 from dflash_ddp.core import files
-from dflash_ddp.distributed.effort import Effort
+from dflash_ddp.distributed.watchdog import Effort
 
 RESTARTING = ["--max-restarts=3"]
 OUR_TORCHRUN = [sys.executable, "-m", "dflash_ddp.cli.launcher", "--standalone", "--nproc_per_node=2", *RESTARTING]

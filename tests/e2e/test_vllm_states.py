@@ -16,7 +16,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.engines.support import _ENGINES
 from dflash_ddp.features.read_ahead import states_of
 from dflash_ddp.features.state_store import StateStore, shard_files
-from dflash_ddp.target.quantized import read_matrix
+from dflash_ddp.target.checkpoint_files import read_matrix
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 

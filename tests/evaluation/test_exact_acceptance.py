@@ -15,7 +15,7 @@ from dflash_ddp.benchmarks.drafter_quality import measure_acceptance
 from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tiny import read_jsonl, write_jsonl
 
 from dflash_ddp.core.loops import looping_tokens, without_loops
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 
 tokens = st.lists(st.integers(0, 2), max_size=24)
 

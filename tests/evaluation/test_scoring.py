@@ -9,7 +9,7 @@ from families import TAPS, build
 
 from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation import summary

@@ -20,7 +20,7 @@ from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.planning import auto
 from dflash_ddp.planning.memory import check_precision
 from dflash_ddp.planning.sizes import planned_spec, total_steps
-from dflash_ddp.target.checking import accept_fp8
+from dflash_ddp.target.self_check import accept_fp8
 
 H100 = Gpu((9, 0), 79 * 2**30)
 A100 = Gpu((8, 0), 79 * 2**30)

@@ -15,7 +15,7 @@ from dflash_ddp.benchmarks.timing import peak_gib, reset_peak
 from dflash_ddp.benchmarks.workloads import WORKLOADS, Workload, random_row
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
-from dflash_ddp.core.vocabulary import Vocabulary
+from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.features.ring import RING, FeatureRing, drafter_buffers

@@ -8,9 +8,8 @@ import torch
 
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.pretrained import TargetFacts
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row, Vocabulary
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.core.vocabulary import Vocabulary
 from dflash_ddp.drafter.exporting import Provenance, write_export
 from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.model import Drafter

@@ -12,9 +12,9 @@ from tiny import make_tokenizer
 
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.pretrained import load_facts
-from dflash_ddp.core.row import Row
+from dflash_ddp.core.records import Row
 from dflash_ddp.target.loading import hide_gpu_kernels, load_model
-from dflash_ddp.target.prefill import checked_target
+from dflash_ddp.target.self_check import checked_target
 
 CPU = torch.device("cpu")
 TAPS = [1, 3]
@@ -74,12 +74,13 @@ if not torch.cuda.is_available():
 
 
 def build(family, dtype=torch.float32, **changes):
-    """A family with `vision` gets its multimodal wrapper."""
+    """Return a tiny random model. A family that has a `vision` entry gets its multimodal wrapper."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     sizes = json.loads(json.dumps(SIZES | FAMILIES.get(family, {}) | changes))
     torch.manual_seed(0)
-    if vision := sizes.pop("vision", None):
+    vision = sizes.pop("vision", None)
+    if vision:
         config = AutoConfig.for_model(family, text_config=sizes, vision_config=vision)
         model = AutoModelForImageTextToText.from_config(config, dtype=dtype)
     else:
@@ -88,7 +89,7 @@ def build(family, dtype=torch.float32, **changes):
         if "norm" in name or name.endswith(("_proj.bias", "proj_bias", "sinks")):
             weight.add_(torch.randn_like(weight) * 0.2)
         if name.endswith("A_log"):
-            weight.fill_(-3)  # A long memory, so that a wrong recurrent state shows.
+            weight.fill_(-3)  # This gives a long memory, so that a wrong recurrent state shows.
     return model.eval()
 
 
@@ -112,7 +113,7 @@ def load_target(settings, taps, device, chats, group=None):
 
 
 def reference(target, device=CPU, dtype=torch.float32):
-    """The oracle: transformers alone, with its plainest attention."""
+    """Load the oracle, which is transformers' own model with its plainest attention."""
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(target.name, dtype=dtype, attn_implementation="eager").to(device)
@@ -125,8 +126,12 @@ def conversations(lengths, seed=0):
 
 @torch.no_grad()
 def features_alone(model, chats, taps=TAPS):
-    each = [model(torch.tensor(ids[None], device=model.device), output_hidden_states=True) for ids, _ in chats]
-    return torch.cat([torch.cat([output.hidden_states[tap + 1][0] for tap in taps], -1) for output in each])
+    """Return the oracle's features, from transformers reading each conversation by itself."""
+    features = []
+    for ids, _ in chats:
+        states = model(torch.tensor(ids[None], device=model.device), output_hidden_states=True).hidden_states
+        features.append(torch.cat([states[tap + 1][0] for tap in taps], -1))
+    return torch.cat(features)
 
 
 def features_packed(target, chats, padding=5):
@@ -139,21 +144,28 @@ def features_packed(target, chats, padding=5):
 
 
 def features_in_chunks(target, chats, row_tokens):
-    embedding, parts = target.decoder.get_input_embeddings().weight, []
-    for row in (chunk for chat in chats for chunk in Row.pack([chat], row_tokens).chunks(row_tokens)):
-        target.features(row, out := embedding.new_full((row_tokens, len(target.taps) * embedding.shape[1]), torch.nan))
-        parts.append(out[: row.tokens])
+    embedding = target.decoder.get_input_embeddings().weight
+    parts = []
+    for chat in chats:
+        for chunk in Row.pack([chat], row_tokens).chunks(row_tokens):
+            out = embedding.new_full((row_tokens, len(target.taps) * embedding.shape[1]), torch.nan)
+            target.features(chunk, out)
+            parts.append(out[: chunk.tokens])
     return torch.cat(parts)
 
 
 def grouped_matmul(x, weights, routes, gated):
-    """Expert by expert, in float32."""
+    """Do what the experts' kernel does, with one float32 matmul for each expert."""
     x, weights = (each.data.float() * each.scale if isinstance(each, tuple) else each.float() for each in (x, weights))
+    pairs_per_input = len(routes.pairs) // len(x)
+    inputs_by_expert = x[routes.pairs // pairs_per_input].split(routes.starts.diff().tolist())
+    products = [inputs @ weight for inputs, weight in zip(inputs_by_expert, weights.mT, strict=True)]
     out = x.new_full((len(routes.pairs), weights.shape[1]), torch.nan)
-    for weight, pairs in zip(weights, routes.pairs.split(routes.starts.diff().tolist()), strict=True):
-        out[pairs] = x[pairs // (len(out) // len(x))] @ weight.T
-    opening, up = out.chunk(2, 1)
-    return torch.nn.functional.silu(opening) * up if gated else out
+    out[routes.pairs] = torch.cat(products)
+    if not gated:
+        return out
+    gate, up = out.chunk(2, 1)
+    return torch.nn.functional.silu(gate) * up
 
 
 def quantize_to_fp8(folder, block):

@@ -16,7 +16,7 @@ from dflash_ddp import api
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.composer import Composer
 from dflash_ddp.cli.loader import load_runs
-from dflash_ddp.core.overrides import overrides as spelled
+from dflash_ddp.core.command_lines import overrides as spelled
 from dflash_ddp.data.encoding import PassageTokenizer
 from dflash_ddp.data.inputs import READER_VERSION
 

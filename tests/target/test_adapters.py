@@ -28,13 +28,13 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.engines.vllm_process import target_arguments
 from dflash_ddp.target.identity import difference, identify, pinned
-from dflash_ddp.target.merging import merged
-from dflash_ddp.target.weights import read_vocabulary
+from dflash_ddp.target.loading import merged, read_vocabulary
 
 CHATS = conversations([30, 12])
 
 
 def adapted(model, base, folder, seed=0):
+    """Save a random LoRA adapter that names `base`. Return peft's model, and the adapter as a target."""
     torch.manual_seed(seed)
     model.name_or_path = str(base)
     config = LoraConfig(r=2, lora_alpha=2, target_modules=r".*(q_proj|down_proj|lm_head)", init_lora_weights=False)
@@ -97,7 +97,7 @@ def test_an_adapter_that_cannot_be_applied_is_refused(tmp_path, fault, refusal):
 def test_a_run_prints_a_command_that_serves_the_merged_model(small, tiny_target, tmp_path, capsys):
     tuned, target = adapted(AutoModelForCausalLM.from_pretrained(tiny_target), tiny_target, tmp_path / "lora")
     keys = f"target.name={target.name}", f"target.merged_dir={target.merged_dir}", "train.steps=2", "evaluate.prompts=1"
-    run = train_here(tmp_path / "run", *small, *keys)
+    run = train_here(tmp_path / "run", *small, *keys, "evaluate.max_new_tokens=8")
     command = next(line for line in capsys.readouterr().out.splitlines() if "vllm serve" in line)
     served = AutoModelForCausalLM.from_pretrained(shlex.split(command)[2])
     torch.testing.assert_close(features_alone(served, CHATS), features_alone(tuned, CHATS), atol=1e-3, rtol=1e-3)
@@ -107,7 +107,7 @@ def test_a_run_prints_a_command_that_serves_the_merged_model(small, tiny_target,
 
 
 def test_an_adapter_on_the_hub_is_not_taken_for_its_base(monkeypatch):
-    monkeypatch.setattr("dflash_ddp.target.merging.fetch", lambda _, name: name == "adapter_config.json")
+    monkeypatch.setattr("dflash_ddp.target.identity.fetch", lambda _, name: name == "adapter_config.json")
     monkeypatch.setattr("dflash_ddp.target.identity.load_config", lambda _: None)
     with pytest.raises(UserError, match="holds an adapter"):
         pinned(TargetSettings(name="some/tuned"))

@@ -1,5 +1,6 @@
 """The fast path against transformers. On a CPU, plain PyTorch stands in for its GPU kernels."""
 
+import copy
 from itertools import count, pairwise
 
 import numpy as np
@@ -23,11 +24,10 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core import fp8
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.target import fast, kernels, layer_graphs
-from dflash_ddp.target.checking import tolerance
+from dflash_ddp.target import fast, fast_weights, kernels
 from dflash_ddp.target.fast import FastLayers, FastPath, why_not_fast
 from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.prefill import checked_target
+from dflash_ddp.target.self_check import checked_target, tolerance
 
 LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=1e4, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 GRANITE = dict(embedding_multiplier=3.0, attention_multiplier=0.1, residual_multiplier=0.4, logits_scaling=2.0)
@@ -44,30 +44,36 @@ MODELS = {
 
 def attention(inputs, bounds):
     query, key, value = (each.transpose(0, 1) for each in inputs)
-    cached, mixed = key.shape[1] - query.shape[1], []
-    for a, b in pairwise(bounds.starts.tolist()):
-        seen = slice(a and a + cached, b + cached)
-        visible = torch.arange(seen.start, seen.stop) <= torch.arange(a, b)[:, None] + cached
-        mixed.append(
-            F.scaled_dot_product_attention(query[:, a:b], key[:, seen], value[:, seen], visible, enable_gqa=True)
+    cached = key.shape[1] - query.shape[1]
+    outputs = []
+    for start, end in pairwise(bounds.starts.tolist()):
+        seen = slice(start + cached if start else 0, end + cached)  # Cached keys belong to the first conversation.
+        visible = torch.arange(seen.start, seen.stop) <= torch.arange(start, end)[:, None] + cached
+        outputs.append(
+            F.scaled_dot_product_attention(query[:, start:end], key[:, seen], value[:, seen], visible, enable_gqa=True)
         )
-    return torch.cat(mixed, 1).transpose(0, 1)
+    return torch.cat(outputs, 1).transpose(0, 1)
 
 
 def delta_rule_from(state, inputs, bounds):
+    """Run the recurrence token by token. Return the outputs, and the state at the end of the first conversation."""
     query, key, value, log_decay, step = inputs
-    query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], 1) for each in (query, key))
-    outputs = []
-    for t in range(len(query)):
-        if t in bounds.starts and (t or state is None):
-            state = torch.zeros(*key.shape[1:], value.shape[2])
-        state = state * log_decay[t, :, None, None].exp()
-        change = step[t, :, None] * (value[t] - (key[t, :, :, None] * state).sum(1))
-        state = state + key[t, :, :, None] * change[:, None]
-        outputs.append((query[t, :, :, None] * state).sum(1) * query.shape[2] ** -0.5)
-        if (bounds.starts <= t).sum() == 1:
-            of_first = state
-    return torch.stack(outputs), of_first
+    query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], 1)[..., None] for each in (query, key))
+    empty = torch.zeros(*key.shape[1:3], value.shape[2])
+    state = empty if state is None else state
+    later_starts = bounds.starts.tolist()[1:]
+    states = []
+    tokens = zip(key, value, log_decay.exp()[..., None, None], step[..., None], strict=True)
+    for t, (k, v, decay, step_size) in enumerate(tokens):
+        if t in later_starts:
+            state = empty
+        state = state * decay
+        change = step_size * (v - (k * state).sum(1))
+        state = state + k * change[:, None]
+        states.append(state)
+    outputs = (query * torch.stack(states)).sum(2) * query.shape[2] ** -0.5
+    first_end = later_starts[0] if later_starts else len(states)
+    return outputs, states[first_end - 1]
 
 
 def delta_rule(inputs, bounds):
@@ -89,7 +95,9 @@ def on_fast_path(model, taps=TAPS, precision="bf16"):
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize(("precision", "least", "most"), [("bf16", 0, 1e-4), ("fp8", 0.01, 0.5)])
 def test_features_equal_transformers_on_each_conversation_alone(family, precision, least, most):
-    model, chats, taps = build(family, **MODELS[family]), conversations([40, 1, 2, 30], seed=1), [*TAPS, 4]
+    model = build(family, **MODELS[family])
+    chats = conversations([40, 1, 2, 30], seed=1)
+    taps = [*TAPS, 4]
     expected = features_alone(model, chats, taps)
     ours = features_packed(on_fast_path(model, taps, precision)[0], chats, padding=7)
     assert least <= (ours - expected).norm() / expected.norm() < most
@@ -97,7 +105,8 @@ def test_features_equal_transformers_on_each_conversation_alone(family, precisio
 
 @pytest.mark.parametrize("on_fast", [True, False])
 def test_the_head_on_the_last_state_gives_the_targets_own_logits(on_fast):
-    model, chats = build("qwen3"), conversations([30])
+    model = build("qwen3")
+    chats = conversations([30])
     expected = model(torch.tensor(chats[0][0])[None]).logits[0]
     path = FastPath(80, compiled=False) if on_fast else None
     target, vocabulary = checked_target(model, facts_of(model.config), [1, 4], chats, path)
@@ -109,7 +118,7 @@ def test_the_self_check_refuses_a_fast_path_that_leaks_or_is_wrong(monkeypatch):
         patch.setattr(kernels, "delta_rule", lambda inputs, at: delta_rule(inputs, at._replace(starts=at.starts[:1])))
         on_fast_path(build("qwen3_5"))
     with pytest.raises(UserError, match="after layer 1 differ"):
-        monkeypatch.setattr(layer_graphs, "rotate", lambda x, _: x)
+        monkeypatch.setattr(fast, "rotate", lambda x, _: x)
         on_fast_path(build("qwen3"), precision="fp8")
 
 
@@ -125,74 +134,81 @@ def test_start_up_can_say_why_a_target_keeps_the_reference_path(family, changes,
 
 
 def test_experts_whose_weights_are_renormalized_are_right_too():
-    model, chats = build("qwen3_moe", norm_topk_prob=True), conversations([40, 30])
+    model = build("qwen3_moe", norm_topk_prob=True)
+    chats = conversations([40, 30])
     expected = features_alone(model, chats)
     torch.testing.assert_close(features_packed(on_fast_path(model)[0], chats), expected, atol=1e-4, rtol=1e-3)
 
 
+def layer_bytes(model):
+    return sum(each.nbytes for each in model.get_decoder().layers.parameters())
+
+
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
-@pytest.mark.parametrize(("precision", "most"), [("bf16", 1e-4), ("fp8", 0.3)])
-def test_a_published_fp8_checkpoint_is_never_held_in_more_bytes(tmp_path, family, precision, most):
-    settings, chats = save(build(family, initializer_range=0.05), tmp_path), conversations([40, 21])
+def test_a_published_fp8_checkpoint_is_never_held_in_more_bytes(tmp_path, family):
+    settings = save(build(family, initializer_range=0.05), tmp_path)
     quantize_to_fp8(tmp_path, block=16)
-    plain, kept = load_model(settings, CPU), load_model(settings, CPU, for_fast_path=True)
-    sizes = [sum(each.nbytes for each in model.get_decoder().layers.parameters()) for model in (plain, kept)]
-    assert sizes[1] < 0.3 * sizes[0]  # of float32's
-    target, expected = on_fast_path(kept, precision=precision)[0], features_alone(plain, chats)
-    matrices = [
-        each for first, rest in target.fast.layers for each in (first.qkv, rest.out, rest.mlp.gate_up, rest.mlp.down)
-    ]
-    assert {each.data.dtype for each in matrices} == {torch.float8_e4m3fn}
-    assert (features_packed(target, chats) - expected).norm() / expected.norm() < most
-
-
-def deep(**changes):
-    return build("qwen3", num_hidden_layers=64, initializer_range=0.03, **changes)
+    chats = conversations([40, 21])
+    in_float32 = load_model(settings, CPU)
+    expected = features_alone(in_float32, chats)
+    for precision, most in [("bf16", 1e-4), ("fp8", 0.3)]:
+        kept = load_model(settings, CPU, for_fast_path=True)
+        assert layer_bytes(kept) < 0.3 * layer_bytes(in_float32)
+        target, _ = on_fast_path(kept, precision=precision)
+        for first, rest in target.fast.layers:
+            for matrix in (first.qkv, rest.out, rest.mlp.gate_up, rest.mlp.down):
+                assert matrix.data.dtype == torch.float8_e4m3fn
+        assert (features_packed(target, chats) - expected).norm() / expected.norm() < most, precision
 
 
 def test_one_wrong_scale_in_a_deep_layer_is_found_though_the_features_hide_it(monkeypatch):
-    assert max(on_fast_path(deep(), [1, 61], "fp8")[0].layer_errors) < 0.1
-    model, cast = deep(), fp8.cast
-    victim = model.model.layers[58].self_attn.o_proj.weight
+    # The features' tolerance in FP8 reaches its widest at 13 layers, so more depth would hide no more.
+    model = build("qwen3", num_hidden_layers=20, initializer_range=0.03)
+    assert max(on_fast_path(copy.deepcopy(model), [1, 18], "fp8")[0].layer_errors) < 0.1
+    cast = fp8.cast
+    victim = model.model.layers[16].self_attn.o_proj.weight
 
     def wrong(x, by_row):
         data, scale = cast(x, by_row)
         return fp8.Scaled(data, 2 * scale if x.shape == victim.shape and x.equal(victim) else scale)
 
     monkeypatch.setattr(fp8, "cast", wrong)
-    with pytest.raises(UserError, match="its layer 58 differs"):  # The features are checked first.
-        on_fast_path(model, [1, 61], "fp8")
+    with pytest.raises(UserError, match="its layer 16 differs"):  # The features are checked first, and they pass.
+        on_fast_path(model, [1, 18], "fp8")
 
 
 def test_a_fault_that_shows_only_past_2048_tokens_is_found(monkeypatch):
     def forgetful(inputs, bounds):
         return attention(inputs, bounds._replace(starts=torch.tensor(sorted({*bounds.starts.tolist(), 2100}))))
 
-    model, chats = build("qwen3", max_position_embeddings=4096), conversations([50] * 8 + [2700])
+    model = build("qwen3", max_position_embeddings=4096, num_hidden_layers=2)
+    chats = conversations([50] * 8 + [2700])
     monkeypatch.setattr(kernels, "attention", forgetful)
     with pytest.raises(UserError, match=r"its layer 0 differs .* on 2600 tokens"):
-        checked_target(model, facts_of(model.config), TAPS, chats, FastPath(2600, compiled=False))
+        checked_target(model, facts_of(model.config), [0], chats, FastPath(2600, compiled=False))
 
 
 def test_experts_that_flip_on_near_ties_pass_and_one_wrong_layer_of_them_does_not(monkeypatch):
-    def checked():
-        sizes = dict(num_experts=256, num_experts_per_tok=8, num_hidden_layers=12, norm_topk_prob=True)
-        model = build("qwen3_moe", torch.bfloat16, **sizes)
-        for layer in model.model.layers:
-            layer.mlp.experts.down_proj.mul_(10)
-        return on_fast_path(model, [1, 10])[0]
+    sizes = dict(num_experts=256, num_experts_per_tok=8, num_hidden_layers=12, norm_topk_prob=True)
+    model = build("qwen3_moe", torch.bfloat16, **sizes)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.mul_(10)
+    healthy, _ = on_fast_path(copy.deepcopy(model), [1, 10])
+    assert healthy.errors[1] > tolerance(torch.bfloat16, 11)
+    routes = kernels.routes
+    calls = count()
 
-    assert checked().errors[1] > tolerance(torch.bfloat16, 11)
-    routes, calls = kernels.routes, count()
-    monkeypatch.setattr(
-        kernels, "routes", lambda chosen, n: routes(chosen.flip(1) if next(calls) % 11 == 9 else chosen, n)
-    )
+    def wrong_in_layer_9(chosen, experts):
+        layer = next(calls) % 11
+        return routes(chosen.flip(1) if layer == 9 else chosen, experts)
+
+    monkeypatch.setattr(kernels, "routes", wrong_in_layer_9)
     with pytest.raises(UserError, match="its layer 9 differs"):
-        checked()
+        on_fast_path(model, [1, 10])
 
 
 def mixture(dtype=torch.bfloat16, **changes):
-    """Its experts add so little to the stream that the check of whole layers cannot see them."""
+    """Return a model whose experts add so little to the stream that the check of whole layers cannot see them."""
     sizes = dict(num_experts=32, num_experts_per_tok=8, num_hidden_layers=2, norm_topk_prob=True)
     model = build("qwen3_moe", dtype, **sizes | changes)
     for layer in model.model.layers:
@@ -218,20 +234,22 @@ def test_a_healthy_mixture_passes_though_some_of_its_ties_fall_the_other_way(pre
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("wrong", [lambda chosen: chosen.clamp_max(30), one_token_in_50])
 def test_a_kernel_that_sends_a_few_tokens_to_wrong_experts_is_refused(wrong, precision, monkeypatch):
-    routes, follow = kernels.routes, FastLayers.follow
+    routes = kernels.routes
+    configure = FastLayers.configure
 
     def go_wrong(layers, path):
-        if path.precision == precision:  # so that a fault in FP8 gets past the first check, which is in bf16
+        if path.precision == precision:  # A fault in FP8 must get past the first check, which is in bf16.
             monkeypatch.setattr(kernels, "routes", lambda chosen, experts: routes(wrong(chosen), experts))
-        follow(layers, path)
+        configure(layers, path)
 
-    monkeypatch.setattr(FastLayers, "follow", go_wrong)
+    monkeypatch.setattr(FastLayers, "configure", go_wrong)
     with pytest.raises(UserError, match=f"precision={precision}, the experts of its layer 0 differ"):
         checked_mixture(mixture(), precision)
 
 
 def test_a_wrong_expert_is_found_though_the_samples_never_choose_it(monkeypatch):
-    model, routes = mixture(), kernels.routes
+    model = mixture()
+    routes = kernels.routes
     # Of two opposite scores one is positive, so a score of zero is never in the top eight.
     for layer in model.model.layers:
         router = layer.mlp.gate.weight
@@ -241,7 +259,7 @@ def test_a_wrong_expert_is_found_though_the_samples_never_choose_it(monkeypatch)
         checked_mixture(model)
 
 
-TOP_K = layer_graphs._top_k
+TOP_K = fast._top_k
 WRONG_ROUTERS = {
     "one expert too few": (lambda shares, k: (TOP_K(shares, k)[0] * (torch.arange(k) < k - 1), TOP_K(shares, k)[1])),
     "the next best for the last": lambda shares, k: [each[:, [*range(k - 1), k]] for each in TOP_K(shares, k + 1)],
@@ -251,36 +269,39 @@ WRONG_ROUTERS = {
 
 @pytest.mark.parametrize("wrong", WRONG_ROUTERS)
 def test_a_router_that_chooses_wrongly_is_refused(wrong, monkeypatch):
-    monkeypatch.setattr(layer_graphs, "_top_k", WRONG_ROUTERS[wrong])
+    monkeypatch.setattr(fast, "_top_k", WRONG_ROUTERS[wrong])
     with pytest.raises(UserError, match="the router of its layer 0 chooses other experts"):
         checked_mixture(mixture())
 
 
 @pytest.mark.parametrize("normalized", [True, False])
 def test_routing_weights_that_are_wrongly_normalized_are_refused(normalized, monkeypatch):
-    take = fast._take_mlp
-    monkeypatch.setattr(fast, "_take_mlp", lambda mlp: take(mlp)._replace(renormalized=not normalized))
+    take = fast_weights._mlp_weights
+    monkeypatch.setattr(fast_weights, "_mlp_weights", lambda mlp: take(mlp)._replace(renormalized=not normalized))
     with pytest.raises(UserError, match="the routing weights of its layer 0 differ"):
         checked_mixture(mixture(norm_topk_prob=normalized))
 
 
 def test_a_loop_of_one_token_whose_experts_are_tied_does_not_stop_a_mixture(monkeypatch):
     model = build("qwen3_moe", torch.bfloat16, num_experts=64, num_experts_per_tok=4, num_hidden_layers=1)
-    layer, ids = model.model.layers[0], np.full(100, 9)
+    layer = model.model.layers[0]
+    ids = np.full(100, 9)
     layer.mlp.experts.down_proj.mul_(30)
     layer.self_attn.o_proj.weight.zero_()  # Every copy of the token then has the very same scores.
-    router, normed = layer.mlp.gate, layer.post_attention_layernorm(model.model.embed_tokens.weight[9:10])
+    router = layer.mlp.gate
+    normed = layer.post_attention_layernorm(model.model.embed_tokens.weight[9:10])
     tied = router(normed)[0][0].topk(5).indices[3:]
     router.weight[tied[1]] = router.weight[tied[0]]
     loser = next(each for each in tied if each not in router(normed)[2])
-    monkeypatch.setattr(layer_graphs, "_top_k", lambda shares, k: TOP_K(shares + 1e-6 * F.one_hot(loser, 64), k))
+    monkeypatch.setattr(fast, "_top_k", lambda shares, k: TOP_K(shares + 1e-6 * F.one_hot(loser, 64), k))
     target, _ = checked_target(model, facts_of(model.config), [0], [(ids, ids > 0)], FastPath(200, compiled=False))
     assert target.errors[0] > 0.1 > 5 * target.layer_errors[0]
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_long_conversations_in_chunks_give_transformers_features(family):
-    model, chats = build(family, **MODELS[family]), conversations([192, 9, 49, 50])
+    model = build(family, **MODELS[family])
+    chats = conversations([72, 9, 49, 50])  # The last chunks are full, the only chunk, one token and two tokens long.
     expected = features_alone(model, chats)
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats[1:], FastPath(24, compiled=False), True)
     torch.testing.assert_close(features_in_chunks(target, chats, 24), expected, atol=2e-4, rtol=1e-3)

@@ -1,3 +1,5 @@
+"""Loading a target's config, tokenizer and weights, and the messages for those that cannot be loaded."""
+
 import dataclasses
 
 import pytest
@@ -26,7 +28,7 @@ from dflash_ddp.target.loading import load_model
 
 
 def described(folder, model_type, **sizes):
-    """A target of which there is only a config.json."""
+    """Return a target whose folder holds only a config.json."""
     from transformers import AutoConfig
 
     AutoConfig.for_model(model_type, **sizes).save_pretrained(folder)
@@ -106,7 +108,8 @@ def test_a_reason_of_several_lines_is_given_whole():
 def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
-    target, mark = described(tmp_path / "model", "llama"), tmp_path / "ran"
+    target = described(tmp_path / "model", "llama")
+    mark = tmp_path / "ran"
     edit_config(tmp_path / "model", model_type="homemade", auto_map={"AutoConfig": "homemade.Config"})
     (tmp_path / "model" / "homemade.py").write_text(
         f"from transformers import LlamaConfig\nopen({str(mark)!r}, 'w').close()\n"
@@ -121,12 +124,16 @@ def test_a_models_own_code_runs_only_when_asked(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("damage", ["missing", "misshapen", "unknown scale", "cut short"])
 def test_damaged_weights_are_refused_and_not_made_up(tmp_path, damage):
-    target, path, name = save(build("qwen3"), tmp_path), tmp_path / "model.safetensors", "model.layers.1.mlp.up_proj"
+    target = save(build("qwen3"), tmp_path)
+    path = tmp_path / "model.safetensors"
+    name = "model.layers.1.mlp.up_proj"
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     if damage == "missing":
         del tensors[f"{name}.weight"]
-    if damage in ("misshapen", "unknown scale"):
-        tensors[f"{name}.weight" if damage == "misshapen" else f"{name}.weight_scale"] = torch.ones(3, 3)
+    if damage == "misshapen":
+        tensors[f"{name}.weight"] = torch.ones(3, 3)
+    if damage == "unknown scale":
+        tensors[f"{name}.weight_scale"] = torch.ones(3, 3)
     save_file(tensors, path)
     if damage == "cut short":
         path.write_bytes(path.read_bytes()[:-100])
@@ -136,7 +143,8 @@ def test_damaged_weights_are_refused_and_not_made_up(tmp_path, damage):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5"])
 def test_a_published_fp8_checkpoint_gives_features_close_to_its_originals(tmp_path, family):
-    model, chats = build(family, initializer_range=0.05), conversations([40, 21])
+    model = build(family, initializer_range=0.05)
+    chats = conversations([40, 21])
     settings = save(model, tmp_path)
     quantize_to_fp8(tmp_path, block=16)
     target, _ = load_target(settings, TAPS, CPU, chats)
@@ -146,7 +154,8 @@ def test_a_published_fp8_checkpoint_gives_features_close_to_its_originals(tmp_pa
 
 
 def test_gpt_oss_loads_from_its_published_mxfp4_layout(tmp_path):
-    model, chats = build("gpt_oss"), conversations([40, 21])
+    model = build("gpt_oss")
+    chats = conversations([40, 21])
     settings = save(model, tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -165,7 +174,8 @@ def test_gpt_oss_loads_from_its_published_mxfp4_layout(tmp_path):
 
 def test_a_wrapper_that_has_no_text_only_class_loads(tmp_path):
     vision = dict(num_hidden_layers=1, hidden_size=16, intermediate_size=16, num_attention_heads=2, head_dim=8)
-    model, chats = build("mistral3", vision=vision), conversations([20, 9])
+    model = build("mistral3", vision=vision)
+    chats = conversations([20, 9])
     target, _ = load_target(save(model, tmp_path), TAPS, CPU, chats)
     assert target.packing
     torch.testing.assert_close(features_packed(target, chats), features_alone(model, chats), atol=5e-4, rtol=1e-3)

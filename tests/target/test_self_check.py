@@ -1,3 +1,5 @@
+"""The self-check passes healthy models, and finds the faults that these tests plant in others."""
+
 import dataclasses
 
 import numpy as np
@@ -7,7 +9,8 @@ from families import TAPS, build, conversations, features_alone, features_packed
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
-from dflash_ddp.target.prefill import checked_target
+from dflash_ddp.target.prefill import cache_name
+from dflash_ddp.target.self_check import checked_target
 
 CHATS = conversations([30, 17, 25])
 
@@ -17,7 +20,7 @@ def check(model, samples=CHATS, **wrong_facts):
 
 
 def leaking(strength, dtype=torch.float32):
-    """Each token's MLP takes in a little of the token before it, whichever conversation that is in."""
+    """Return a model in which each token's MLP takes in some of the token before it, even across conversations."""
     model = build("qwen3").to(dtype)
     model.model.layers[2].mlp.register_forward_hook(
         lambda _module, _inputs, output: output + strength * torch.nn.functional.pad(output, (0, 0, 1, -1))
@@ -51,7 +54,8 @@ def test_a_hybrid_that_packing_does_not_know_runs_unpacked():
 def test_a_window_longer_than_the_samples_is_not_lost():
     shape = dict(use_sliding_window=True, sliding_window=40, layer_types=["sliding_attention"] * 5, num_experts=2)
     shape |= dict(num_experts_per_tok=1, moe_intermediate_size=16, shared_expert_intermediate_size=16)
-    target, long = check(build("qwen2_moe", **shape)), conversations([90, 60])
+    target = check(build("qwen2_moe", **shape))
+    long = conversations([90, 60])
     expected = features_alone(build("qwen2_moe", **shape), long)
     torch.testing.assert_close(features_packed(target, long), expected, atol=1e-4, rtol=1e-3)
 
@@ -67,6 +71,17 @@ def test_a_model_that_cannot_be_reproduced_is_refused():
     model.model.layers[0].register_forward_hook(lambda _module, _inputs, output: output + torch.randn_like(output))
     with pytest.raises(UserError, match="even on one conversation at a time"):
         check(model)
+
+
+def test_a_model_that_forgets_earlier_chunks_is_refused():
+    model = build("qwen3")
+
+    def without_cache(_decoder, args, kwargs):
+        return args, kwargs | {cache_name(model): None, "use_cache": False}
+
+    model.model.register_forward_pre_hook(without_cache, with_kwargs=True)
+    with pytest.raises(UserError, match=r"read in chunks.*Lower data\.max_length"):
+        checked_target(model, facts_of(model.config), TAPS, conversations([50]), in_chunks=True)
 
 
 @pytest.mark.parametrize(
@@ -95,4 +110,5 @@ def test_only_answers_that_are_not_the_targets_own_get_a_warning(author):
     prompts = torch.tensor(np.stack([ids for ids, _ in conversations([8] * 6)]))
     chats = writer.generate(prompts, max_new_tokens=40, do_sample=author != "greedy", top_k=0)
     target = check(build("qwen3", initializer_range=0.3), [(ids.numpy(), np.arange(48) >= 8) for ids in chats])
-    assert ["regenerate" in note for note in target.notes] == [True] * (author == "another")
+    assert len(target.notes) == (1 if author == "another" else 0)
+    assert all("regenerate" in note for note in target.notes)

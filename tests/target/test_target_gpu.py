@@ -22,7 +22,7 @@ from dflash_ddp.evaluation.decoding import Verifier
 from dflash_ddp.target import kernels
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.prefill import checked_target
+from dflash_ddp.target.self_check import checked_target
 from dflash_ddp.target.taps import any_length_attention
 from dflash_ddp.training.compile_cache import graphs_traced
 
@@ -64,7 +64,8 @@ def error(ours, theirs):
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_packed_features_equal_each_conversation_alone_in_bf16(family):
-    model, chats = on_gpu(family), conversations([640, 70, 1, 250])
+    model = on_gpu(family)
+    chats = conversations([640, 70, 1, 250])
     expected = features_alone(model, chats)
     run_together = features_alone(model, [tuple(map(np.concatenate, zip(*chats, strict=True)))])
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats[:2])
@@ -86,7 +87,8 @@ def test_at_full_depth_the_self_check_passes_honest_bf16_and_fails_a_faint_leak(
 
 
 def test_a_published_fp8_checkpoint_gives_features_close_to_its_bf16_originals(tmp_path):
-    model, chats = on_gpu("qwen3"), conversations([250, 70])
+    model = on_gpu("qwen3")
+    chats = conversations([250, 70])
     settings = save(model, tmp_path)
     quantize_to_fp8(tmp_path, block=128)
     target, _ = load_target(settings, TAPS, DEVICE, chats)
@@ -102,7 +104,8 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
     text, wrong = (torch.tensor(ids, device=DEVICE) for ids, _ in conversations([150, 16]))
     expected = model(text[None]).logits[0]
     with any_length_attention():
-        verifier, read = Verifier(model, TAPS, text[:70]), 70
+        verifier = Verifier(model, TAPS, text[:70])
+        read = 70
         for kept in [1, 16, 5, 15, 15, 15, 2]:
             logits, _ = verifier.read(torch.cat([text[read : read + kept], wrong[kept:]]))
             verifier.take_back(16 - kept)
@@ -112,7 +115,8 @@ def test_after_rejections_the_verifier_gives_the_logits_of_one_plain_pass(family
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_5_moe_text"])
 def test_the_fast_path_equals_each_conversation_alone_and_compiles_once(family):
-    chats, taps = conversations([640, 70, 1, 250]), [*TAPS, 4]
+    chats = conversations([640, 70, 1, 250])
+    taps = [*TAPS, 4]
     for precision, most in [("bf16", 0.2 if "moe" in family else 0.05), ("fp8", 0.4)]:
         model = on_gpu(family)
         expected = features_alone(model, chats, taps)
@@ -140,9 +144,11 @@ def test_the_experts_kernel_equals_one_matmul_for_each_expert(in_fp8, tokens, ex
 
 @pytest.mark.parametrize(("precision", "most"), [("bf16", 0.1), ("fp8", 0.4)])
 def test_a_published_fp8_mixture_stays_in_fp8_on_the_fast_path(tmp_path, precision, most):
-    settings, chats = save(on_gpu("qwen3_moe"), tmp_path), conversations([250, 70])
+    settings = save(on_gpu("qwen3_moe"), tmp_path)
+    chats = conversations([250, 70])
     quantize_to_fp8(tmp_path, block=128)
-    expected, model = features_alone(load_model(settings, DEVICE), chats), load_model(settings, DEVICE, None, True)
+    expected = features_alone(load_model(settings, DEVICE), chats)
+    model = load_model(settings, DEVICE, None, True)
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats, FastPath(1000, precision))
     assert {rest.mlp.gate_up.data.dtype for _, rest in target.fast.layers} == {torch.float8_e4m3fn}
     assert error(features_packed(target, chats), expected) < most
@@ -151,10 +157,12 @@ def test_a_published_fp8_mixture_stays_in_fp8_on_the_fast_path(tmp_path, precisi
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
 def test_long_conversations_in_chunks_give_transformers_features_and_compile_nothing_new(family, fast):
-    model, chats = on_gpu(family), conversations([2048, 100, 513, 700])
+    model = on_gpu(family)
+    chats = conversations([2048, 100, 513, 700])
     with any_length_attention():
         expected = features_alone(model, chats)
     target, _ = checked_target(model, facts_of(model.config), TAPS, chats[1:], FastPath(256) if fast else None, True)
-    graphs, ours = graphs_traced(), features_in_chunks(target, chats, 256)
+    graphs = graphs_traced()
+    ours = features_in_chunks(target, chats, 256)
     print(f"{family}, fast {fast}: {error(ours, expected):.2%}")
     assert error(ours, expected) < 0.04 and graphs_traced() == graphs

@@ -1,26 +1,14 @@
-"""The embedding and head as read from the files, against those of the model that transformers loads."""
+"""Files of weights that are pickled, cut short or missing."""
 
 import pytest
 import torch
-from families import CPU, FAMILIES, build, save, saved
+from families import CPU, build, save
 from safetensors.torch import load_file
 
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.target.identity import identify
-from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.weights import read_vocabulary
-
-
-def assert_read_as_loaded(target):
-    ours, model = read_vocabulary(target, load_facts(target)), load_model(target, CPU)
-    assert ours.embedding.equal(model.get_input_embeddings().weight)
-    assert ours.head.equal(model.get_output_embeddings().weight)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_its_own_embedding_and_head(family):
-    assert_read_as_loaded(saved(family))
+from dflash_ddp.target.loading import load_model, read_vocabulary
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -29,7 +17,10 @@ def test_a_pickled_checkpoint_is_read_and_is_the_same_target(tied, tmp_path):
     before = identify(target)
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
-    assert_read_as_loaded(target)
+    read = read_vocabulary(target, load_facts(target))
+    model = load_model(target, CPU)
+    assert read.embedding.equal(model.get_input_embeddings().weight)
+    assert read.head.equal(model.get_output_embeddings().weight)
     assert identify(target, before).weights == before.weights
 
 

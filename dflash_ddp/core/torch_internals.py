@@ -1,0 +1,70 @@
+"""Calls into private parts of torch. They are why pyproject.toml caps torch below 2.15: check each before raising that.
+
+Each docstring says why no public call serves in torch 2.11, the oldest version that we support.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+    """Return the product of two FP8 matrices and their scales. `fast` accumulates in reduced precision.
+
+    The public `F.scaled_mm` calls another operator, `_scaled_mm_v2`, for which inductor has no lowering of its own.
+    """
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype, use_fast_accum=fast)
+
+
+def causal_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, query_starts: Tensor, key_starts: Tensor, max_queries: int, max_keys: int
+) -> Tensor:
+    """Run causal FlashAttention within each of several packed sequences. Tensors are [tokens, heads, head size].
+
+    The public `varlen_attn` reaches this operator too. But it goes through a custom operator that allocates at every
+    call and passes an explicit window, and its own arguments differ between the versions that we support.
+    """
+    dropout = 0.0
+    is_causal = True
+    return_debug_mask = False
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, query_starts, key_starts, max_queries, max_keys, dropout, is_causal, return_debug_mask
+    )[0]
+
+
+def causal_mask_at_end(queries: int, keys: int) -> Tensor:
+    """Return a causal mask for `scaled_dot_product_attention`, for queries that belong to the last of the keys.
+
+    Given the real lengths, `causal_lower_right` allocates 8 bytes of host memory for each pair of a query and a key,
+    and never uses them. So the lengths are set afterwards.
+    """
+    from torch.nn.attention.bias import causal_lower_right  # It imports the compiler, which takes seconds.
+
+    mask = causal_lower_right(0, 0)
+    mask.seq_len_q = queries
+    mask.seq_len_kv = keys
+    return mask
+
+
+def stop_compile_workers() -> None:
+    """End inductor's worker processes, so that the next ones see the present environment. No public call does this."""
+    from torch._inductor.async_compile import shutdown_compile_workers
+
+    shutdown_compile_workers()
+
+
+@contextmanager
+def compiler_settings_restored() -> Iterator[None]:
+    """Put back the two settings that our compile cache changes. torch has no public names for them."""
+    from torch._functorch import config as functorch
+    from torch._inductor import config as inductor
+
+    dynamic_threads = inductor.cpp.dynamic_threads
+    caches_custom_functions = functorch.autograd_cache_allow_custom_autograd_functions
+    try:
+        yield
+    finally:
+        inductor.cpp.dynamic_threads = dynamic_threads
+        functorch.autograd_cache_allow_custom_autograd_functions = caches_custom_functions
