@@ -48,7 +48,7 @@ def cast(x: Tensor, by_row: bool = False, dtype: torch.dtype = torch.float8_e4m3
 
 
 def saturated(x: Tensor) -> Tensor:
-    """Cast to FP8 with no scale. A value that is too large becomes the largest number, where a plain cast gives NaN."""
+    """Cast to FP8 with no scale. Too large a value becomes the largest number, where a plain cast may give NaN."""
     largest = torch.finfo(torch.float8_e4m3fn).max
     return x.clamp(-largest, largest).to(torch.float8_e4m3fn)
 
