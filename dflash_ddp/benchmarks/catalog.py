@@ -28,7 +28,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch, claim_device
-from dflash_ddp.engines.vllm_process import vllm_program
+from dflash_ddp.engines.launcher import vllm_program
 
 Benchmark = Callable[[Settings, torch.device], dict]
 

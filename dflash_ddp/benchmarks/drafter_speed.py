@@ -29,10 +29,10 @@ from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.drafter.stages import flat_gradients
 from dflash_ddp.drafter.totals import Totals
-from dflash_ddp.features.micro_batch import MicroBatch
-from dflash_ddp.features.read_ahead import ReadAhead
-from dflash_ddp.features.ring import RING, drafter_buffers
+from dflash_ddp.features.host_states import ReadAhead
+from dflash_ddp.features.routing import MicroBatch
 from dflash_ddp.features.served import PROBE, ServedStates
+from dflash_ddp.features.transport import RING, drafter_buffers
 from dflash_ddp.planning.memory import GIB, drafter_bytes
 from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.training.compile_cache import compiling, graphs_traced

@@ -30,14 +30,12 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.engines.endpoints import client_options, quoted
+from dflash_ddp.engines.client import client_options, quoted
+from dflash_ddp.engines.launcher import server_environment, target_arguments, vllm_server
 from dflash_ddp.engines.serving import ONE_STATE, Deployment, serving_commands
-from dflash_ddp.engines.vllm_process import target_arguments, vllm_server
-from dflash_ddp.generation.continuous import BURST
+from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
+from dflash_ddp.generation.batches import BURST, Request
 from dflash_ddp.generation.local import new_batch
-from dflash_ddp.generation.own_server import server_environment
-from dflash_ddp.generation.request import Request
-from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
 from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.training.models import random_model
 

@@ -13,9 +13,8 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.job import join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.features.feature_source import OwnTarget
-from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
+from dflash_ddp.features.transport import FeatureRing, OwnTarget
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target

@@ -21,8 +21,7 @@ from dflash_ddp.core.records import Row
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.engine_choice import has_vllm
-from dflash_ddp.generation.scope import conversations_of, scope_of
-from dflash_ddp.generation.selection import select
+from dflash_ddp.generation.selection import conversations_of, scope_of, select
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.planning.cost import CostModel, Costs, Footprint, Rates, Work
 from dflash_ddp.planning.estimates import LAYER_S, Machine, assumed_work, estimated_rates, work_of

@@ -11,7 +11,7 @@ from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, 
 from dflash_ddp.benchmarks.workloads import LONG_CONVERSATION, WORKLOADS, Workload, random_row
 from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import active_experts, facts_of
-from dflash_ddp.features.ring import RING
+from dflash_ddp.features.transport import RING
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.self_check import checked_target
 from dflash_ddp.training.compile_cache import compiling, graphs_traced

@@ -27,7 +27,8 @@ _RELAYED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT
 
 def main(settings: Settings) -> None:
     from dflash_ddp.core.devices import first_gpu
-    from dflash_ddp.features.state_servers import ServerMemory, only_gpus, state_servers
+    from dflash_ddp.engines.hidden_states import only_gpus, state_servers
+    from dflash_ddp.engines.sizing import ServerMemory
     from dflash_ddp.target.loading import hide_gpu_kernels
 
     # This process runs no model, and importing the kernels may start CUDA on a drafter rank's GPU.
@@ -62,7 +63,7 @@ def _check_before_starting(settings: Settings) -> None:
 def _layers_to_serve(settings: Settings) -> list[int]:
     from dflash_ddp.core.pretrained import load_facts
     from dflash_ddp.drafter.importing import read_spec
-    from dflash_ddp.features.outside import outside_layers
+    from dflash_ddp.features.host_states import outside_layers
     from dflash_ddp.planning.sizes import planned_spec
 
     if COMMAND == "evaluate":

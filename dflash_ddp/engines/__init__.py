@@ -1,1 +1,1 @@
-"""All that we know of vLLM and SGLang."""
+"""The code that starts, calls and configures inference servers: vLLM, SGLang and llama.cpp."""

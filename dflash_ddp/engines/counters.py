@@ -1,6 +1,8 @@
-"""Requests to a running server, with its own count of accepted drafts.
+"""Timed requests to a running server, and that server's own count of accepted drafts.
 
-The names are those of vLLM 0.32 to 0.36, SGLang 0.5.23 and 1.0.1, and the llama.cpp of llama-cpp-python 0.3.38.
+These requests do not go through the pool in `client`, because a retry would spoil both the timing and the count.
+The counters' names are those of vLLM 0.32 to 0.36, SGLang 0.5.23 and 1.0.1, and the llama.cpp in
+llama-cpp-python 0.3.38.
 """
 
 import math
@@ -20,30 +22,32 @@ import httpx
 from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, chat_endpoint, client_options, key_header, quoted
+from dflash_ddp.engines.client import KEY_VARIABLE, api_key, chat_endpoint, client_options, key_header, quoted, root_of
 
-ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # by what they call themselves
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # The keys are what servers call themselves.
 _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class Prompt(NamedTuple):
-    token_ids: list[int]  # so that the server's chat template plays no part
-    most: int  # tokens in the answer
+    token_ids: list[int]  # A prompt is sent as ids, so that the server's chat template plays no part.
+    most: int  # The answer has at most this many tokens.
     seed: int | None = None
 
 
 class Reply(NamedTuple):
     token_ids: list[int]
     seconds: float
-    counts: dict[str, Any]  # SGLang's, which counts for each request
+    counts: dict[str, Any]  # Only SGLang counts drafts for each request.
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """The replies to some requests, and the server's count of its rounds of drafts meanwhile."""
+
     replies: list[Reply]
     rounds: int
-    kept: list[int]  # for each draft of a round, the rounds that kept it
-    verified: list[int]  # and those in which the target checked it. Empty where the server does not say.
+    kept: list[int]  # For each draft of a round, this counts the rounds that kept it.
+    verified: list[int]  # This counts the rounds that checked it, and is empty where the server does not say.
 
     @classmethod
     def total(cls, parts: Sequence["Traffic"]) -> "Traffic":
@@ -58,22 +62,28 @@ class Traffic:
 
     @property
     def acceptance_length(self) -> float:
-        """As we count: a step without drafts is a round too, and drafts past an answer's end gain nothing."""
+        """The tokens per round. A step without drafts is a round too, and drafts past an answer's end gain nothing."""
         gained = self.tokens - len(self.replies)
         return gained / max(self.rounds, gained - sum(self.kept))
 
 
 class Server:
+    """A running vLLM, SGLang or llama.cpp server. Messages call it by the words in `named`."""
+
     def __init__(self, client: httpx.Client, named: str, keys: EvaluateSettings) -> None:
-        self._client, self.named, self._keys = client, named, keys
+        self.named = named
+        self._client = client
+        self._keys = keys
         model = client.get("/v1/models").raise_for_status().json()["data"][0]
-        self.model, self.kind = model["id"], model["owned_by"]
+        self.model = model["id"]
+        self.kind = model["owned_by"]
         if self.kind not in ENGINES:
             raise UserError(f"{named} is neither vLLM nor SGLang nor llama.cpp, so its counters are unknown.")
 
     def run(self, prompts: Sequence[Prompt], concurrency: int, label: str = "", steady: bool = False) -> Traffic:
-        """The counters of vLLM and llama.cpp span all requests, so the server should be otherwise idle.
+        """Has the server answer `prompts`, and counts its drafts.
 
+        The counters of vLLM and llama.cpp span all requests, so the server should be otherwise idle.
         With `steady`, further requests hold the load until the last of `prompts` is answered. Their replies come last.
         """
         fillers = prompts if steady and concurrency > 1 else []
@@ -84,7 +94,8 @@ class Server:
             before = self._counters()
             replies = self._replies(prompts, fillers, concurrency, label)
             after = self._counters()
-        kept, verified = _gained(before.kept, after.kept), _gained(before.verified, after.verified)
+        kept = _gained(before.kept, after.kept)
+        verified = _gained(before.verified, after.verified)
         return Traffic(replies, after.rounds - before.rounds, kept, verified)
 
     def _replies(
@@ -103,10 +114,14 @@ class Server:
         return [request.result() for request in requests if not request.cancelled()]
 
     def _complete(self, prompt: Prompt) -> Reply:
-        """Sampling is spelt out, since a server has defaults of its own. No prompt is read from its prefix cache."""
-        keys, ids, started = self._keys, prompt.token_ids, time.perf_counter()
+        """Sends one prompt. The sampling is spelt out, since a server has defaults of its own."""
+        started = time.perf_counter()
+        keys = self._keys
+        ids = prompt.token_ids
         sampling = {"temperature": keys.temperature, "top_p": keys.top_p, "top_k": keys.top_k or -1, "min_p": 0}
-        seed, salt, counts = {} if prompt.seed is None else {"seed": prompt.seed}, secrets.token_hex(8), {}
+        seed = {} if prompt.seed is None else {"seed": prompt.seed}
+        salt = secrets.token_hex(8)  # This keeps the prompt from being read from the server's prefix cache.
+        counts = {}
 
         def post(path: str, body: dict[str, Any]) -> Any:
             return self._client.post(path, json=body).raise_for_status().json()
@@ -114,19 +129,20 @@ class Server:
         if self.kind == "vllm":
             body = {"model": self.model, "prompt": ids, "max_tokens": prompt.most} | _NO_PENALTY
             body |= {"return_token_ids": True, "cache_salt": salt}
-            said = post("/v1/completions", body | sampling | seed)["choices"][0]["token_ids"]
+            answer = post("/v1/completions", body | sampling | seed)["choices"][0]["token_ids"]
         elif self.kind == "sglang":
             options = sampling | {"max_new_tokens": prompt.most} | _NO_PENALTY
             reply = post("/generate", {"input_ids": ids, "sampling_params": options, "extra_key": salt})
-            said, counts = reply["output_ids"], reply["meta_info"]
+            answer = reply["output_ids"]
+            counts = reply["meta_info"]
         else:
             body = {"prompt": ids, "n_predict": prompt.most, "return_tokens": True, "cache_prompt": False}
             body |= {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}  # Mirostat would replace them.
-            said = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
-        return Reply(said, time.perf_counter() - started, counts)
+            answer = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
+        return Reply(answer, time.perf_counter() - started, counts)
 
     def _counters(self) -> Traffic:
-        """Since the server's start, summed over its replicas."""
+        """Returns the counts since the server's start, summed over its replicas."""
         page = self._client.get("/metrics").raise_for_status().text
         prefix = f"^{self.kind}:spec_decode_num_"
 
@@ -143,15 +159,16 @@ class Server:
 
 @contextmanager
 def server_at(keys: EvaluateSettings, key: str) -> Iterator[Server]:
-    """`key` is the one of `keys` that holds its address."""
-    root = chat_endpoint(getattr(keys, key), f"evaluate.{key}").removesuffix("/chat/completions").removesuffix("/v1")
+    """Connects to the server whose address is in the setting evaluate.`key`."""
+    root = root_of(chat_endpoint(getattr(keys, key), f"evaluate.{key}"))
+    named = f"evaluate.{key}={root}"
     # No connection is reused: llama.cpp closes one after a few requests, and the request that meets that fails.
     # The limit alone is not enough, since under load one thread takes an idle connection before another has closed it.
-    headers = key_header() | {"Connection": "close"}
+    headers = key_header(api_key()) | {"Connection": "close"}
     options: dict[str, Any] = {"timeout": httpx.Timeout(600, connect=10), "headers": headers}
     options |= client_options(root)
     with httpx.Client(base_url=root, limits=httpx.Limits(max_keepalive_connections=0), **options) as client:
-        with _errors_of(named := f"evaluate.{key}={root}"):
+        with _errors_of(named):
             server = Server(client, named, keys)
         yield server
 
@@ -177,13 +194,19 @@ def _by_position(parts: list[list[int]]) -> list[int]:
 
 
 def _gained(before: list[int], after: list[int]) -> list[int]:
-    """llama.cpp has no counts by position before its first round."""
+    """Returns how much each count has risen. llama.cpp has no counts by position before its first round."""
     return [now - earlier for earlier, now in zip_longest(before, after, fillvalue=0)]
 
 
 def _sglang_counts(requests: list[dict[str, Any]]) -> tuple[int, list[int]]:
-    """Each histogram has the rounds that kept no draft, one, two and so on."""
+    """Returns the rounds, and for each draft the rounds that kept it.
+
+    A request's histogram counts the rounds that kept no draft, one draft, two drafts and so on.
+    """
     drafted = [each for each in requests if each.get("spec_verify_ct")]
     drafts = max((math.ceil(each["spec_num_proposed_drafts"] / each["spec_verify_ct"]) for each in drafted), default=0)
-    kept = [sum(sum(each["spec_correct_drafts_histogram"][at + 1 :]) for each in drafted) for at in range(drafts)]
+    kept = [0] * drafts
+    for request in drafted:
+        for position in range(drafts):
+            kept[position] += sum(request["spec_correct_drafts_histogram"][position + 1 :])
     return sum(each["spec_verify_ct"] for each in drafted), kept

@@ -1,4 +1,4 @@
-"""The commands that serve an export, and what to know of each engine."""
+"""The commands that serve an exported drafter, and what each engine can and cannot do with it."""
 
 import json
 import shlex
@@ -6,20 +6,36 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.core.console import counted
 from dflash_ddp.core.files import read_json
+from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.core.run_dir import ExportDir
 
 # vLLM does not start unless its cache holds a recurrent state for each request that it may run, 1,024 by default.
 HYBRID_REQUESTS = 64
-# llama.cpp's default. Each gets a KV cache of its own, since in a shared one fewer drafts are accepted.
+# This is llama.cpp's default. Each request gets its own KV cache, since fewer drafts are accepted in a shared one.
 LLAMA_REQUESTS = 4
-# By the cost of a round in docs/benchmarks.md: from this many requests on, each further draft slows a round markedly.
-BUSY_REQUESTS, FEW_DRAFTS = 32, 3
+# From this many requests on, each further draft slows a round markedly. See the cost of a round in docs/benchmarks.md.
+BUSY_REQUESTS = 32
+FEW_DRAFTS = 3
 ONE_STATE = "--use-replayssm"  # Without it, each request to a Qwen hybrid holds a recurrent state for each draft.
+
+_BOTH = ("vLLM", "SGLang")
+# For each model_type, these are the engines whose implementation of that family hands tapped layers to a drafter.
+# They were read from the source of vLLM 0.33.0 and SGLang 0.5.23.
+_ENGINES = {
+    **dict.fromkeys(["llama", "mistral", "phi3", "gpt_oss", "gemma4", "deepseek_v2", "deepseek_v3"], _BOTH),
+    **dict.fromkeys(["qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_5", "qwen3_5_moe"], _BOTH),
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa", "kimi_k25"], _BOTH),
+    **dict.fromkeys(["qwen2", "qwen2_5_vl", "granite", "minimax_m2", "mistral3", "deepseek_v4"], ("vLLM",)),
+    **dict.fromkeys(["lfm2", "glm4_moe_lite"], ("SGLang",)),
+    **dict.fromkeys(["gemma2", "gemma3", "mixtral", "glm4_moe"], ()),
+}
 
 
 class Sampling(NamedTuple):
-    """How the drafter was measured, which is with no penalty and no min-p."""
+    """The sampling with which the drafter was measured. It has no penalty and no min-p."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -35,138 +51,190 @@ class Deployment:
     gpus: int = 1
     remote_code: bool = False
     sampled: bool = False  # whether requests have a temperature
-    drafts: dict[str, int] = field(default_factory=dict)  # by engine, where fewer than the whole block's were faster
-    sampling: Sampling = field(default_factory=Sampling)  # for requests that name none
+    drafts: dict[str, int] = field(default_factory=dict)  # This has each engine that was faster with fewer drafts.
+    sampling: Sampling = field(default_factory=Sampling)  # This is the default for requests that name none.
 
 
 class Instructions(NamedTuple):
-    commands: list[str]  # for a shell, the server's last
+    commands: list[str]  # These are shell commands, and the last one starts the server.
     notes: list[str]
     warnings: list[str]
 
 
 def kind_of(config: dict[str, Any]) -> str:
-    """Of the drafter with this config.json."""
+    """Returns the kind of the drafter that has this config.json."""
     if "markov_rank" in config:
         return "dspark"
     return "dflash2" if "selector_rank" in config["dflash_config"] else "dflash"
 
 
 def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Instructions]:
-    """By engine."""
-    config, made = read_json(export.config), read_json(export.provenance)
-    whole = config["block_size"] - (not config.get("sample_from_anchor"))
-    thinking = {} if made.get("thinking") is None else {"enable_thinking": made["thinking"]}
-    variables = thinking | made.get("template_kwargs", {})
-    kind = kind_of(config)
-    revision = ["--revision", made["revision"]] if made.get("revision") and deployment.on_hub else []
-    template = [json.dumps(variables)] if variables else []
-    return {
-        engine: write(_Served(deployment, config, kind, deployment.drafts.get(engine, whole), revision, template, made))
-        for engine, write in (("vLLM", _vllm), ("SGLang", _sglang), ("llama.cpp", _llama_cpp))
-    }
+    """Returns the instructions for each engine, by the engine's name."""
+    config = read_json(export.config)
+    provenance = read_json(export.provenance)
+    all_drafts = config["block_size"] if config.get("sample_from_anchor") else config["block_size"] - 1
+    thinking = {} if provenance.get("thinking") is None else {"enable_thinking": provenance["thinking"]}
+    variables = thinking | provenance.get("template_kwargs", {})
+    revision = ["--revision", provenance["revision"]] if provenance.get("revision") and deployment.on_hub else []
+    instructions = {}
+    for engine, write in (("vLLM", _vllm), ("SGLang", _sglang), ("llama.cpp", _llama_cpp)):
+        drafts = deployment.drafts.get(engine, all_drafts)
+        served = _Served(deployment, config, kind_of(config), drafts, revision, variables, provenance)
+        instructions[engine] = write(served)
+    return instructions
 
 
 class _Served(NamedTuple):
+    """Everything from which one engine's instructions are written."""
+
     deployment: Deployment
-    config: dict[str, Any]  # the drafter's
+    config: dict[str, Any]  # This is the drafter's config.json.
     kind: str
     drafts: int
-    revision: list[str]  # as arguments
-    template: list[str]  # its variables as JSON, if it has any
-    made: dict[str, Any]  # the export's provenance
+    revision_arguments: list[str]
+    template_variables: dict[str, Any]
+    provenance: dict[str, Any]
 
     @property
     def method(self) -> str:
         return "dspark" if self.kind == "dspark" else "dflash"
 
-    def shared_arguments(self, context: str, gpus: str) -> list[str]:
-        """Of vLLM and SGLang, which differ in two names."""
-        words = [*self.revision, context, str(self.deployment.context)]
-        words += [gpus, str(self.deployment.gpus)] * (self.deployment.gpus > 1)
-        words += ["--trust-remote-code"] * self.deployment.remote_code
-        return words + ["--default-chat-template-kwargs", *self.template] * bool(self.template)
+    def shared_arguments(self, context_option: str, gpus_option: str) -> list[str]:
+        """Returns the arguments that vLLM and SGLang share, apart from the names of two options."""
+        words = [*self.revision_arguments, context_option, str(self.deployment.context)]
+        if self.deployment.gpus > 1:
+            words += [gpus_option, str(self.deployment.gpus)]
+        if self.deployment.remote_code:
+            words.append("--trust-remote-code")
+        if self.template_variables:
+            words += ["--default-chat-template-kwargs", json.dumps(self.template_variables)]
+        return words
 
     def split_warnings(self) -> list[str]:
         gpus = self.deployment.gpus
-        heads, kv_heads = self.config["num_attention_heads"], self.config["num_key_value_heads"]
+        heads = self.config["num_attention_heads"]
+        kv_heads = self.config["num_key_value_heads"]
         if heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0):
             return []
-        return [
-            f"The drafter's {heads} heads and {kv_heads} KV heads do not divide among {gpus} GPUs; use another number."
-        ]
+        both = f"{counted(heads, 'head')} and {counted(kv_heads, 'KV head')}"
+        return [f"The drafter's {both} do not divide among {gpus} GPUs; use another number."]
 
 
 def _vllm(served: _Served) -> Instructions:
     given = served.deployment
     speculation = {"method": served.method, "model": given.drafter, "num_speculative_tokens": served.drafts}
-    speculation |= {"draft_sample_method": "probabilistic"} if given.sampled else {}
+    if given.sampled:
+        speculation["draft_sample_method"] = "probabilistic"
     words = ["vllm", "serve", given.target, "--speculative-config", json.dumps(speculation)]
     words += served.shared_arguments("--max-model-len", "--tensor-parallel-size")
-    words += ["--max-num-seqs", str(HYBRID_REQUESTS)] * served.made.get("hybrid", False)
+    if served.provenance.get("hybrid"):
+        words += ["--max-num-seqs", str(HYBRID_REQUESTS)]
     # vLLM still takes the stop tokens from generation_config.json.
     words += ["--generation-config", "vllm", "--override-generation-config", json.dumps(given.sampling._asdict())]
-    needs_v2 = served.kind != "dflash" or len(set(served.config["layer_types"])) > 1
-    notes = ["It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0."] * needs_v2
+    notes = []
+    if served.kind != "dflash" or len(set(served.config["layer_types"])) > 1:
+        notes.append("It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0.")
     if served.kind == "dflash2":
         notes.append("Run vllm download-kernels once, or its first start may compile a top-k kernel for 20 minutes.")
     if served.drafts > FEW_DRAFTS:
         notes.append(f"For {BUSY_REQUESTS} or more requests at once, time it with {FEW_DRAFTS} drafts too.")
-    if (served.made.get("model_type") or "").startswith("qwen3_5"):
+    if (served.provenance.get("model_type") or "").startswith("qwen3_5"):
         notes.append(f"In vLLM 0.36, adding {ONE_STATE} makes rounds cheaper, and lets more requests run at once.")
     return Instructions([shlex.join(words)], notes, served.split_warnings())
 
 
 def _sglang(served: _Served) -> Instructions:
-    """It counts a DFlash block's slots, but DSpark's drafts."""
     words = ["python", "-m", "sglang.launch_server", "--model-path", served.deployment.target]
-    words += [
-        "--speculative-algorithm",
-        served.method.upper(),
-        "--speculative-draft-model-path",
-        served.deployment.drafter,
-    ]
-    if served.kind == "dspark":
+    words += ["--speculative-algorithm", served.method.upper()]
+    words += ["--speculative-draft-model-path", served.deployment.drafter]
+    if served.kind == "dspark":  # SGLang counts DSpark's drafts, but a DFlash block's slots.
         words += ["--speculative-dspark-block-size", str(served.drafts)]
     else:
         words += ["--speculative-num-draft-tokens", str(served.drafts + 1)]
     words += served.shared_arguments("--context-length", "--tp-size")
     words += ["--sampling-defaults", "openai"]  # Its chat endpoint ignores --preferred-sampling-params.
     sampling = served.deployment.sampling
-    asked = ", ".join(f"{name}={value:g}" for name, value in sampling._asdict().items() if name != "top_k" or value)
-    note = f"It has no argument for the default temperature, so send {asked} with each request."
-    return Instructions([shlex.join(words)], [note] * (sampling != Sampling(temperature=1)), served.split_warnings())
+    notes = []
+    if sampling != Sampling(temperature=1):
+        fields = f"temperature={sampling.temperature:g}, top_p={sampling.top_p:g}"
+        if sampling.top_k:
+            fields += f", top_k={sampling.top_k:g}"
+        notes.append(f"It has no argument for the default temperature, so send {fields} with each request.")
+    return Instructions([shlex.join(words)], notes, served.split_warnings())
 
 
 def _llama_cpp(served: _Served) -> Instructions:
-    given, config, convert = served.deployment, served.config, ["python", "convert_hf_to_gguf.py"]
+    given = served.deployment
     name = f"./{Path(given.target).name}"
-    folder, target, drafter = name if given.on_hub else given.target, f"{name}.gguf", f"{name}-drafter.gguf"
+    folder = name if given.on_hub else given.target
+    target = f"{name}.gguf"
+    drafter = f"{name}-drafter.gguf"
+
     server = ["llama-server", "-m", target, "-md", drafter, "--spec-type", f"draft-{served.kind}"]
     server += ["--spec-draft-n-max", str(served.drafts), "--metrics"]
     server += ["-np", str(LLAMA_REQUESTS), "--no-kv-unified", "-c", str(LLAMA_REQUESTS * given.context)]
-    server += ["--spec-draft-sampling", "probabilistic"] * (given.sampled and served.kind == "dflash2")
-    server += ["--chat-template-kwargs", *served.template] * bool(served.template)
+    if given.sampled and served.kind == "dflash2":
+        server += ["--spec-draft-sampling", "probabilistic"]
+    if served.template_variables:
+        server += ["--chat-template-kwargs", json.dumps(served.template_variables)]
     # Whatever is left out here comes from generation_config.json, through the converted file, or from llama.cpp itself.
     server += ["--samplers", "penalties;temperature;top_k;top_p;min_p", "--temp", f"{given.sampling.temperature:g}"]
     server += ["--top-p", f"{given.sampling.top_p:g}", "--top-k", str(given.sampling.top_k)]
     server += ["--min-p", "0", "--repeat-penalty", "1", "--mirostat", "0"]
-    commands = [["hf", "download", given.target, *served.revision, "--local-dir", folder]] * given.on_hub
-    commands += [[*convert, folder, "--outfile", target]]
-    commands += [[*convert, given.drafter, "--target-model-dir", folder, "--outfile", drafter], server]
+
+    commands = []
+    if given.on_hub:
+        commands.append(["hf", "download", given.target, *served.revision_arguments, "--local-dir", folder])
+    convert = ["python", "convert_hf_to_gguf.py"]
+    commands.append([*convert, folder, "--outfile", target])
+    commands.append([*convert, given.drafter, "--target-model-dir", folder, "--outfile", drafter])
+    commands.append(server)
+    notes = ["Run these in llama.cpp's source folder."]
+    return Instructions([shlex.join(words) for words in commands], notes, _llama_cpp_warnings(served))
+
+
+def _llama_cpp_warnings(served: _Served) -> list[str]:
+    config = served.config
     warnings = []
     if "is_causal" not in config and "sliding_attention" in config["layer_types"]:
         warnings.append(
             "llama.cpp lets every layer see the whole block, but this drafter's sliding layers are causal, so it will "
-            "accept fewer drafts there. One that is trained with drafter.causal=false or true is served rightly."
+            "accept fewer drafts there. One that is trained with drafter.causal=false or true is served correctly."
         )
     candidates = config["dflash_config"].get("selector_top_k", 0)
-    if config["hidden_size"] < (least := candidates * (candidates + 1)):
+    least = candidates * (candidates + 1)
+    if config["hidden_size"] < least:
         warnings.append(f"llama.cpp cannot load a DFlash2 drafter that is narrower than {least}, as this one is.")
     if config.get("attention_bias"):
         warnings.append("llama.cpp cannot load a drafter with attention biases, as this one has.")
     if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
         warnings.append("llama.cpp ignores this drafter's llama3 RoPE scaling, so it will accept fewer drafts there.")
-    if given.sampled and served.kind != "dflash2":
+    if served.deployment.sampled and served.kind != "dflash2":
         warnings.append("llama.cpp drafts greedily with this kind, so under sampling its acceptance differs from ours.")
-    return Instructions(list(map(shlex.join, commands)), ["Run these in llama.cpp's source folder."], warnings)
+    return warnings
+
+
+def family_warning(model_type: str, kind: str, engine: str) -> str | None:
+    """Returns a warning if `engine` may not serve this kind of drafter for this family of targets.
+
+    `model_type` is the outermost one, since an engine implements a multimodal wrapper apart from the text model inside.
+    """
+    family = model_type.removesuffix("_text")
+    engines = _ENGINES.get(family)
+    if engines is None or (not engines and engine not in _BOTH):
+        return f"Check that your engine serves DFlash drafters for {family} targets: no engine is known to."
+    if engine in _BOTH and engine not in engines:
+        return f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
+    if (family, kind, engine) == ("gemma4", "dspark", "SGLang"):  # This was read from the source of SGLang 1.0.1.
+        return (
+            "SGLang feeds DSpark drafters Gemma's scaled embedding, which they are not trained on. Use vLLM, or choose "
+            "another drafter.kind."
+        )
+    return None
+
+
+def serving_notes(target: TargetSettings, kind: str) -> list[str]:
+    """Returns the warnings that a user should see before days of training. It reads no weights."""
+    model_type = load_config(target).model_type
+    warnings = (family_warning(model_type, kind, engine) for engine in _BOTH)
+    return list(dict.fromkeys(filter(None, warnings)))

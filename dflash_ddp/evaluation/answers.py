@@ -22,10 +22,8 @@ from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.templates.chat_template import template_of
 from dflash_ddp.evaluation.suites import Case, Suite, Turn, holds_an_answer, user_turn_ends
 from dflash_ddp.features.served import ServedStates
-from dflash_ddp.generation.continuous import Capacity, ContinuousBatch
+from dflash_ddp.generation.batches import DEFAULT_BATCH_SIZE, Batch, Capacity, ContinuousBatch, PaddedBatch, Request
 from dflash_ddp.generation.local import Chat, room_to_batch
-from dflash_ddp.generation.padded import PaddedBatch
-from dflash_ddp.generation.request import FEW, Batch, Request
 from dflash_ddp.generation.turns import Question
 from dflash_ddp.reporting.trained_for import recorded_identity
 from dflash_ddp.target.identity import identify, pinned, stop_tokens, version_of
@@ -132,7 +130,7 @@ def _model_batch(settings: Settings, model: Any, conversations: int) -> Batch:
             return ContinuousBatch(model, room, sampler, stops)
         reason = room
     log.info(f"The answers come in padded batches, which are slower, since {reason}.")
-    return PaddedBatch(model, batch_size or FEW, sampler, stops)
+    return PaddedBatch(model, batch_size or DEFAULT_BATCH_SIZE, sampler, stops)
 
 
 class _ServedBatch:

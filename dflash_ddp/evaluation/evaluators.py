@@ -45,8 +45,7 @@ from dflash_ddp.evaluation.scoring import (
 from dflash_ddp.evaluation.suites import Case, Suite, Turn, cases_of
 from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
-from dflash_ddp.features.outside import open_states
-from dflash_ddp.features.read_ahead import HostStates
+from dflash_ddp.features.host_states import HostStates, open_states
 from dflash_ddp.target.loading import load_model, read_vocabulary, vocabulary_of
 from dflash_ddp.target.self_check import SAMPLES, Sample
 

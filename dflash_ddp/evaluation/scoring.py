@@ -30,7 +30,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.answers import draws_for
 from dflash_ddp.evaluation.decoding import draft_sampler
 from dflash_ddp.evaluation.suites import Case, Turn
-from dflash_ddp.features.read_ahead import HostStates, states_of
+from dflash_ddp.features.host_states import HostStates, states_of
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.self_check import Sample, checked_target
 from dflash_ddp.target.taps import any_length_attention

@@ -1,1 +1,1 @@
-"""Where a drafter's hidden states come from."""
+"""The sources of a drafter's features, which are the target's hidden states, and their transport."""

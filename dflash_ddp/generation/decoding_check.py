@@ -1,4 +1,4 @@
-"""The self-check of continuous batching: whether the static cache gives what the model's plain pass gives."""
+"""The self-check of continuous batching, which compares the static cache with the model's plain forward pass."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,12 +18,12 @@ from dflash_ddp.target.layer_check import LongReading, MixtureReading, Routing, 
 from dflash_ddp.target.self_check import relative_error, tolerance
 from dflash_ddp.target.taps import any_length_attention, mlp_of, watched
 
-TOKENS = 16  # in each of the two sequences
-Check = Callable[[Any], str | None]  # from a model to its fault, if it has one
+TOKENS = 16  # Each of the two test sequences has this many.
+Check = Callable[[Any], str | None]  # A check returns the model's fault in words, or None.
 
 
 def _exceptions_as_faults(check: Check) -> Check:
-    """A release of transformers or of a kernel that does not suit us fails the check. A full GPU ends the job."""
+    """Lets an unsuitable release of transformers or of a kernel fail the check. A full GPU still ends the job."""
 
     @wraps(check)
     def guarded(model: Any) -> str | None:
@@ -62,7 +62,12 @@ class PinnedRouting:
 
     def replaying(self, places: list[int]) -> AbstractContextManager[None]:
         """`places` says where each token of the coming pass was among those of the recorded one."""
-        return self._hooked(lambda experts, inputs: (inputs[0], *(each[places] for each in self._recorded[experts])))
+
+        def replay(experts: nn.Module, inputs: Any) -> tuple[Tensor, ...]:
+            routing = [part[places] for part in self._recorded[experts]]
+            return (inputs[0], *routing)
+
+        return self._hooked(replay)
 
     @contextmanager
     def _hooked(self, hook: Callable[[nn.Module, Any], Any]) -> Iterator[None]:
@@ -75,24 +80,35 @@ class PinnedRouting:
 @_exceptions_as_faults
 @torch.no_grad()
 def decoding_fault(model: Any) -> str | None:
-    """Two sequences that are read and then decoded side by side, against the model's plain pass over each."""
-    decoder, device, steps = model.get_decoder(), model.device, 3
+    """Prefills two sequences and decodes them side by side, and compares that with the model's plain pass."""
+    decoder = model.get_decoder()
+    device = model.device
+    steps = 3
+    prompt_lengths = [13, 6]
+    spans = [Span(0, 17, 33), Span(1, 1, 17)]
+    cache = StaticCache(decoder, 2, 2 * TOKENS, device)
     tokens = torch.randint(decoder.config.vocab_size, (2, TOKENS), generator=torch.Generator().manual_seed(0))
-    cache, spans, read = StaticCache(decoder, 2, 2 * TOKENS, device), [Span(0, 17, 33), Span(1, 1, 17)], [13, 6]
-    prompts = [ids[:count] for ids, count in zip(tokens.tolist(), read, strict=True)]
-    tokens, rows = tokens.to(device), torch.arange(2, device=device)
-    start, position = torch.tensor([[span.start for span in spans], read], device=device)
+    prompts = [ids[:length] for ids, length in zip(tokens.tolist(), prompt_lengths, strict=True)]
+    tokens = tokens.to(device)
+    both = torch.arange(2, device=device)
+    start = torch.tensor([span.start for span in spans], device=device)
+    position = torch.tensor(prompt_lengths, device=device)
+
     routing = PinnedRouting(decoder)
     with routing.recording(), any_length_attention():
         states = decoder(tokens, use_cache=False).last_hidden_state
-    with routing.replaying([row * TOKENS + at for row, count in enumerate(read) for at in range(count)]):
+    # The recorded pass had the two sequences end to end, and their prompts ended at these places.
+    first_end = prompt_lengths[0]
+    second_end = TOKENS + prompt_lengths[1]
+    with routing.replaying([*range(first_end), *range(TOKENS, second_end)]):
         cache.prefill(prompts, spans)
     decoded = []
     for step in range(steps):
-        with routing.replaying([row * TOKENS + count + step for row, count in enumerate(read)]):
-            decoded.append(cache.decode(tokens[rows, position + step], position + step, start))
-    theirs = torch.cat([states[rows, position + step] for step in range(steps)])
-    error = float(relative_error(torch.cat(decoded), theirs))
+        with routing.replaying([first_end + step, second_end + step]):
+            decoded.append(cache.decode(tokens[both, position + step], position + step, start))
+
+    expected = torch.cat([states[both, position + step] for step in range(steps)])
+    error = float(relative_error(torch.cat(decoded), expected))
     if error <= tolerance(model.dtype, len(decoder.layers)):
         return None
     return f"its hidden states differ from the reference model's by {error:.2%}"
@@ -101,11 +117,12 @@ def decoding_fault(model: Any) -> str | None:
 @_exceptions_as_faults
 @torch.no_grad()
 def checked_change_to_fp8(model: Any) -> str | None:
-    """Changes the model's layers to FP8, and holds each of them alone to what it gave before.
+    """Changes the model's layers to FP8, and compares each layer by itself with what it gave before.
 
     Over many layers FP8's rounding can grow as large as a fault's error, so the last hidden states would tell nothing.
     """
-    decoder, device = model.get_decoder(), model.device
+    decoder = model.get_decoder()
+    device = model.device
     token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=layer_check.TOKENS)
     reference = LongReading(decoder, len(decoder.layers), token_ids[:TOKENS], room=2 * TOKENS)
     mixtures = MixtureReading(decoder, len(decoder.layers), token_ids) if reference.mixture else None
@@ -120,12 +137,12 @@ def checked_change_to_fp8(model: Any) -> str | None:
                 cache.decode(*torch.tensor([[token], [position], [1]], device=device))
             cache.prefill([prompt], [Span(0, 1, 1 + TOKENS)])
 
-    def mix(index: int, stream: Tensor, routing: Routing) -> tuple[None, Tensor]:
-        """The router is still transformers' own."""
+    def run_experts(index: int, stream: Tensor, routing: Routing) -> tuple[None, Tensor]:
+        """Runs only the experts, since the router is still transformers' own."""
         layer = decoder.layers[index]
         return None, mlp_of(layer).experts(layer.post_attention_layernorm(stream), *routing)
 
     for layer, error in enumerate(reference.errors(read)):
         if not error <= layer_tolerance(model.dtype, in_fp8=True):
             return f"its layer {layer} differs from the reference model's by {error:.2%}"
-    return mixture_fault(mixtures.errors(mix), model.dtype, in_fp8=True) if mixtures else None
+    return mixture_fault(mixtures.errors(run_experts), model.dtype, in_fp8=True) if mixtures else None

@@ -1,42 +1,48 @@
-"""Which engine generates, and what refuses an engine or a precision before anything is loaded."""
+"""Chooses the engine that generates, and refuses an engine or a precision that cannot work before anything loads."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.core.console import counted
 from dflash_ddp.core.devices import first_gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.engines.vllm_arguments import last_value
-from dflash_ddp.engines.vllm_process import vllm_program
-from dflash_ddp.generation.local import check_fp8
-from dflash_ddp.generation.own_server import reads_calls
+from dflash_ddp.engines.launcher import last_value, vllm_program
+from dflash_ddp.generation.local import fp8_refusal
+from dflash_ddp.generation.servers import reads_calls
 from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.loading import check_loadable, weight_bytes
 
-FEWEST_TOKENS = 50_000  # on each GPU. Below this even padded batches end before vLLM has started. An assumption.
-# Beside our continuous batches, from docs/benchmarks.md. With fewer bytes of weights, vLLM's GPU waits for its host.
+# We assume that with fewer tokens than this on each GPU, even padded batches end before vLLM has started.
+FEWEST_TOKENS = 50_000
+# The next two compare vLLM with our continuous batches, by docs/benchmarks.md. With fewer bytes of weights than this,
+# vLLM's GPU waits for its host.
 FEWEST_BYTES = 12 * 2**30
-LEAST_WORK = 1e17  # tokens on each GPU, times bytes of weights. At 8B this much saves as long as vLLM takes to start.
+# Work is the tokens on each GPU times the bytes of weights. At 8B, this much saves as long as vLLM takes to start.
+LEAST_WORK = 1e17
 
 
 class Choice(NamedTuple):
     engine: str
     why: str
-    may_fall_back: bool = False  # to transformers, if vLLM does not start
+    may_fall_back: bool = False  # If this is true and vLLM does not start, transformers generates instead.
 
 
 @dataclass(frozen=True)
 class Circumstances:
+    """The facts about a job, apart from its settings, that decide its engine."""
+
     device: torch.device
-    has_vllm: bool  # on every node
+    has_vllm: bool  # This is true only if every node has it.
     shares_gpus: bool
     has_tools: bool
-    tokens_per_rank: float  # an estimate, for the whole file, so that a job which resumes makes the same choice
+    tokens_per_rank: float  # This is an estimate for the whole file, so that a job which resumes makes the same choice.
 
 
 def choose_engine(settings: Settings, job: Circumstances) -> Choice:
@@ -77,16 +83,19 @@ def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
         return "regenerate.batch_size is set"
     fewest_tokens: float = FEWEST_TOKENS
     if not why_no_static_cache(load_config(settings.target), job.device):
-        if (weights := weight_bytes(settings.target)) < FEWEST_BYTES:
+        weights = weight_bytes(settings.target)
+        if weights < FEWEST_BYTES:
             return "vLLM is no faster for so small a target"
         fewest_tokens = LEAST_WORK / weights
     return "the job is too small to repay vLLM's start" if job.tokens_per_rank < fewest_tokens else None
 
 
 def has_vllm() -> bool:
-    with suppress(UserError):
-        return bool(vllm_program())
-    return False
+    try:
+        vllm_program()
+    except UserError:
+        return False
+    return True
 
 
 def shares_gpus(launch: Launch, device: torch.device) -> bool:
@@ -94,9 +103,20 @@ def shares_gpus(launch: Launch, device: torch.device) -> bool:
 
 
 def check_transformers(settings: Settings, device: torch.device) -> None:
-    """From config.json alone, and so before the weights are downloaded."""
+    """Refuses a target that transformers cannot run in regenerate.precision. It reads only config.json."""
     check_loadable(settings.target)
-    check_fp8(settings, device)
+    if settings.regenerate.precision == "fp8":
+        check_target_suits_fp8(settings.target, device)
+
+
+def check_target_suits_fp8(target: TargetSettings, device: torch.device) -> None:
+    """Refuses a target that the transformers engine cannot round to FP8."""
+    config = load_config(target)
+    method = quantization_of(config).get("quant_method")
+    if method not in (None, "fp8"):
+        raise fp8_refusal(f"this target is already quantized with {method}")
+    if reason := why_no_static_cache(config, device):
+        raise fp8_refusal(f"there is no continuous batching, since {reason}")
 
 
 def check_vllm(settings: Settings, job: Circumstances) -> None:
@@ -108,11 +128,14 @@ def check_vllm(settings: Settings, job: Circumstances) -> None:
 
 
 def check_replicas(settings: Settings, launch: Launch) -> None:
-    engine, gpus = settings.regenerate.engine, settings.target.gpus
+    """Refuses a target.gpus that the engine or the nodes cannot give, and a missing vLLM."""
+    engine = settings.regenerate.engine
+    gpus = settings.target.gpus
     if engine == "vllm" or (engine == "auto" and gpus > 1 and has_vllm()):
         vllm_program()
         if launch.world > 1 and launch.local_world % gpus:
-            raise UserError(f"target.gpus={gpus} must divide the {launch.local_world} ranks of a node for vLLM.")
+            ranks = counted(launch.local_world, "rank")
+            raise UserError(f"target.gpus={gpus} must divide the {ranks} of a node for vLLM.")
     elif gpus > 1:
         raise UserError(
             f"regenerate.engine=transformers loads a whole target on each GPU, but target.gpus={gpus}. "
@@ -121,7 +144,7 @@ def check_replicas(settings: Settings, launch: Launch) -> None:
 
 
 def check_fp8_is_possible(settings: Settings) -> None:
-    """What holds for both engines."""
+    """Refuses regenerate.precision=fp8 where neither engine could follow it."""
     if settings.regenerate.precision != "fp8":
         return
     if settings.regenerate.url is not None:

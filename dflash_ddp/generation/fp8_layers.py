@@ -1,4 +1,4 @@
-"""FP8 matmuls inside transformers' own layers, scaled by token and by output as on the fast path."""
+"""FP8 matmuls for transformers' own layers. Each token and each output channel has a scale of its own."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ PROJECTIONS = (
 
 
 def change_to_fp8(decoder: Any) -> None:
-    """One module after another, so that each bf16 matrix is freed before the next is rounded."""
+    """Replaces the layers' modules one after another, so that each bf16 matrix is freed before the next is rounded."""
     # The experts' kernel needs a GPU, and has SwiGLU built in.
     with_experts = decoder.device.type == "cuda" and getattr(decoder.config, "hidden_act", None) == "silu"
     for owner in decoder.layers.modules():
@@ -31,7 +31,7 @@ def change_to_fp8(decoder: Any) -> None:
 def _suits_fp8(module: Any) -> bool:
     if not isinstance(module, nn.Linear):
         return False
-    return module.in_features % fp8.ALIGNMENT == module.out_features % fp8.ALIGNMENT == 0
+    return module.in_features % fp8.ALIGNMENT == 0 and module.out_features % fp8.ALIGNMENT == 0
 
 
 class Fp8Linear(nn.Module):
@@ -44,7 +44,8 @@ class Fp8Linear(nn.Module):
         self._scales_in_matmul = device.type == "cuda" and torch.cuda.get_device_capability(device) < (10, 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, matrix = _cast_tokens(x.flatten(0, -2)), self.matrix
+        rows = _cast_tokens(x.flatten(0, -2))
+        matrix = self.matrix
         if self._scales_in_matmul:
             product = torch._scaled_mm(
                 rows.data, matrix.data.T, rows.scale, matrix.scale.view(1, -1), out_dtype=x.dtype, use_fast_accum=True
@@ -62,7 +63,7 @@ class Fp8Experts(nn.Module):
         self.down = fp8.cast(experts.down_proj.detach(), by_row=True)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`x` is [tokens, hidden], and the others [tokens, active experts]."""
+        """`x` is [tokens, hidden], and `chosen` and `weights` are [tokens, active experts]."""
         routes = kernels.routes(chosen, len(self.down.data))
         inner = kernels.grouped_matmul(_cast_tokens(x), self.gate_up, routes, gated=True)
         outputs = kernels.grouped_matmul(_cast_tokens(inner), self.down, routes, gated=False)
@@ -73,6 +74,6 @@ def _cast_tokens(x: Tensor) -> fp8.Scaled:
     """Each token has a scale of its own, so no answer depends on the others in its batch."""
     if not x.is_cuda:
         return fp8.cast(x, by_row=True)
-    from dflash_ddp.generation.cast_kernel import cast_rows
+    from dflash_ddp.generation.kernels import cast_rows
 
     return cast_rows(x)

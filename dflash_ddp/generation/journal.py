@@ -3,7 +3,8 @@
 The journal's first line is a `JournalHeader`. Each further line stands for one conversation of the input, in order:
 its digest, the digest of the record written for it (null if skipped), and what went wrong, if anything.
 An entry is written before its record, so a kill can leave only an entry without a record, or half a line.
-To replace records, both files are written again under other names. Renaming the journal makes that count.
+To replace records, both files are written again under other names. The change takes effect when the
+new journal is renamed.
 """
 
 import json
@@ -16,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dflash_ddp.core.console import log
+from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import try_lock, writing
 from dflash_ddp.data.conversation import STOP_STRING, Conversation, Unusable
@@ -31,8 +32,10 @@ class AnswerFile:
     """The file of answers, open for appending."""
 
     def __init__(self, path: Path, max_length: int | None = None) -> None:
-        """`max_length` is the limit on prompts that is now in force, if any is."""
-        self.path, self.journal_path, self._max_length = path, journal_of(path), max_length
+        """Opens and locks the file. `max_length` is the limit on prompts that is now in force, if there is one."""
+        self.path = path
+        self.journal_path = journal_of(path)
+        self._max_length = max_length
         self._scratch = path.with_name(f".{path.name}.again")
         self._count_afresh()
         if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or self.journal_path.exists())):
@@ -44,13 +47,13 @@ class AnswerFile:
                 self._journal.close()
                 raise UserError(f"Another regenerate is writing {path}; let it end, or stop it.")
             if self._scratch.exists() and not journal_of(self._scratch).exists():
-                self._scratch.replace(path)
+                self._scratch.replace(path)  # An earlier `redo` was killed between its two renames.
             self._scratch.unlink(missing_ok=True)
             journal_of(self._scratch).unlink(missing_ok=True)
             self._file = path.open("a+b")
 
     def header(self) -> dict[str, Any] | None:
-        """The stored one. None where there are no answers to continue."""
+        """Returns the stored header, or None if there are no answers to continue."""
         self._journal.seek(0)
         return self._parse(self._journal.readline()) if self.path.stat().st_size else None
 
@@ -60,11 +63,12 @@ class AnswerFile:
         self._append(self._journal, _line(header))
 
     def resume(self, header: dict[str, Any], conversations: Iterator[Conversation]) -> None:
-        """Consume the conversations that are done, and check each against its record. Nothing changes before that."""
+        """Consumes the conversations that are done, and checks each. No file changes until all of them have passed."""
         self._file.seek(0)
         self._journal.seek(0)
         stored_header = self._journal.readline()
-        file_end, journal_end = 0, len(stored_header)
+        file_end = 0
+        journal_end = len(stored_header)
         for line in self._journal:
             if not line.endswith(b"\n"):
                 break
@@ -78,7 +82,7 @@ class AnswerFile:
                 file_end += len(record)
             conversation = next(conversations, None)
             if conversation is None:
-                raise self._refusal(f"was begun from other data, with more than these {self.read:,} conversations")
+                raise self._refusal(f"was begun from other data, with more than {counted(self.read, 'conversation')}")
             if _source_digest(conversation) != entry.get("source"):
                 raise self._refusal(f"was begun from other data: the first difference is at {conversation.origin}")
             journal_end += len(line)
@@ -98,7 +102,7 @@ class AnswerFile:
         self._add(entry, line)
 
     def keep(self, dialogue: Dialogue) -> None:
-        """Write one that no engine was asked about, with the answers that it has."""
+        """Writes a conversation that no engine was asked about, with the answers that it has."""
         entry, line = self._entry_and_line(dialogue)
         self._add(entry | {"kept": True}, line)
 
@@ -108,28 +112,35 @@ class AnswerFile:
         self.keep(dialogue)
 
     def redo(self, answered: Iterator[Dialogue]) -> None:
-        """`answered` gives one dialogue for each place in `to_redo`. One that gets no answer keeps what it had."""
+        """Writes both files again, with a dialogue from `answered` for each place in `to_redo`.
+
+        A conversation that gets no answer this time keeps the answers that it had.
+        """
         with closing(AnswerFile(self._scratch)) as new:
             new.begin(self.header() or {})
             self._count_afresh()
             for entry, line in self._entries_and_lines():
                 if self._is_to_redo(entry):
-                    again = self._entry_and_line(next(answered))
-                    entry, line = again if again[0]["row"] or not line else (entry, line)
+                    new_entry, new_line = self._entry_and_line(next(answered))
+                    if new_line or not line:
+                        entry = new_entry
+                        line = new_line
                 new._add(entry, line)
                 self._count(entry)
             with writing(self.path):
                 new._sync()
                 new.journal_path.replace(self.journal_path)
                 new.path.replace(self.path)
-            self._file, new._file, self._journal, new._journal = new._file, self._file, new._journal, self._journal
+            # We go on with the new files, and closing `new` closes the old ones.
+            self._file, new._file = new._file, self._file
+            self._journal, new._journal = new._journal, self._journal
 
     def close(self) -> None:
         with writing(self.path), self._file, self._journal:
             self._sync()
 
     def _replace_header(self, header: bytes) -> None:
-        """Atomically, and with the lock held throughout."""
+        """Replaces the journal's first line atomically, and holds the lock throughout."""
         new = journal_of(self._scratch).open("a+b")
         try_lock(new)
         new.write(header)
@@ -163,7 +174,8 @@ class AnswerFile:
             yield entry, self._file.readline() if entry["row"] else b""
 
     def _entry_and_line(self, dialogue: Dialogue) -> tuple[dict[str, Any], bytes]:
-        record, source = dialogue.record(), dialogue.source
+        record = dialogue.record()
+        source = dialogue.source
         line = _line(record) if record else b""
         entry: dict[str, Any] = {"source": _source_digest(source), "row": line_digest(line) if record else None}
         if cut := sum(message.get("finish_reason") == "length" for message in dialogue.messages):
@@ -176,15 +188,19 @@ class AnswerFile:
         return entry, line
 
     def _is_to_redo(self, entry: dict) -> bool:
-        """Whether another server, another try or today's higher limit may give it the answers that it lacks."""
+        """Says whether another server, another try or today's higher limit may supply the missing answers."""
         if "max_length" in entry:
             return self._max_length is None or self._max_length > entry["max_length"]
         return was_refused(entry)
 
     def _count_afresh(self) -> None:
-        self.read = self.written = self.not_asked = self.cut = self.refused = 0
+        self.read = 0  # This counts the conversations that have an entry, and the next three count some of those.
+        self.written = 0
+        self.not_asked = 0
+        self.refused = 0
+        self.cut = 0  # This counts the answers that the length limit cut.
         self.problems: Counter[str] = Counter()
-        self.to_redo: list[int] = []  # places among the conversations
+        self.to_redo: list[int] = []  # These are the places of the conversations to ask for again.
         self.last_refusal = ""
 
     def _count(self, entry: dict) -> None:
@@ -194,8 +210,10 @@ class AnswerFile:
             self.refused += 1
             self.last_refusal = f"{entry['origin']} {entry['problem']}. {entry['detail']}"
         self.read += 1
-        self.written += entry.get("row") is not None
-        self.not_asked += entry.get("kept", False)
+        if entry.get("row") is not None:
+            self.written += 1
+        if entry.get("kept"):
+            self.not_asked += 1
         self.cut += entry.get("cut", 0)
         if "problem" in entry:
             self.problems[entry["problem"]] += 1
@@ -211,7 +229,7 @@ class AnswerFile:
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether this is nothing, or only the beginning of a record. Anything else is not ours to cut off."""
+    """Says whether a line is empty or only the beginning of a record. Anything else is not ours to cut off."""
     try:
         json.loads(line)
     except ValueError:
@@ -220,13 +238,16 @@ def _is_torn(line: bytes) -> bool:
 
 
 def _line(value: Any) -> bytes:
-    """ASCII, so that no reader can split a record at U+2028 or stumble on a lone surrogate. Dates become text."""
+    """Returns a line of JSON, in which dates become text.
+
+    It is ASCII, so that no reader can split a record at U+2028 or stumble on a lone surrogate.
+    """
     return json.dumps(value, default=str).encode() + b"\n"
 
 
 def _source_digest(conversation: Conversation) -> str:
     if not conversation.messages:
         return line_digest(_line([conversation.text, conversation.token_ids, conversation.loss_mask]))
-    mark = ("finish_reason", STOP_STRING)  # Earlier releases read the same records without it.
+    mark = ("finish_reason", STOP_STRING)  # The digests in older journals were made without this field.
     messages = [dict(field for field in turn.items() if field != mark) for turn in conversation.messages]
     return line_digest(_line([messages, conversation.tools]))

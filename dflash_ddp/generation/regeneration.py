@@ -1,4 +1,7 @@
-"""Writing a data set again with the target's own answers."""
+"""Writes a data set again with the target's own answers, as the `regenerate` command or as a stage of `train`.
+
+Rank 0 reads the data, chooses the engine and writes the file. All ranks generate, through `Replicas`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -6,7 +9,7 @@ from dataclasses import asdict, replace
 from itertools import chain, islice
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import Progress, log
+from dflash_ddp.core.console import Progress, counted, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.data.generated import refuse_unfinished
@@ -15,8 +18,7 @@ from dflash_ddp.data.readers.sources import DATA_CHANGED
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.stop_requests import stoppable
 from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.engines.fetching import fetch_weights
-from dflash_ddp.generation.authors import Author, at_commit, change_of_author, local_author, served_author
+from dflash_ddp.engines.launcher import fetch_weights
 from dflash_ddp.generation.engine_choice import (
     Choice,
     Circumstances,
@@ -29,27 +31,47 @@ from dflash_ddp.generation.engine_choice import (
     shares_gpus,
 )
 from dflash_ddp.generation.journal import AnswerFile
-from dflash_ddp.generation.journal_header import JournalHeader, continued, recorded_settings, stored_header
+from dflash_ddp.generation.journal_header import (
+    Author,
+    JournalHeader,
+    at_commit,
+    change_of_author,
+    continued,
+    local_author,
+    recorded_settings,
+    served_author,
+    stored_header,
+)
 from dflash_ddp.generation.replicas import Replicas
-from dflash_ddp.generation.scope import Scope, conversations_of, out_of, scope_of, trainability_check
-from dflash_ddp.generation.selection import EARLIER_STAGE, Selection, select
+from dflash_ddp.generation.selection import (
+    EARLIER_STAGE,
+    Scope,
+    Selection,
+    conversations_of,
+    out_of,
+    scope_of,
+    select,
+    trainability_check,
+)
 from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
 
 Announce = Callable[[Settings, Selection], None]
+# These name what the ranks post to each other.
 _TOPIC = "the data"
 _INSTALLED = "whether vLLM is installed"
 
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
-    """The `regenerate` command."""
-    launch, asked = Launch.from_environment(), settings.regenerate
+    """Runs the `regenerate` command."""
+    launch = Launch.from_environment()
+    asked = settings.regenerate
     if not asked.out:
         raise UserError("Set regenerate.out to the JSON Lines file to write.")
     if asked.url is not None and launch.world > 1:
         raise UserError("With regenerate.url one process drives all servers: use plain python, not torchrun.")
     if asked.url is not None:
-        settings = replace(settings, device="cpu")  # The GPUs are the servers'.
+        settings = replace(settings, device="cpu")  # The GPUs belong to the servers.
     with (
         join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job,
         stoppable(job, settings.run_dir),
@@ -58,7 +80,7 @@ def regenerate(settings: Settings, owns_process: bool = False) -> None:
 
 
 def check_engine(settings: Settings, launch: Launch) -> None:
-    """Without starting anything."""
+    """Refuses an engine or an address that cannot work, without starting anything."""
     if settings.regenerate.url is None:
         check_replicas(settings, launch)
     else:
@@ -66,16 +88,16 @@ def check_engine(settings: Settings, launch: Launch) -> None:
 
 
 def check_output(settings: Settings, scope: Scope) -> None:
-    """That regenerate.out is no part of the data, and that the answers in it are this target's, under these keys."""
+    """Checks that regenerate.out is no part of the data, and that this target and these keys can continue it."""
     refuse_to_write_into(data_path(settings), "regenerate.out", out_of(settings))
     if stored_header(out_of(settings), settings.target):
         _header(settings, scope, conversations=None)
 
 
 def answer_together(job: Job, settings: Settings, announce: Announce | None = None) -> None:
-    """All ranks call this. Rank 0 alone reads the data and writes regenerate.out.
+    """Generates regenerate.out. All ranks call this, and rank 0 alone reads the data and writes the file.
 
-    `announce` marks the stage before training. Rank 0 calls it before any answer is asked for.
+    `announce` is given only by the stage before training. Rank 0 calls it before any answer is asked for.
     """
     job.watchdog.enter("reading the data", "slow")
     job.watchdog.after_stop = f"The answers in {out_of(settings)} are kept, and the same command goes on."
@@ -91,9 +113,11 @@ def answer_together(job: Job, settings: Settings, announce: Announce | None = No
 
 
 def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
+    """Does the part of rank 0."""
     selection = _survey(settings, for_training=announce is not None)
-    choice = _choose(job, settings, selection) if settings.regenerate.url is None else None
-    if choice:
+    choice = None  # There is no engine to choose if the user gives servers.
+    if settings.regenerate.url is None:
+        choice = _choose(job, settings, selection)
         settings = _with_engine(settings, choice)
         job.watchdog.enter("fetching the target", "slow")
         fetch_weights(settings.target, [])
@@ -110,7 +134,7 @@ def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
         engine = given_servers(pinned, job.watchdog.check_stop).answer
     with closing(AnswerFile(out_of(settings), selection.scope.max_length)) as output:
         _rewrite(output, settings, header, selection, engine)
-    _conclude(output, settings)
+    _report(output, settings)
 
 
 def _choose(job: Job, settings: Settings, selection: Selection) -> Choice:
@@ -137,7 +161,7 @@ def _with_engine(settings: Settings, choice: Choice) -> Settings:
 
 
 def _follow(job: Job, settings: Settings) -> None:
-    """Every rank answers with the target that rank 0 has recorded."""
+    """Does the part of every other rank, which answers with the target and the engine that rank 0 has recorded."""
     ((fields, has_tools, max_length, chosen),) = job.read(_TOPIC, [0])
     choice = Choice(*chosen)
     job.watchdog.enter("checking its copy of the target", "slow")
@@ -152,7 +176,7 @@ def _follow(job: Job, settings: Settings) -> None:
 
 
 def _survey(settings: Settings, for_training: bool) -> Selection:
-    """It reads all the data, and so finds a bad line before any work."""
+    """Reads all the data to choose what to answer, and so finds a bad line before any generation."""
     refuse_to_write_into(data_path(settings), "regenerate.out", out_of(settings))
     refuse_unfinished(chain.from_iterable(data_files(data_path(settings), settings.data)))
     scope = scope_of(settings, for_training)
@@ -163,11 +187,12 @@ def _survey(settings: Settings, for_training: bool) -> Selection:
 
 
 def _header(settings: Settings, scope: Scope, conversations: int | None) -> JournalHeader:
-    """It refuses a file that these settings cannot continue."""
-    asked, target, out = settings.regenerate, settings.target, out_of(settings)
+    """Returns this job's journal header. It refuses a file that these settings cannot continue."""
+    target = settings.target
+    out = out_of(settings)
     stored = stored_header(out, target)
     earlier = stored.target if stored else None
-    if asked.url is None:
+    if settings.regenerate.url is None:
         author = local_author(target, earlier)
     else:
         author = served_author(settings, earlier, needs_weights=scope.for_training)
@@ -181,7 +206,10 @@ def _header(settings: Settings, scope: Scope, conversations: int | None) -> Jour
 def _rewrite(
     output: AnswerFile, settings: Settings, header: JournalHeader, selection: Selection, engine: Engine
 ) -> None:
-    """The engine has a reader of its own, so that the conversations which it passes over need not wait in memory."""
+    """Writes every conversation that the file still lacks, in the order of the data.
+
+    The engine has a reader of its own, so that the conversations which it passes over need not wait in memory.
+    """
     asked = selection.asked.copy()
 
     def read() -> Iterator[Conversation]:
@@ -191,7 +219,7 @@ def _rewrite(
     _resume(output, settings, header, unwritten)
     asked[: output.read] = False
     asked[output.to_redo] = True
-    _introduce(output, selection, int(asked.sum()), settings)
+    _log_plan(output, selection, int(asked.sum()), settings)
     dialogues = (selection.dialogue(each, place) for place, each in enumerate(read()) if asked[place])
     with closing(engine(dialogues if asked.any() else iter([]))) as finished:
         answered = _with_progress(finished, int(asked.sum()))
@@ -209,8 +237,9 @@ def _rewrite(
 
 
 def _resume(output: AnswerFile, settings: Settings, header: JournalHeader, data: Iterator[Conversation]) -> None:
-    """The stored header is read again here, since only now is the file locked."""
-    if (fields := output.header()) is None:
+    """Begins the file, or skips what it holds. The header is read again here, since only now is the file locked."""
+    fields = output.header()
+    if fields is None:
         output.begin(header.to_json())
         return
     stored = JournalHeader.from_json(fields, output.path, settings.target)
@@ -226,37 +255,42 @@ def _resume(output: AnswerFile, settings: Settings, header: JournalHeader, data:
 def _with_progress(finished: Iterator[Dialogue], total: int) -> Iterator[Dialogue]:
     progress = None
     for dialogue in finished:
-        progress = progress or Progress("Answered", total)  # Only now, or the engine's start would count as its pace.
+        if progress is None:  # The clock starts only now, or the engine's start would count towards its pace.
+            progress = Progress("Answered", total)
         progress.advance()
         yield dialogue
     raise UserError(DATA_CHANGED)
 
 
-def _introduce(output: AnswerFile, selection: Selection, to_answer: int, settings: Settings) -> None:
-    total, share = len(selection.asked), selection.scope.share
+def _log_plan(output: AnswerFile, selection: Selection, to_answer: int, settings: Settings) -> None:
     if output.read:
         again = f", and asking again for {len(output.to_redo):,} that got no whole answer" if output.to_redo else ""
-        log.info(f"Resuming after {output.read:,} of {total:,} conversations{again}.")
+        log.info(f"Resuming after {output.read:,} of {counted(len(selection.asked), 'conversation')}{again}.")
+    if not to_answer:
+        return
+    limit = counted(settings.regenerate.max_new_tokens, "token")
+    message = f"Answering {counted(to_answer, 'conversation')}, with up to {limit} a turn."
     kept = int((~selection.anew)[output.read :].sum())
-    if to_answer:
+    if kept:
+        share = selection.scope.share
         why = "regenerate.share is unset" if share is None else f"regenerate.share={share:g}"
-        log.info(
-            f"Answering {to_answer:,} conversations, with up to {settings.regenerate.max_new_tokens:,} tokens a turn."
-            + (f" {kept:,} keep their answers ({why})." if kept else "")
-        )
+        message += f" {counted(kept, 'keeps its', 'keep their')} answers ({why})."
+    log.info(message)
 
 
-def _conclude(output: AnswerFile, settings: Settings) -> None:
+def _report(output: AnswerFile, settings: Settings) -> None:
+    """Logs what the file holds. It fails if the servers refused most conversations, or if none was answered."""
+    read = counted(output.read, "conversation")
     for problem, times in output.problems.items():
-        log.warning(f"{times:,} of {output.read:,} conversations {problem}. {output.journal_path} names each.")
-    if 2 * output.refused > output.read - output.not_asked:
+        log.warning(f"{times:,} of {read} {problem}. {output.journal_path} names each.")
+    asked = output.read - output.not_asked
+    if 2 * output.refused > asked:
         raise UserError(
-            f"The server refused {output.refused:,} of {output.read - output.not_asked:,} conversations. "
+            f"The server refused {output.refused:,} of {counted(asked, 'conversation')}. "
             f"The last: {output.last_refusal}\nFix the server, regenerate.max_new_tokens or the data. "
             "The same command then asks for those again, and keeps the other answers."
         )
     if output.written == 0:
         raise UserError(f"No conversation of data.path={data_path(settings)} could be answered.")
-    log.info(
-        f"{output.path} holds {output.written:,} conversations; {output.cut:,} answers were cut at the length limit."
-    )
+    cut = counted(output.cut, "answer was", "answers were")
+    log.info(f"{output.path} holds {counted(output.written, 'conversation')}; {cut} cut at the length limit.")

@@ -1,119 +1,149 @@
-"""Copies of the target that each answer their own conversations, at their own pace. Rank 0 deals and collects.
+"""Has a set of ranks answer a set of conversations. Each copy of the target, or replica, works at its own pace.
 
 Conversation n goes to replica n modulo their number, so a sampled run can be repeated. A replica waits for another
 only when it is a whole window ahead.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, islice
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.store import Mailbox
-from dflash_ddp.generation.continuous import MOST_SLOTS
+from dflash_ddp.engines.sizing import GpuMemory
+from dflash_ddp.generation.batches import MOST_SLOTS
 from dflash_ddp.generation.local import answer_locally
-from dflash_ddp.generation.own_server import DidNotStart, answer_through_vllm
-from dflash_ddp.generation.server_sizing import GpuMemory
-from dflash_ddp.generation.servers import SERVED_WINDOW
+from dflash_ddp.generation.servers import SERVED_WINDOW, DidNotStart, answer_through_vllm
 from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
 
 _MEMORY = "the free memory"
-_TOLD = ("messages", "tools", "origin", "held_out", "variables", "generated")  # of a conversation, to its replica
+# A replica is sent these fields of a conversation.
+_SENT_FIELDS = ("messages", "tools", "origin", "held_out", "variables", "generated")
 
 
 class Replicas:
+    """Each of the ranks makes one of these. The first rank then calls `answer`, and the others call `serve`."""
+
     def __init__(
-        self, job: Job, settings: Settings, has_tools: bool, check: Check | None = None, may_fall_back: bool = False
+        self,
+        job: Job,
+        settings: Settings,
+        has_tools: bool,
+        check: Check | None = None,
+        may_fall_back: bool = False,
+        ranks: Sequence[int] | None = None,
     ) -> None:
-        """All ranks make one. With `may_fall_back`, a replica whose vLLM does not start uses transformers."""
-        asked, gpus = settings.regenerate, settings.target.gpus
-        self._job, self._count = job, max(1, job.launch.world // gpus)
-        self._own = None if job.rank % gpus else job.rank // gpus  # The other ranks only lend their GPUs.
-        self._questions, self._answers = Mailbox(job.store, "questions"), Mailbox(job.store, "answers")
-        self._check, check_stop = check, job.watchdog.check_stop
+        """`ranks` are all of the job's by default, and every target.gpus of them in a row form a replica.
+
+        With `may_fall_back`, a replica whose vLLM does not start uses transformers.
+        """
+        ranks = range(job.launch.world) if ranks is None else ranks
+        keys = settings.regenerate
+        gpus = settings.target.gpus
+        replica, place_in_replica = divmod(ranks.index(job.rank), gpus)
+        self._job = job
+        self._check = check
+        self._replicas = max(1, len(ranks) // gpus)
+        self._own_replica = replica if place_in_replica == 0 else None  # The other ranks only lend their GPUs.
+        self._questions = Mailbox(job.store, "questions")
+        self._answers = Mailbox(job.store, "answers")
+
+        check_stop = job.watchdog.check_stop
         local = partial(answer_locally, settings, job.device, check_stop)
+        local_window = WINDOW * (keys.batch_size or MOST_SLOTS)
         self._engine: Engine = local
-        read_ahead = WINDOW * (asked.batch_size or MOST_SLOTS)
-        if asked.engine == "vllm":
-            served = partial(answer_through_vllm, settings, _least_memory(job, gpus), job.rank, has_tools, check_stop)
-            self._engine = partial(_falling_back, served, local) if may_fall_back else served
-            read_ahead = max(SERVED_WINDOW * asked.vllm_concurrency, read_ahead if may_fall_back else 0)
-        self._window = self._count * read_ahead
+        window = local_window
+        if keys.engine == "vllm":
+            memory = _least_memory(job, ranks[replica * gpus : (replica + 1) * gpus])
+            served = partial(answer_through_vllm, settings, memory, job.rank, has_tools, check_stop)
+            self._engine = served
+            window = SERVED_WINDOW * keys.vllm_concurrency
+            if may_fall_back:
+                self._engine = partial(_falling_back, served, local)
+                window = max(window, local_window)
+        self._window = self._replicas * window
 
     def answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
-        """On rank 0, which works too. Its engine reads a window past its next conversation, so two are dealt."""
-        dealing, dealt, own_next = self._deal(dialogues), deque[Dialogue](), 0
+        """Deals out the dialogues, answers this rank's share, and yields all of them in order.
+
+        This rank's engine reads a window past its next conversation, so two windows are kept dealt out.
+        """
+        dealing = self._deal(dialogues)
+        dealt: deque[Dialogue] = deque()
+        own_next = 0  # This is the number of the next conversation that this rank will finish.
         with closing(self._work()) as work:
             for oldest in count():
-                while len(dealt) < 2 * self._window and (fresh := next(dealing, None)):
-                    dealt.append(fresh)
+                dealt.extend(islice(dealing, 2 * self._window - len(dealt)))
                 if not dealt:
                     return
                 while own_next < oldest + min(self._window, len(dealt)) and not self._answers.has(oldest):
                     next(work)
-                    own_next += self._count
+                    own_next += self._replicas
                 self._job.watchdog.enter("waiting for another rank's answers", "waiting")
                 messages, generated, failure = self._answers.take(oldest)
                 self._job.watchdog.enter("generating", "patient")
-                dealt[0].generated = generated
-                dealt[0].conclude(messages, failure and Unusable(*failure))
-                yield dealt.popleft()
+                dialogue = dealt.popleft()
+                dialogue.generated = generated
+                dialogue.conclude(messages, Unusable(*failure) if failure else None)
+                yield dialogue
 
     def serve(self) -> None:
-        """On the other ranks: answer until nothing is left."""
+        """Answers this rank's share, until the first rank has nothing left to deal out."""
         for _ in self._work():
             pass
 
     def _deal(self, dialogues: Iterator[Dialogue]) -> Iterator[Dialogue]:
         numbers = count()
         for dialogue in dialogues:
-            source = dialogue.source
-            told = {name: getattr(source, name) for name in _TOLD}
-            self._questions.put(next(numbers), [told, dialogue.place, dialogue.keeps_answers])
+            fields = {name: getattr(dialogue.source, name) for name in _SENT_FIELDS}
+            self._questions.put(next(numbers), [fields, dialogue.place, dialogue.keeps_answers])
             yield dialogue
-        for _ in range(self._count):
-            self._questions.put(next(numbers), None)
+        for _ in range(self._replicas):
+            self._questions.put(next(numbers), None)  # This tells one replica that nothing is left.
 
     def _work(self) -> Generator[None, None, None]:
-        """One step for each conversation that this rank hands in. The target is loaded only if there is one."""
-        if self._own is None or not (first := next(mine := self._receive(self._own), None)):
+        """Yields once for each conversation that this rank finishes. The target is loaded only if it gets one."""
+        if self._own_replica is None:
             return
-        with closing(self._engine(chain([first], mine))) as finished:
-            for number, dialogue in zip(count(self._own, self._count), finished, strict=False):
-                failure = dialogue.failure and [dialogue.failure.reason, dialogue.failure.detail]
+        share = self._receive(self._own_replica)
+        first = next(share, None)
+        if first is None:
+            return
+        with closing(self._engine(chain([first], share))) as finished:
+            for number, dialogue in zip(count(self._own_replica, self._replicas), finished, strict=False):
+                failure = [dialogue.failure.reason, dialogue.failure.detail] if dialogue.failure else None
                 self._answers.put(number, [dialogue.messages, dialogue.generated, failure])
                 yield
 
     def _receive(self, replica: int) -> Iterator[Dialogue]:
-        for number in count(replica, self._count):
+        for number in count(replica, self._replicas):
             self._job.watchdog.enter("waiting for the next conversation", "waiting")
-            told = self._questions.take(number)
+            message = self._questions.take(number)
             self._job.watchdog.enter("generating", "patient")
-            if told is None:
+            if message is None:
                 return
-            fields, place, keeps_answers = told
+            fields, place, keeps_answers = message
             yield Dialogue(Conversation(**fields), place, keeps_answers, self._check)
 
 
-def _least_memory(job: Job, gpus: int) -> GpuMemory | None:
-    """Of the GPUs of this rank's replica. The self-check leaves a context and NCCL's buffers on some of them."""
-    if (own := GpuMemory.of(job.device)) is None:
+def _least_memory(job: Job, ranks: Sequence[int]) -> GpuMemory | None:
+    """Returns the memory of the fullest GPU of a replica. The self-check leaves NCCL's buffers on some GPUs."""
+    own = GpuMemory.of(job.device)
+    if own is None:
         return None
     job.post(_MEMORY, own)
-    first = job.rank - job.rank % gpus
-    ranks = range(first, min(first + gpus, job.launch.world))
     least = min(GpuMemory(*each) for each in job.read(_MEMORY, ranks))
     job.watchdog.enter("starting its engine", "slow")
     return least
 
 
 def _falling_back(served: Engine, local: Engine, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
-    """vLLM lacks some families, and an installed one may not suit the machine. It has then read no dialogue."""
+    """Uses `local` if vLLM does not start, since it lacks some families and may not suit the machine."""
     try:
         yield from served(dialogues)
     except DidNotStart as failure:

@@ -1,31 +1,58 @@
-"""Which conversations the target answers, and which of those are held out and so get its greedy answers."""
+"""Chooses the conversations that the target answers, and those that are held out and so get its greedy answers."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dflash_ddp.config import Settings
+from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.files import digest
-from dflash_ddp.data.conversation import Conversation, Tally, answer_hashes, questions_of
+from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.data.conversation import Conversation, Tally, Unusable, answer_hashes, questions_of
+from dflash_ddp.data.readers.paths import data_path
+from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.selection import Candidates, hold_out
-from dflash_ddp.generation.scope import Scope, scope_of, trainability_check
-from dflash_ddp.generation.turns import Check, Dialogue, has_answers, lacks_an_answer
+from dflash_ddp.data.templates.chat_template import Template, is_chat, template_of, tokenize_start
+from dflash_ddp.data.templates.passages import NO_ANSWER, by_markers
+from dflash_ddp.generation.journal_header import stored_header
+from dflash_ddp.generation.turns import NO_ROOM, Check, Dialogue, Question, has_answers, lacks_an_answer
 
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over any stretch of the data, and follow no period in it.
 EARLIER_STAGE = "it is an earlier stage of another conversation (data.deduplicate)"
 
 
 @dataclass(frozen=True)
+class Scope:
+    """What is asked of the data. It differs between the `regenerate` command and the stage before training."""
+
+    # This share of the answered conversations gets new answers. With None, even the held-out ones keep theirs.
+    share: float | None
+    # If this is true, records of text or tokens are copied. Otherwise text is a prompt, and tokens are skipped.
+    keeps_plain: bool = False
+    # If this is given, no answer is asked for that would start beyond it, since training would not read that answer.
+    max_length: int | None = None
+
+    @property
+    def for_training(self) -> bool:
+        return self.max_length is not None
+
+
+@dataclass(frozen=True)
 class Selection:
+    """What happens to each conversation of the data."""
+
     scope: Scope
     asked: np.ndarray  # [conversations] bool, true where an engine has work to do
     anew: np.ndarray  # [conversations] bool, false where the recorded answers stay
     held_out: np.ndarray  # [conversations] bool
-    earlier_stage: np.ndarray  # [conversations] bool: neither asked nor written, since a later stage has its turns
+    earlier_stage: np.ndarray  # [conversations] bool, true where it is dropped, since a later stage has its turns
     has_tools: bool
-    untrainable: Tally = field(default_factory=Tally)  # prompts that are not asked, since training could not use them
+    untrainable: Tally = field(default_factory=Tally)  # Training could not use the answers to these prompts.
     check: Check | None = None
 
     def dialogue(self, conversation: Conversation, place: int) -> Dialogue:
@@ -34,55 +61,149 @@ class Selection:
 
 
 def select(conversations: Iterable[Conversation], settings: Settings, scope: Scope | None = None) -> Selection:
-    """Without a `scope`, as the `regenerate` command does."""
+    """Reads all the conversations, and decides about each. The default `scope` is the `regenerate` command's."""
     scope = scope or scope_of(settings, for_training=False)
-    check, untrainable, has_tools = trainability_check(settings, scope.max_length), Tally(), False
-    chosen, wanted, usable, marked = bytearray(), bytearray(), bytearray(), bytearray()
-    questions, counts, source = array("Q"), array("i"), array("i")
-    endings, continued = array("Q"), array("Q")
+    check = trainability_check(settings, scope.max_length)
+    survey = _Survey(scope, check, settings.data.deduplicate)
     for place, conversation in enumerate(conversations):
-        is_chat, lacking = bool(conversation.messages), lacks_an_answer(conversation)
-        in_share = place * GOLDEN % 1 < (scope.share or 0)
-        chosen.append(is_chat and (in_share or (lacking and not has_answers(conversation))))
-        wanted.append(chosen[-1] or lacking)
-        failure = Dialogue(conversation, place, not chosen[-1], check).failure if check and wanted[-1] else None
-        if failure:
-            untrainable.add(failure.reason, conversation.origin, failure.detail)
-        usable.append(is_chat and not failure)
-        marked.append(conversation.held_out)
-        has_tools |= bool(conversation.tools)
-        said = questions_of(conversation.messages) if is_chat else []
-        # This very hash, so that a file which an earlier release began goes on with the same held-out questions.
-        questions.extend(int(digest([{"role": "user", "content": each.strip()}]), 16) for each in said)
-        counts.append(len(said))
-        source.append(own := conversation.source.place if conversation.source else 0)
-        hashes = list(answer_hashes(conversation).values()) if settings.data.deduplicate else []
-        endings.append(hashes[-1].said ^ own if hashes and hashes[-1].last else 0)
-        continued.extend(each.said ^ own for each in hashes if not each.last)
+        survey.add(conversation, place)
 
-    anew, asked, can_ask, was_marked = (np.array(each, bool) for each in (chosen, wanted, usable, marked))
-    earlier_stage = anew & np.isin(endings, continued)
-    can_ask &= ~earlier_stage
+    anew = np.array(survey.anew, bool)
+    earlier_stage = anew & np.isin(survey.last_answers, survey.continued_answers)
+    can_ask = np.array(survey.can_ask, bool) & ~earlier_stage
     held_out = np.zeros_like(anew)
     # Marks tell the corpus which answers are greedy. It needs none if all are, or if no answer may be replaced.
-    if can_ask.any() and (settings.regenerate.temperature or (scope.share is not None and not anew.all())):
-        everything = Candidates(np.array(questions), np.array(counts), np.array(source), held_out)
-        held_out = _held_out(everything, can_ask, settings)
+    keeps_some_answers = scope.share is not None and not anew.all()
+    if can_ask.any() and (settings.regenerate.temperature or keeps_some_answers):
+        held_out = survey.hold_out(can_ask, settings.data)
     if scope.share is None:
-        held_out |= was_marked & ~anew
+        held_out |= np.array(survey.was_held_out, bool) & ~anew
     else:
         anew |= held_out
-    asked = (asked | anew) & can_ask
-    return Selection(scope, asked, anew, held_out, earlier_stage, has_tools, untrainable, check)
+    asked = (np.array(survey.lacks_an_answer, bool) | anew) & can_ask
+    return Selection(scope, asked, anew, held_out, earlier_stage, survey.has_tools, survey.untrainable, check)
 
 
-def _held_out(everything: Candidates, eligible: np.ndarray, settings: Settings) -> np.ndarray:
-    """[conversations] bool."""
-    questions, counts, source, marked = everything
-    places, data = np.flatnonzero(eligible), settings.data
-    candidates = Candidates(questions[np.repeat(eligible, counts)], counts[places], source[places], marked[places])
-    weights = data.weights if data.weights and source.max() < len(data.weights) else None
-    held_out = np.zeros_like(eligible)
-    for group in hold_out(candidates, data.holdout, weights):
-        held_out[places[group.members]] = True
-    return held_out
+class _Survey:
+    """Keeps a few numbers about each conversation, in packed arrays, since there may be millions."""
+
+    def __init__(self, scope: Scope, check: Check | None, deduplicate: bool) -> None:
+        self._scope = scope
+        self._check = check
+        self._deduplicate = deduplicate
+        self.has_tools = False
+        self.untrainable = Tally()
+        # These have one entry for each conversation.
+        self.anew = bytearray()
+        self.lacks_an_answer = bytearray()
+        self.can_ask = bytearray()
+        self.was_held_out = bytearray()
+        self.sources = array("i")
+        self.question_counts = array("i")
+        self.last_answers = array("Q")  # This is a hash of the conversation if it ends in an answer, and otherwise 0.
+        # These hashes are laid end to end, for all conversations.
+        self.questions = array("Q")
+        self.continued_answers = array("Q")  # Each covers a conversation up to an answer after which it goes on.
+
+    def add(self, conversation: Conversation, place: int) -> None:
+        is_chat = bool(conversation.messages)
+        lacking = lacks_an_answer(conversation)
+        in_share = place * GOLDEN % 1 < (self._scope.share or 0)
+        anew = is_chat and (in_share or (lacking and not has_answers(conversation)))
+        failure = None
+        if self._check and (anew or lacking):
+            failure = Dialogue(conversation, place, keeps_answers=not anew, check=self._check).failure
+        if failure:
+            self.untrainable.add(failure.reason, conversation.origin, failure.detail)
+        if conversation.tools:
+            self.has_tools = True
+        self.anew.append(anew)
+        self.lacks_an_answer.append(lacking)
+        self.can_ask.append(is_chat and not failure)
+        self.was_held_out.append(conversation.held_out)
+
+        source = conversation.source.place if conversation.source else 0
+        self.sources.append(source)
+        questions = questions_of(conversation.messages) if is_chat else []
+        self.question_counts.append(len(questions))
+        for question in questions:
+            # This hash must not change, or a file that was begun earlier would go on with other held-out questions.
+            self.questions.append(int(digest([{"role": "user", "content": question.strip()}]), 16))
+
+        hashes = list(answer_hashes(conversation).values()) if self._deduplicate else []
+        self.last_answers.append(hashes[-1].said ^ source if hashes and hashes[-1].last else 0)
+        self.continued_answers.extend(each.said ^ source for each in hashes if not each.last)
+
+    def hold_out(self, eligible: np.ndarray, data: DataSettings) -> np.ndarray:
+        """Chooses the held-out conversations. `eligible` and the result are [conversations] bool."""
+        counts = np.array(self.question_counts)
+        sources = np.array(self.sources)
+        places = np.flatnonzero(eligible)
+        questions = np.array(self.questions)[np.repeat(eligible, counts)]
+        candidates = Candidates(questions, counts[places], sources[places], np.zeros(len(places), bool))
+        weights = data.weights if data.weights and sources.max() < len(data.weights) else None
+        held_out = np.zeros_like(eligible)
+        for group in hold_out(candidates, data.holdout, weights):
+            held_out[places[group.members]] = True
+        return held_out
+
+
+def out_of(settings: Settings) -> Path:
+    return Path(str(settings.regenerate.out)).expanduser()
+
+
+def scope_of(settings: Settings, for_training: bool) -> Scope:
+    """Where the user has not chosen otherwise, a file that has been begun goes on with the scope that it began with."""
+    share = settings.regenerate.share
+    stored = stored_header(out_of(settings), settings.target) if settings.regenerate.out else None
+    if share is None and stored:
+        share = stored.unset_share
+    if not for_training:
+        return Scope(1.0 if share is None else share, keeps_plain=bool(stored and stored.keeps_plain))
+    if stored:
+        keeps_plain = stored.keeps_plain
+    else:  # Whoever asks for answers to nothing but text means that text as prompts.
+        keeps_plain = any(each.messages for each in conversations_of(settings, keeps_plain=True))
+    return Scope(share, keeps_plain, settings.data.max_length)
+
+
+def conversations_of(settings: Settings, keeps_plain: bool, quiet: bool = True, **how: Any) -> Iterator[Conversation]:
+    """Reads data.path. A text that is a rendered chat with no answer counts as a prompt, even with `keeps_plain`."""
+    template = cache(lambda: template_of(load_tokenizer(settings.target), settings.data))
+    for each in read_conversations(data_path(settings), settings.data, plain=keeps_plain, quiet=quiet, **how):
+        if each.text is not None and _is_a_rendered_prompt(template(), each.text):
+            yield replace(each, messages=[{"role": "user", "content": each.text}], text=None)
+        else:
+            yield each
+
+
+def trainability_check(settings: Settings, max_length: int | None) -> Check | None:
+    """Returns a check that raises Unusable for a question whose answer training could not use."""
+    if max_length is None:
+        return None
+    tokenizer = load_tokenizer(settings.target)
+    usual = template_of(tokenizer, settings.data)
+
+    def tokenize(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def check(question: Question) -> None:
+        template = usual.given(question.variables)
+        messages = question.messages
+        text = template.ready_prompt(messages) or template.render(template.adapt(messages), question.tools, prompt=True)
+        if len(text.encode(errors="replace")) < max_length:  # A token has at least one byte, and this is much faster.
+            return
+        if len(tokenize_start(tokenize, text, max_length)) >= max_length:
+            raise Unusable(NO_ROOM, f"Its prompt has at least data.max_length={max_length} tokens.")
+
+    return check
+
+
+def _is_a_rendered_prompt(template: Template, text: str) -> bool:
+    if not is_chat(template, text):
+        return False
+    try:
+        by_markers(template, text)
+    except Unusable as error:
+        return error.reason == NO_ANSWER
+    return False

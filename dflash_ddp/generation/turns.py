@@ -1,4 +1,4 @@
-"""Walking through a conversation, with the target's answers in place of the recorded ones."""
+"""Walks through a conversation turn by turn, and puts the target's answers in place of the recorded ones."""
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
@@ -6,23 +6,25 @@ from typing import Any
 
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Unusable
 
-WINDOW = 16  # times the answers in flight: how far finished conversations may run ahead of a slow one
+WINDOW = 16  # Finished conversations may run ahead of a slow one by this many times the answers in flight.
 NO_ROOM = "its answer would not start within data.max_length"
 
 
 @dataclass(frozen=True)
 class Question:
+    """The conversation so far, to which the target is to give the next turn."""
+
     messages: list[dict]
     tools: list[dict] | None
-    greedy: bool = False  # whatever the sampling keys say
-    variables: dict[str, Any] = field(default_factory=dict)  # the conversation's own, for the chat template
+    greedy: bool = False  # If this is true, the sampling keys are ignored.
+    variables: dict[str, Any] = field(default_factory=dict)  # The conversation gives these to the chat template.
 
 
 Check = Callable[[Question], None]  # It raises Unusable for a question that is not worth asking.
 
 
 def assistant_message(content: str, reasoning: str | None, calls: list[dict], cut: bool) -> dict:
-    """An answer as it is written. Each of `calls` holds a `name` and its `arguments`."""
+    """Returns an answer as it is written to the output. Each of `calls` holds a `name` and its `arguments`."""
     optional = {
         "reasoning_content": reasoning,
         "tool_calls": [{"type": "function", "function": call} for call in calls],
@@ -32,30 +34,33 @@ def assistant_message(content: str, reasoning: str | None, calls: list[dict], cu
 
 
 class Dialogue:
-    """One conversation being answered: `hear` a reply to `question` until that is None.
+    """One conversation that is being answered. Call `hear` with a reply to `question`, until `question` is None.
 
-    All its turns are answered anew, unless it `keeps_answers`. Then only a prompt at its end is answered.
+    All its turns are answered anew, unless it `keeps_answers`. In that case only a prompt at its end is answered.
     """
 
     def __init__(
         self, source: Conversation, place: int = 0, keeps_answers: bool = False, check: Check | None = None
     ) -> None:
-        self.source, self.place = source, place  # among the conversations of the data
+        self.source = source
+        self.place = place  # This is its index among the conversations of the data.
         self.keeps_answers = keeps_answers
         self.messages: list[dict] = []
-        self.generated = dict(source.generated) if keeps_answers else {}  # the ids of its answers, where known
+        self.generated = dict(source.generated) if keeps_answers else {}  # These are its answers' ids, by key.
         self.failure: Unusable | None = None
         self.question: Question | None = None
-        self._calls, self._check = 0, check
+        self._calls = 0
+        self._check = check
         self._questions = self._last_question() if keeps_answers else self._walk()
         self._advance()
         if not (self.question or self.failure or (keeps_answers and self._body())):
             self.failure = Unusable("it has no turn to answer")
 
     def hear(self, reply: dict | Unusable) -> None:
-        """An answer may hold its key and its ids, under GENERATED."""
+        """Takes the next answer, or the reason why there is none. An answer may hold its ids under GENERATED."""
         if isinstance(reply, Unusable):
-            self.failure, self.question = reply, None
+            self.failure = reply
+            self.question = None
             return
         for call in reply.get("tool_calls", []):
             call["id"] = f"call{self._calls:05d}"  # Mistral's templates want nine letters and digits.
@@ -65,19 +70,26 @@ class Dialogue:
         self._advance()
 
     def conclude(self, messages: list[dict], failure: Unusable | None = None) -> None:
-        """Take all its turns from elsewhere, such as another rank."""
-        self.messages, self.failure, self.question = messages, failure, None
+        """Takes all its turns from elsewhere, such as another rank."""
+        self.messages = messages
+        self.failure = failure
+        self.question = None
 
     def record(self) -> dict | None:
-        """The conversation up to its last answer, or the text or tokens as they were. None if there is no answer."""
-        if not (body := self._body()):
+        """Returns the line for the output, or None if there is no answer.
+
+        The line holds the conversation up to its last answer, or else the text or the tokens as they were.
+        """
+        body = self._body()
+        if not body:
             return None
-        source, generated = self.source, [{"key": key, "token_ids": ids} for key, ids in self.generated.items()]
-        optional: dict[str, Any] = {"tools": source.tools, "chat_template_kwargs": source.variables}
-        optional |= {
+        source = self.source
+        optional: dict[str, Any] = {
+            "tools": source.tools,
+            "chat_template_kwargs": source.variables,
             HELD_OUT_MARK: source.held_out,
             SOURCE_MARK: source.source and source.source._asdict(),
-            GENERATED: generated,
+            GENERATED: [{"key": key, "token_ids": ids} for key, ids in self.generated.items()],
         }
         given = {name: value for name, value in optional.items() if value}
         return {**body, **given, **source.extras}
@@ -108,7 +120,9 @@ class Dialogue:
             yield self._ask()
 
     def _walk(self) -> Iterator[Question]:
-        recorded, place = list(self.source.messages), 0
+        """Yields each question. It goes on once `hear` has added the answer to `messages`."""
+        recorded = list(self.source.messages)
+        place = 0
         while place < len(recorded):
             if _is_answer(recorded[place]) and all(message["role"] != "user" for message in self.messages):
                 recorded[place] = recorded[place] | {"weight": 0}  # An opening greeting answers nothing.
@@ -119,6 +133,7 @@ class Dialogue:
                     continue
             yield self._ask()
 
+            # Skip the recorded answer that has just been replaced, and the results of its calls.
             old_calls: list[dict] = []
             while place < len(recorded) and _is_answer(recorded[place]):
                 old_calls += recorded[place].get("tool_calls") or []
@@ -136,10 +151,11 @@ class Dialogue:
                 if place < len(recorded):
                     self.failure = Unusable("the target called tools whose results the data does not hold")
                 return
-            recorded, place = [*results, *recorded[place:]], 0
+            recorded = [*results, *recorded[place:]]
+            place = 0
 
 
-# Answers every turn of the dialogues, and yields them in the same order.
+# An engine answers every turn of the dialogues, and yields them in the same order.
 Engine = Callable[[Iterator[Dialogue]], Generator[Dialogue, None, None]]
 
 
@@ -150,7 +166,7 @@ def has_answers(conversation: Conversation) -> bool:
 
 
 def lacks_an_answer(conversation: Conversation) -> bool:
-    """Whether it ends with what the user says, or has a prompt and no answer at all."""
+    """Says whether a conversation ends with what the user says, or has a prompt and no answer at all."""
     roles = [message["role"] for message in _without_blank_end(conversation)]
     if roles[-1:] == ["user"]:
         return True
@@ -158,10 +174,11 @@ def lacks_an_answer(conversation: Conversation) -> bool:
 
 
 def _without_blank_end(conversation: Conversation) -> list[dict]:
-    """Its messages. An empty last answer only holds the place of one, unless the target generated it."""
+    """Returns the messages without an empty last answer, which is a placeholder unless the target generated it."""
     messages = list(conversation.messages)
-    if not messages or not _is_answer(last := messages[-1]) or conversation.generated:
+    if not messages or not _is_answer(messages[-1]) or conversation.generated:
         return messages
+    last = messages[-1]
     says_something = last["content"].strip() or last.keys() & {"tool_calls", "reasoning_content", "finish_reason"}
     return messages if says_something else messages[:-1]
 
@@ -172,14 +189,15 @@ def _is_answer(message: dict) -> bool:
 
 
 def _awaits_answer(recorded: list[dict], place: int) -> bool:
-    """Whether the target speaks before `recorded[place]`, though the data holds no answer there."""
+    """Says whether the target speaks before `recorded[place]`, though the data holds no answer there."""
     following = recorded[place]["role"] if place < len(recorded) else "user"
     return recorded[place - 1]["role"] in ("user", "tool") and following == "user"
 
 
 def _results_for(calls: list[dict], old_calls: list[dict], results: list[dict]) -> list[dict] | None:
-    """No tool is run. Recorded results serve when the target calls the same tools in the same order."""
-    names, old_names = ([call["function"]["name"] for call in each] for each in (calls, old_calls))
+    """Returns the recorded results if the target calls the same tools in the same order. No tool is ever run."""
+    names = [call["function"]["name"] for call in calls]
+    old_names = [call["function"]["name"] for call in old_calls]
     if names != old_names or len(results) != len(calls):
         return None
     by_id = {result.get("tool_call_id"): result for result in results}

@@ -18,10 +18,8 @@ from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.generation.continuous import CACHE_SHARE, MOST_SLOTS, USUAL_PROMPT
-from dflash_ddp.generation.request import FEW
-from dflash_ddp.generation.scope import conversations_of
-from dflash_ddp.generation.selection import Selection
+from dflash_ddp.generation.batches import CACHE_SHARE, DEFAULT_BATCH_SIZE, MOST_SLOTS, USUAL_PROMPT
+from dflash_ddp.generation.selection import Selection, conversations_of
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.planning.cost import Costs, Rates, Work
 from dflash_ddp.planning.memory import trained_parameters
@@ -207,7 +205,7 @@ def generation_rate(settings: Settings, config: Any, work: Work, machine: Machin
     token_bytes = (facts.layers - facts.linear_layers) * 2 * facts.kv_heads * facts.head_size * machine.entry_bytes
     state_bytes = _recurrent_state_bytes(config, facts)
 
-    batch: float = FEW
+    batch: float = DEFAULT_BATCH_SIZE
     if machine.memory and not padded:
         reserved_tokens = work.prompt + work.answer if served else USUAL_PROMPT + regenerate.max_new_tokens
         cache_bytes = CACHE_SHARE * (settings.target.gpus * machine.memory - weight_bytes)

@@ -19,7 +19,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.history import reach
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.features.ring import drafter_buffers
+from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.loading import weight_bytes
 

@@ -6,8 +6,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import read_json
 from dflash_ddp.drafter.exporting import Provenance
-from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, kind_of, serving_commands
-from dflash_ddp.engines.support import family_warning
+from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, family_warning, kind_of, serving_commands
 from dflash_ddp.reporting.evaluations import Result, is_from_earlier_release, results_of_export
 from dflash_ddp.reporting.result_tables import estimated_speedup, recommendation
 from dflash_ddp.reporting.trained_for import own_provenance, target_to_serve

@@ -29,11 +29,10 @@ from dflash_ddp.distributed.store import Mailbox
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.learner import all_finite
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
-from dflash_ddp.features.micro_batch import MicroBatch, RowOf
-from dflash_ddp.features.outside import open_states, outside_layers, require_layers, store_folder
-from dflash_ddp.features.read_ahead import ReadAhead, Staged
+from dflash_ddp.features.host_states import ReadAhead, Staged, open_states, outside_layers, require_layers, store_folder
+from dflash_ddp.features.routing import MicroBatch, RowOf
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
+from dflash_ddp.features.transport import FeatureSource, OwnTarget
 from dflash_ddp.planning.memory import check_precision
 from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.stages.sources import check_can_load, require_stored_target, start_target

@@ -28,7 +28,7 @@ from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.importing import check_can_start_from
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
-from dflash_ddp.engines.support import serving_notes
+from dflash_ddp.engines.serving import serving_notes
 from dflash_ddp.evaluation.suites import evaluation_suites, on_held_out
 from dflash_ddp.planning.memory import check_drafter_fits, check_precision
 from dflash_ddp.planning.sizes import planned_spec, with_choices

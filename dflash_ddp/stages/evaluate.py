@@ -13,8 +13,7 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.evaluation.evaluators import evaluate_by_server, evaluate_stored, evaluate_together, vocabulary_on
 from dflash_ddp.evaluation.results import Evaluation, announce, write_evaluation
 from dflash_ddp.evaluation.suites import on_held_out
-from dflash_ddp.features.outside import open_states
-from dflash_ddp.features.read_ahead import states_of
+from dflash_ddp.features.host_states import open_states, states_of
 from dflash_ddp.stages.publish import write_card_and_report
 from dflash_ddp.stages.records import Placement, Published, RunPlan
 from dflash_ddp.target.self_check import are_greedy_by_states

@@ -18,12 +18,11 @@ from dflash_ddp.data.inputs import survey
 from dflash_ddp.data.readers.paths import data_files, data_path, source_labels
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.generation.authors import change_of_author, local_author
+from dflash_ddp.engines.sizing import GpuMemory
 from dflash_ddp.generation.engine_choice import check_fp8_is_possible
-from dflash_ddp.generation.journal_header import JournalHeader, what_decides_answers
+from dflash_ddp.generation.journal_header import JournalHeader, change_of_author, local_author, what_decides_answers
 from dflash_ddp.generation.regeneration import answer_together, check_engine, check_output
-from dflash_ddp.generation.scope import conversations_of, scope_of, trainability_check
-from dflash_ddp.generation.server_sizing import GpuMemory
+from dflash_ddp.generation.selection import conversations_of, scope_of, trainability_check
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
 from dflash_ddp.planning.advice import log_forecast
 from dflash_ddp.planning.memory import GIB

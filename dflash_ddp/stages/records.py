@@ -10,8 +10,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.groups import Groups
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.evaluation.suites import Suite
-from dflash_ddp.features.micro_batch import MicroBatch
-from dflash_ddp.features.routing import Routing
+from dflash_ddp.features.routing import MicroBatch, Routing
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.target.identity import TargetIdentity
 

@@ -21,8 +21,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.evaluators import check_greedy
-from dflash_ddp.features.outside import open_states, outside_layers
-from dflash_ddp.features.read_ahead import HostStates, states_of
+from dflash_ddp.features.host_states import HostStates, open_states, outside_layers, states_of
 from dflash_ddp.features.state_store import StateStore
 from dflash_ddp.planning.memory import check_target_fits
 from dflash_ddp.runs.checkpoints import RunState

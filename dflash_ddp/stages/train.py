@@ -21,12 +21,9 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.importing import start_from
 from dflash_ddp.drafter.initialization import start_from_target
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
-from dflash_ddp.features.feature_source import FeatureSource, OwnTarget
-from dflash_ddp.features.outside import open_states
-from dflash_ddp.features.read_ahead import HostStates, ReadAhead
-from dflash_ddp.features.ring import FeatureRing
+from dflash_ddp.features.host_states import HostStates, ReadAhead, open_states
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.features.streaming import Sender, TargetRanks
+from dflash_ddp.features.transport import FeatureRing, FeatureSource, OwnTarget, Sender, TargetRanks
 from dflash_ddp.runs.checkpoints import Tensors, load_into
 from dflash_ddp.stages.records import Placement, RunPlan
 from dflash_ddp.stages.sources import Observations, StartedTarget, observe_outside_source, start_target

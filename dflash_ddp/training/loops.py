@@ -8,9 +8,8 @@ from typing import NoReturn
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Outage, Stopped, UserError
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.features.micro_batch import RowOf
-from dflash_ddp.features.routing import Routing
-from dflash_ddp.features.streaming import Sender
+from dflash_ddp.features.routing import Routing, RowOf
+from dflash_ddp.features.transport import Sender
 from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.training.monitor import Monitor

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.features.micro_batch import MicroBatch
+from dflash_ddp.features.routing import MicroBatch
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ from dflash_ddp.drafter.learner import Learner
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
 from dflash_ddp.drafter.totals import Sums, Totals
-from dflash_ddp.features.micro_batch import MicroBatch, RowOf
-from dflash_ddp.features.ring import FeatureRing
-from dflash_ddp.features.routing import Routing
+from dflash_ddp.features.routing import MicroBatch, Routing, RowOf
+from dflash_ddp.features.transport import FeatureRing
 from dflash_ddp.training.compile_cache import graphs_traced
 from dflash_ddp.training.schedule import Schedule
 

@@ -12,7 +12,7 @@ import pytest
 from dflash_ddp.benchmarks import engine_speed
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.vllm_arguments import last_value
+from dflash_ddp.engines.launcher import last_value
 from dflash_ddp.target.loading import hide_gpu_kernels
 
 PROMPT_MS = 500  # that reading a prompt adds to a step

@@ -11,7 +11,7 @@ from harness import Launched, contents, train_here
 from tiny import ROOT
 
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.vllm_process import vllm_server
+from dflash_ddp.engines.launcher import vllm_server
 from dflash_ddp.reporting import metrics
 
 SECRET = "m4deup"

@@ -79,7 +79,7 @@ def test_a_real_server_is_restarted_and_the_command_is_killed(tmp_path, opiniona
         with process(command, log) as client:
             wait_until(lambda: rows() >= 3, client, log)
             first.kill()
-            wait_until(lambda: "leaving it alone" in log.read_text(), client, log)
+            wait_until(lambda: "is left out for" in log.read_text(), client, log)
             before_restart = rows()
             with process(serve, log):
                 wait_until(lambda: rows() >= before_restart + 5, client, log)

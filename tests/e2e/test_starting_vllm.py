@@ -20,9 +20,9 @@ from dflash_ddp.cli import command
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.process_state import environment_restored, users_environment
-from dflash_ddp.engines import fetching, vllm_process
-from dflash_ddp.engines.endpoints import chat_endpoint, client_options
-from dflash_ddp.engines.vllm_process import vllm_server
+from dflash_ddp.engines import launcher
+from dflash_ddp.engines.client import chat_endpoint, client_options
+from dflash_ddp.engines.launcher import vllm_server
 
 # It answers any GET with the route, its process id and its environment. Its first argument is Python to run before.
 VLLM = """
@@ -48,7 +48,7 @@ def start(tmp_path, monkeypatch):
     (tmp_path / "its bin/vllm").chmod(0o755)
     (tmp_path / "vllm").symlink_to("its bin/vllm")
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(vllm_process, "_kernels_are_being_built", lambda: False)  # Other tests may run ninja.
+    monkeypatch.setattr(launcher, "_kernels_are_being_built", lambda: False)  # Other tests may run ninja.
     return lambda code="", *more, patience_s=300: vllm_server([code, *more], tmp_path / "log", patience_s)
 
 
@@ -142,10 +142,10 @@ def test_the_weights_are_downloaded_with_progress_unless_vllm_is_to_make_them_up
             file.truncate(30_000_000)
         until(lambda: "someone/model: 0.03 GB so far" in said.text, "a line of progress")
 
-    monkeypatch.setattr(fetching, "weight_files", download)
-    monkeypatch.setattr(fetching, "REPORT_EVERY_S", 0.01)
+    monkeypatch.setattr(launcher, "weight_files", download)
+    monkeypatch.setattr(launcher, "REPORT_EVERY_S", 0.01)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    fetching.fetch_weights(TargetSettings(name="someone/model"), ["--load-format", "dummy"])
+    launcher.fetch_weights(TargetSettings(name="someone/model"), ["--load-format", "dummy"])
     assert not list(tmp_path.iterdir())
-    fetching.fetch_weights(TargetSettings(name="someone/model"), [])
+    launcher.fetch_weights(TargetSettings(name="someone/model"), [])
     assert list(tmp_path.iterdir())

@@ -39,9 +39,9 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.templates.chat_template import as_served
-from dflash_ddp.engines.endpoints import client_options
-from dflash_ddp.engines.vllm_process import vllm_server
-from dflash_ddp.generation import own_server
+from dflash_ddp.engines.client import client_options
+from dflash_ddp.engines.launcher import vllm_server
+from dflash_ddp.generation import servers
 from dflash_ddp.generation.regeneration import regenerate
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
@@ -206,8 +206,8 @@ def test_vllm_knows_every_parser_that_we_may_name():
     listing += "'|', *t.ToolParserManager.list_registered())"
     output = subprocess.run([PROGRAMS / "python", "-c", listing], capture_output=True, text=True, check=True).stdout
     reasoning, calls = (set(part.split()) for part in output.splitlines()[-1].split("|"))
-    assert {*own_server._REASONING_PARSERS.values(), "qwen3", "deepseek_r1"} <= reasoning
-    assert set(own_server._CALL_PARSERS.values()) <= calls
+    assert {*servers._REASONING_PARSERS.values(), "qwen3", "deepseek_r1"} <= reasoning
+    assert set(servers._CALL_PARSERS.values()) <= calls
 
 
 def test_one_command_survives_a_servers_death_and_leaves_nothing_behind_when_killed(tmp_path, target):

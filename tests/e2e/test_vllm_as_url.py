@@ -1,16 +1,14 @@
 """A real vLLM behind regenerate.url answers awkward prompts as the local engine does."""
 
-import asyncio
+from contextlib import closing
 
-import httpx
 import pytest
 from real_vllm import ARGUMENTS, ENVIRONMENT, FLOAT32, FOR_FLOAT32, use
 from regenerating import answer_file
 from tiny import make_target, read_jsonl, write_jsonl
 
-from dflash_ddp.engines.endpoints import client_options
-from dflash_ddp.engines.vllm_process import vllm_server
-from dflash_ddp.generation.server_progress import ServerProgress
+from dflash_ddp.engines.client import RetryPolicy, ServerPool
+from dflash_ddp.engines.launcher import vllm_server
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1200)]
 RENDERED = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -20,9 +18,9 @@ def ids_in(answers):
     return [row["dflash_generated"][0]["token_ids"] for row in read_jsonl(answers)]
 
 
-async def counters_of(root):
-    async with httpx.AsyncClient(**client_options(root)) as client:
-        return await ServerProgress(root, 600)._counters(client)
+def counters_of(root):
+    with closing(ServerPool([root], RetryPolicy("regenerate", retries=0, timeout_s=600))) as pool:
+        return pool.submit(pool.token_counters, root, 150).result()
 
 
 def test_rendered_and_long_prompts_get_the_local_engines_ids_and_progress_can_be_seen(tmp_path, monkeypatch):
@@ -35,7 +33,7 @@ def test_rendered_and_long_prompts_get_the_local_engines_ids_and_progress_can_be
     assert [len(each) < 24 for each in expected] == [False, False, True, True]
 
     with vllm_server([str(target), *ARGUMENTS, *FLOAT32], tmp_path / "vllm.log", 600) as url:
-        before = asyncio.run(counters_of(url))
+        before = counters_of(url)
         answer_file(prompts, tmp_path / "served.jsonl", target, url=url, max_new_tokens=24)
-        assert before and asyncio.run(counters_of(url)) != before
+        assert before and counters_of(url) != before
     assert ids_in(tmp_path / "served.jsonl") == expected

@@ -9,8 +9,8 @@ from server_shapes import PLANNED, estimated_bytes, settings_maker
 from tiny import ROOT
 
 from dflash_ddp.engines.hidden_states import extraction_arguments
-from dflash_ddp.engines.vllm_process import target_arguments, vllm_program
-from dflash_ddp.features.state_servers import ServerMemory, sized_arguments
+from dflash_ddp.engines.launcher import target_arguments, vllm_program
+from dflash_ddp.engines.sizing import ServerMemory, sized_arguments
 
 
 @pytest.mark.engines

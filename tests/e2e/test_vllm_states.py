@@ -13,8 +13,8 @@ from tiny import ROOT
 from transformers import AutoModelForCausalLM
 
 from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.engines.support import _ENGINES
-from dflash_ddp.features.read_ahead import states_of
+from dflash_ddp.engines.serving import _ENGINES
+from dflash_ddp.features.host_states import states_of
 from dflash_ddp.features.state_store import StateStore, shard_files
 from dflash_ddp.target.checkpoint_files import read_matrix
 

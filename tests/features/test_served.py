@@ -16,8 +16,8 @@ from tiny import make_target
 from dflash_ddp import api
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.features import server_pool
-from dflash_ddp.features.read_ahead import ReadAhead, states_of
+from dflash_ddp.engines import client
+from dflash_ddp.features.host_states import ReadAhead, states_of
 from dflash_ddp.features.served import PROBE, ServedStates
 
 LAYERS, IDS = [1, 3, 4], [2, 4, 5]  # of a family's five layers
@@ -27,8 +27,8 @@ CHAT = conversations([30])
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(server_pool, "FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(server_pool, "LONGEST_PAUSE_S", 0.05)
+    monkeypatch.setattr(client, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(client, "LONGEST_PAUSE_S", 0.05)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp import api
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.features.read_ahead import states_of
+from dflash_ddp.features.host_states import states_of
 from dflash_ddp.features.state_store import StateStore, shard_files
 from dflash_ddp.training.step_logger import StepLogger
 

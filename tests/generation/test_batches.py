@@ -16,12 +16,10 @@ from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.generation import continuous, local, static_cache
-from dflash_ddp.generation.continuous import Capacity, ContinuousBatch, capacity
+from dflash_ddp.generation import batches, local, static_cache, transformers_internals
+from dflash_ddp.generation.batches import Capacity, ContinuousBatch, PaddedBatch, Request, capacity
 from dflash_ddp.generation.decoding_check import PinnedRouting, decoding_fault
 from dflash_ddp.generation.local import new_batch
-from dflash_ddp.generation.padded import PaddedBatch
-from dflash_ddp.generation.request import Request
 from dflash_ddp.target.sampling import Sampler
 
 PADDED = ("phi3", "gpt_oss", "gemma2", "lfm2")
@@ -72,7 +70,7 @@ def test_cuda_graphs_give_the_greedy_answers_but_for_near_ties(family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize(("heads", "group", "size"), [(8, 4, 128), (4, 6, 256), (2, 1, 80), (1, 32, 64), (2, 8, 512)])
 def test_the_decoding_kernel_reads_its_span_and_nothing_else(heads, group, size, dtype):
-    from dflash_ddp.generation.decode_kernel import attend
+    from dflash_ddp.generation.kernels import attend
 
     torch.manual_seed(0)
     starts, lengths = [700, 0, 130, 5], [1500, 1, 128, 65]
@@ -101,7 +99,7 @@ def llama():
 def test_sequences_that_take_turns_in_a_tight_cache_never_meet(llama, sizes, room):
     requests = requests_of(sizes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(continuous, "PREFILL_TOKENS", 20)
+        patch.setattr(batches, "PREFILL_TOKENS", 20)
         answer_all(ContinuousBatch(llama, room, Sampler(), STOPS), requests)
     assert not shortfalls(llama, requests).any()
 
@@ -123,7 +121,7 @@ def forgetting(recur):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "fault"),
     [
-        ("qwen3_5", static_cache._LinearAttention, "_recur", forgetting(static_cache._LinearAttention._recur)),
+        ("qwen3_5", transformers_internals, "_recur", forgetting(transformers_internals._recur)),
         ("llama", static_cache, "_spans_attention", lambda query, *_: query),
     ],
 )
@@ -157,7 +155,7 @@ def raising(error):
 
 
 def test_an_exception_in_the_self_check_fails_it_and_is_told_with_its_cause(monkeypatch, said):
-    monkeypatch.setattr(static_cache._LinearAttention, "_recur", raising(AttributeError("a method was renamed")))
+    monkeypatch.setattr(transformers_internals, "_recur", raising(AttributeError("a method was renamed")))
     requests = requests_of(SIZES[:2])
     answer_all(new_batch(build("qwen3_5"), RegenerateSettings(), STOPS, 0), requests)
     assert re.search(r"self-check .*AttributeError at .*test_batches.py:\d+: a method was renamed", said.text)

@@ -91,6 +91,11 @@ def test_fp8_is_refused_before_any_work_where_it_cannot_be_had(settings, tmp_pat
     in_fp8 = settings.with_values({"regenerate.precision": "fp8"})
     monkeypatch.setattr(engine_choice, "first_gpu", lambda: Gpu((9, 0), 2**36))
     engine_choice.check_fp8_is_possible(in_fp8)
-    monkeypatch.setattr(engine_choice, "first_gpu", lambda: Gpu((8, 0), 2**36))
-    with pytest.raises(UserError, match=r"capability 8\.9"):
-        engine_choice.check_fp8_is_possible(in_fp8)
+
+
+@pytest.mark.parametrize(("capability", "hip"), [((8, 0), None), ((9, 4), "7.1")], ids=["Ampere", "AMD"])
+def test_fp8_is_refused_on_a_gpu_without_nvidias_fp8_arithmetic(settings, monkeypatch, capability, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(engine_choice, "first_gpu", lambda: Gpu(capability, 2**36))
+    with pytest.raises(UserError, match=r"capability 8\.9.* Set regenerate.precision=bf16"):
+        engine_choice.check_fp8_is_possible(settings.with_values({"regenerate.precision": "fp8"}))

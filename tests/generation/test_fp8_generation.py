@@ -14,13 +14,12 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import RegenerateSettings
-from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import decoding_check, fp8_layers, static_cache
-from dflash_ddp.generation.continuous import capacity
+from dflash_ddp.generation.batches import Request, capacity
+from dflash_ddp.generation.engine_choice import check_target_suits_fp8
 from dflash_ddp.generation.fp8_layers import Fp8Experts, Fp8Linear
-from dflash_ddp.generation.local import check_fp8, new_batch
-from dflash_ddp.generation.request import Request
+from dflash_ddp.generation.local import new_batch
 from dflash_ddp.generation.static_cache import Span, StaticCache
 from dflash_ddp.target import kernels
 
@@ -90,7 +89,7 @@ def test_a_product_in_fp8_is_right_for_tokens_and_outputs_of_any_size(device, to
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [80, 4096, 17408])
 def test_the_casting_kernel_rounds_each_token_as_pytorch_does(width):
-    from dflash_ddp.generation.cast_kernel import cast_rows
+    from dflash_ddp.generation.kernels import cast_rows
 
     torch.manual_seed(0)
     x = (torch.randn(33, width) * torch.logspace(-6, 6, 33)[:, None]).bfloat16()
@@ -176,21 +175,14 @@ def test_the_same_memory_holds_twice_the_tokens():
 
 
 @pytest.mark.parametrize(
-    ("family", "capability", "hip", "quantized", "reason"),
-    [
-        ("llama", (8, 0), None, None, "no FP8 arithmetic"),
-        ("llama", (9, 4), "7.1", None, "no FP8 arithmetic"),
-        ("llama", (9, 0), None, "awq", "already quantized with awq"),
-        ("gemma2", (9, 0), None, None, "not built for gemma2"),
-    ],
+    ("family", "quantized", "reason"),
+    [("llama", "awq", "already quantized with awq"), ("gemma2", None, "not built for gemma2")],
 )
-def test_fp8_is_refused_before_the_weights_load(family, capability, hip, quantized, reason, tmp_path, monkeypatch):
+def test_fp8_is_refused_before_the_weights_load(family, quantized, reason, tmp_path):
     save(build(family), tmp_path)
     (tmp_path / "model.safetensors").unlink()
     if quantized:
         families.edit_config(tmp_path, quantization_config={"quant_method": quantized})
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 2**36))
     settings = Settings().with_values({"target.name": str(tmp_path), "regenerate.precision": "fp8"})
     with pytest.raises(UserError, match=f"{reason}.* Set regenerate.precision=bf16"):
-        check_fp8(settings, torch.device("cuda"))
+        check_target_suits_fp8(settings.target, torch.device("cpu"))

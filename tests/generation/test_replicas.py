@@ -21,16 +21,17 @@ from dflash_ddp.generation import replicas
 from dflash_ddp.generation.turns import WINDOW, Dialogue
 
 
-def run_ranks(world, count, engine, gpus=1):
+def run_ranks(world, count, engine, gpus=1, ranks=None):
     """Returns the finished dialogues, and how many keys are left in the store."""
     settings, store = Settings(), dist.HashStore()
     settings.regenerate.batch_size, settings.target.gpus = 1, gpus
     store.set_timeout(timedelta(seconds=60))
     jobs = [
-        Job(Launch(rank, world), "target", "", torch.device("cpu"), store, store, mock.Mock()) for rank in range(world)
+        Job(Launch(rank, world), "target", "", torch.device("cpu"), store, store, mock.Mock())
+        for rank in ranks or range(world)
     ]
     with mock.patch.object(replicas, "answer_locally", lambda *given: engine(given[-1])):
-        first, *others = [replicas.Replicas(job, settings, has_tools=False) for job in jobs]
+        first, *others = [replicas.Replicas(job, settings, has_tools=False, ranks=ranks) for job in jobs]
     dialogues = (Dialogue(Conversation([user(f"q{place}")]), place) for place in range(count))
     with ThreadPoolExecutor(world) as pool:
         served = [pool.submit(each.serve) for each in others]
@@ -55,6 +56,21 @@ def test_every_conversation_is_answered_once_and_in_order(count_of_replicas, gpu
     assert sorted(heard) == list(range(count)) and keys <= 1
     said = [str(each.failure or each.messages[1]["content"]) for each in finished]
     assert said == [f"a{place}" if place % 7 else "odd: very" for place in range(count)]
+
+
+def test_some_of_a_jobs_ranks_can_answer_without_the_others():
+    shares = []
+
+    def engine(dialogues):
+        shares.append(share := [])
+        for dialogue in dialogues:
+            share.append(dialogue.place)
+            dialogue.hear(assistant("done"))
+            yield dialogue
+
+    finished, _ = run_ranks(8, 5, engine, gpus=2, ranks=[4, 5, 6, 7])
+    assert [each.place for each in finished] == [0, 1, 2, 3, 4]
+    assert sorted(shares) == [[0, 2, 4], [1, 3]]
 
 
 @pytest.mark.parametrize("slow", [0, 1])

@@ -24,14 +24,15 @@ from tiny import read_jsonl, write_jsonl
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.engines import client
 from dflash_ddp.generation import servers
 from dflash_ddp.generation.turns import Dialogue
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(servers, "FIRST_PAUSE_S", 0.001)
-    monkeypatch.setattr(servers, "LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(client, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(client, "LONGEST_PAUSE_S", 0.01)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 
@@ -81,7 +82,7 @@ def test_a_newer_conversation_never_takes_an_older_ones_turn(monkeypatch):
     settings, started, arrive = Settings(), [], threading.Semaphore(2)
     settings.regenerate.concurrency = 1
 
-    async def reply(_, client, question, origin):
+    async def reply(_, question, origin):
         started.append(int(origin))
         arrive.release()
         for _ in range(len(started) % 40):
@@ -94,7 +95,7 @@ def test_a_newer_conversation_never_takes_an_older_ones_turn(monkeypatch):
             yield Dialogue(Conversation([user("q")], origin=str(number)))
 
     monkeypatch.setattr(servers.Servers, "_reply", reply)
-    assert len(list(servers.Servers(settings, [], {}).answer(dialogues()))) == 2000
+    assert len(list(servers.Servers(settings, []).answer(dialogues()))) == 2000
     assert started == list(range(2000))
 
 
@@ -138,8 +139,8 @@ def test_a_request_that_hangs_is_tried_again(tmp_path, out):
 
 
 def test_retry_after_sets_the_pause(tmp_path, out, monkeypatch):
-    pauses, sleep = [], servers.asyncio.sleep
-    monkeypatch.setattr(servers.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     with serving(lambda body: (429, {}, ("Retry-After", "300")) if len(server.bodies) == 1 else echo(body)) as server:
         assert answer_file(numbered_prompts(tmp_path, 1), out, url=server.url) == echoed(1)
     assert 200 < max(pauses) <= 300
@@ -277,6 +278,20 @@ def test_every_sampling_option_is_spelt_out(tmp_path, out):
     assert server.keys == {None}
 
 
+def test_transformers_serve_gets_the_fields_that_it_refuses_in_its_generation_config(tmp_path, out):
+    def script(body):
+        return (422, {"detail": "Unexpected fields in the request"}) if "min_p" in body else echo(body)
+
+    with serving(script) as server:
+        assert answer_file(numbered_prompts(tmp_path, 2), out, url=server.url, concurrency=1) == echoed(2)
+    assert [asked(body) for body in server.bodies] == ["q0", "q0", "q1"]
+    assert json.loads(server.bodies[-1]["generation_config"]) == {
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "do_sample": False,
+    }
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_calls_reasoning_and_cut_answers_make_the_round_trip(tmp_path, out, field):
     def call(arguments, **more):
@@ -305,10 +320,9 @@ def test_calls_reasoning_and_cut_answers_make_the_round_trip(tmp_path, out, fiel
 
 
 @pytest.mark.parametrize("status", [400, 401, 500])
-def test_the_key_is_sent_and_never_written_even_when_the_server_repeats_it(tmp_path, out, monkeypatch, caplog, status):
+def test_the_key_is_sent_and_never_written_even_when_the_server_repeats_it(tmp_path, out, monkeypatch, said, status):
     key = "made-up/" + "k3y" * 8
     monkeypatch.setenv("OPENAI_API_KEY", key + "\n")
-    monkeypatch.setattr(servers.log, "propagate", True)
     complaint = (status, {"error": "x" * 360 + f" Bearer {key}"})  # The key straddles the end of what is quoted.
     with serving(lambda body: complaint if asked(body) == "q1" else echo(body)) as server:
         try:
@@ -317,7 +331,7 @@ def test_the_key_is_sent_and_never_written_even_when_the_server_repeats_it(tmp_p
         except UserError:
             error = traceback.format_exc()
     assert server.keys == {f"Bearer {key}"}
-    written = error + caplog.text + "".join(file.read_text() for file in tmp_path.iterdir())
+    written = error + said.text + "".join(file.read_text() for file in tmp_path.iterdir())
     assert ("xxx Bearer" if status != 400 else "xxx") in written  # A skipped row's note is cut shorter still.
     assert "k3y" not in written
 

@@ -18,7 +18,7 @@ from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.features.ring import RING, FeatureRing, drafter_buffers
+from dflash_ddp.features.transport import RING, FeatureRing, drafter_buffers
 from dflash_ddp.planning.memory import GIB, cache_bytes, drafter_bytes, history_bytes
 from dflash_ddp.training.models import new_learner
 

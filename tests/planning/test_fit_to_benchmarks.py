@@ -9,7 +9,7 @@ from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.features.ring import drafter_buffers
+from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.planning.cost import Work
 from dflash_ddp.planning.estimates import EFFICIENCY, Machine, estimated_rates
 from dflash_ddp.planning.memory import GIB, drafter_bytes

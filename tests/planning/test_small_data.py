@@ -19,7 +19,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.depth import fastest_depth
-from dflash_ddp.features.ring import drafter_buffers
+from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.planning.sizes import for_data, rows_for_data
 
 AUTOS_DRAFTER = DrafterSettings(kind="dflash2", block_size=8, full_layers=0, target_layer_ids=list(range(10)))

@@ -21,7 +21,7 @@ from dflash_ddp.core.console import console
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.exporting import is_intact, read_provenance
-from dflash_ddp.engines.support import serving_notes
+from dflash_ddp.engines.serving import serving_notes
 from dflash_ddp.reporting.advice import say_how_to_serve
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.target.identity import identify

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dflash_ddp import api
-from dflash_ddp.engines.vllm_process import vllm_server
+from dflash_ddp.engines.launcher import vllm_server
 
 WORDS = ["tide", "harbour", "keel", "gull", "anchor", "mast", "reef", "compass", "sail", "north", "wave", "lantern"]
 WINDOW, ANSWER, PROMPTS = 12, 64, 12

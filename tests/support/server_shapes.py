@@ -4,9 +4,8 @@ from transformers import AutoConfig
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.pretrained import load_config
-from dflash_ddp.engines.state_cache import StateCache
-from dflash_ddp.engines.vllm_arguments import last_value
-from dflash_ddp.features.state_servers import sized_arguments
+from dflash_ddp.engines.launcher import last_value
+from dflash_ddp.engines.sizing import StateCache, sized_arguments
 
 _DELTA_NET = {"head_dim": 256, "linear_num_key_heads": 16, "mamba_ssm_dtype": "float32", "vocab_size": 248320}
 _DELTA_NET |= {"max_position_embeddings": 262144}

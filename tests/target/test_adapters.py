@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.engines.vllm_process import target_arguments
+from dflash_ddp.engines.launcher import target_arguments
 from dflash_ddp.target.identity import difference, identify, pinned
 from dflash_ddp.target.loading import merged, read_vocabulary
 

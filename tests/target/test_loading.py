@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import from_pretrained, load_facts, load_tokenizer
-from dflash_ddp.engines.support import serving_notes
+from dflash_ddp.engines.serving import serving_notes
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.features.ring import FeatureRing
 from dflash_ddp.features.routing import Routing
+from dflash_ddp.features.transport import FeatureRing
 from dflash_ddp.training.schedule import Schedule
 
 splits = st.builds(lambda targets, drafters: Split(targets + drafters, drafters), st.integers(1, 6), st.integers(1, 4))

@@ -8,8 +8,8 @@ from transformers import AutoConfig
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.generation import own_server
-from dflash_ddp.generation.server_sizing import GpuMemory, engine_arguments
+from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
+from dflash_ddp.generation import servers
 from dflash_ddp.target.loading import hide_gpu_kernels
 
 GIB = 2**30
@@ -29,11 +29,11 @@ LARGE_HYBRID = {
 @pytest.fixture
 def parsers(monkeypatch, tiny_target):
     def of(family, has_tools=False, thinking=None, vllm_args=()):
-        monkeypatch.setattr(own_server, "load_tokenizer", lambda _: tokenizer_of(family))
+        monkeypatch.setattr(servers, "load_tokenizer", lambda _: tokenizer_of(family))
         settings = Settings()
         settings.target.name = str(tiny_target)
         settings.data.thinking, settings.regenerate.vllm_args = thinking, list(vllm_args)
-        words = own_server.serve_arguments(settings, None, has_tools)
+        words = servers.serve_arguments(settings, None, has_tools)
         assert ("--enable-auto-tool-choice" in words) == has_tools
         following = dict(pairwise(words))
         return following.get("--reasoning-parser"), following.get("--tool-call-parser")

@@ -15,8 +15,7 @@ from tiny import ROOT, SPECIAL, TEMPLATE, make_tokenizer
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.generation.authors import local_author
-from dflash_ddp.generation.journal_header import stored_header
+from dflash_ddp.generation.journal_header import local_author, stored_header
 from dflash_ddp.generation.regeneration import answer_together
 
 FIXTURES = ROOT / "tests/fixtures"

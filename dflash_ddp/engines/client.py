@@ -1,0 +1,457 @@
+"""The HTTP client for OpenAI-compatible servers: a pool that retries requests, and the servers' addresses and key.
+
+An address is an HTTP URL or a Unix socket, as in unix:/folder/name.sock. httpx wants a host in every URL, so an
+endpoint on that socket is spelt unix://localhost/folder/name.sock/v1/completions.
+"""
+
+import asyncio
+import json
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import anyio
+import httpx
+from anyio.from_thread import start_blocking_portal
+
+from dflash_ddp.core.console import warn_from_any_rank
+from dflash_ddp.core.errors import UserError
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+FIRST_PAUSE_S = 0.5  # The pause doubles with each failure in a row.
+LONGEST_PAUSE_S = 30.0
+LONGEST_PAUSE_BETWEEN_CHECKS_S = 10.0
+LONGEST_RETRY_AFTER_S = 600
+RETRIES_WHEN_FUTILE = 4
+POLLS_PER_TIMEOUT = 4  # A silent server's counters are read this often within one timeout.
+
+_ON_SOCKET = re.compile(r"(?P<socket>/.*\.sock)(?P<route>/.*|)")
+# This matches the token counters of vLLM, SGLang and llama.cpp, in Prometheus's text format.
+_TOKEN_COUNTER = re.compile(r"^(?:vllm|sglang|llamacpp):(?:\w*tokens\w*|n_decode)_total\b.*$", re.MULTILINE)
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    section: str  # Messages name the keys of this section of the settings.
+    retries: int
+    timeout_s: float
+    # If this is true, the timeout runs only while the server shows no progress. A request may then wait in a healthy
+    # server's queue for any time, and a long answer may take any time.
+    waits_for_progress: bool = False
+    patience_s: float | None = None  # The pool gives up once every server has been left out for this long.
+
+
+@dataclass(eq=False)
+class PooledServer:
+    url: str  # This is the address of its chat or completions endpoint.
+    in_flight: int = 0
+    requests: int = 0
+    failures_in_a_row: int = 0
+    fault: str | None = None  # While this is set, the server is left out.
+    timeouts: set[asyncio.Timeout] = field(default_factory=set)  # Each request in flight has one.
+    has_answered: bool = False  # This is cleared at each poll for progress.
+
+
+class BadReply(Exception):
+    """A request failed, and another try may go better."""
+
+    def __init__(self, reason: str, *, wait_s: float = 0.0, futile: bool = False, blames_server: bool = True) -> None:
+        """The server is left out for at least `wait_s` if it is to blame. A `futile` failure gets few retries."""
+        super().__init__(reason)
+        self.wait_s = wait_s
+        self.futile = futile
+        self.blames_server = blames_server
+
+
+class OutOfTries(Exception):
+    """Every try of one request failed. The last one went to `server`, and ended in `fault`."""
+
+    def __init__(self, tries: int, server: PooledServer, fault: BadReply) -> None:
+        super().__init__(str(fault))
+        self.tries = tries
+        self.server = server
+        self.fault = fault
+
+
+class ServerPool:
+    """Spreads requests over several servers, and tries a failed request again, on another server if there is one.
+
+    A server that fails is left out for a pause. If the pool has a `check`, the server is instead left out until it
+    passes that check, since a server that was started again may hold another model.
+
+    The pool runs an event loop in a thread of its own. Any thread may call `submit` and `close`, and the async methods
+    are for the functions that `submit` is given.
+    """
+
+    def __init__(
+        self,
+        urls: list[str],
+        policy: RetryPolicy,
+        key: str = "",
+        check: Callable[[PooledServer], Awaitable[None]] | None = None,
+    ) -> None:
+        """`check` raises BadReply if it should be tried again, and UserError to end all requests for good."""
+        self.servers = [PooledServer(url) for url in urls]
+        self.has_abandoned_requests = False  # If it has, a server may still be working on one of them.
+        self._policy = policy
+        self._key = key
+        self._check = check
+        self._has_reached_a_server = False
+        self._final_error: Exception | None = None
+        self._servers_changed = asyncio.Event()
+
+        self._tls = httpx.create_ssl_context()
+        self._clients: list[httpx.AsyncClient] = []
+        self._idle_clients: list[httpx.AsyncClient] = []
+
+        self._submitted: set[Future[Any]] = set()
+        self._submitting = threading.Lock()
+        self._is_closed = False
+        self._event_loop = ExitStack()
+        self._portal = self._event_loop.enter_context(start_blocking_portal())
+        self._event_loop.enter_context(self._portal.wrap_async_context_manager(self._running()))
+
+    def submit(self, work: Callable[..., Awaitable[Result]], *arguments: Any) -> Future[Result]:
+        """Starts an async function in the pool's thread."""
+        with self._submitting:
+            if self._is_closed:
+                raise UserError("The job has ended.")
+            future = self._portal.start_task_soon(work, *arguments)
+            self._submitted.add(future)
+        future.add_done_callback(self._submitted.discard)
+        return future
+
+    def close(self) -> None:
+        """Cancels all unfinished work, and ends the pool's thread."""
+        with self._submitting:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        self._event_loop.close()
+
+    async def ask(
+        self, attempt: Callable[[PooledServer], Awaitable[Result]], only: PooledServer | None = None
+    ) -> Result:
+        """Calls `attempt` with a server until it raises no BadReply. Raises OutOfTries after the last retry."""
+        tried: list[PooledServer] = []
+        while True:
+            server = await self._choose([only] if only else self.servers, tried)
+            tried.append(server)
+            server.in_flight += 1
+            server.requests += 1
+            try:
+                result = await attempt(server)
+                server.failures_in_a_row = 0
+                return result
+            except BadReply as fault:
+                self.has_abandoned_requests = True
+                retries = min(self._policy.retries, RETRIES_WHEN_FUTILE) if fault.futile else self._policy.retries
+                is_last_try = len(tried) > retries
+                # After the last try a pause would serve nobody, but a failed server must still be checked again.
+                if fault.blames_server and (self._check or not is_last_try):
+                    self._leave_out(server, fault)
+                if is_last_try:
+                    raise OutOfTries(len(tried), server, fault) from None
+            finally:
+                server.in_flight -= 1
+            await asyncio.sleep(_pause_s(len(tried) - 1))
+
+    async def check_all(self) -> None:
+        """Runs the pool's check on each server. Raises OutOfTries for the first server that does not pass."""
+        for server in self.servers:
+            await self._check_until_it_passes(server, self._policy.retries)
+
+    async def post(self, server: PooledServer, url: str, body: dict[str, Any]) -> httpx.Response:
+        """Sends one request to an endpoint of `server`. Raises BadReply if no response comes."""
+        try:
+            async with self._timeout(server):
+                with self._client() as client:
+                    response = await client.post(url, content=json.dumps(body))
+        except httpx.ConnectTimeout:
+            raise BadReply("cannot connect", futile=not self._has_reached_a_server) from None
+        except TimeoutError:
+            reason = f"no reply within {self._policy.section}.timeout_s={self._policy.timeout_s:g}"
+            if self._policy.waits_for_progress:
+                reason += ", and no sign of progress"
+            raise BadReply(reason) from None
+        except httpx.RequestError as error:
+            never_listened = isinstance(error, httpx.ConnectError) and not self._has_reached_a_server
+            raise BadReply(self.quoted(f"{type(error).__name__} {error}"), futile=never_listened) from None
+        self._has_reached_a_server = True
+        if response.status_code == 200:
+            server.has_answered = True
+        return response
+
+    async def get(self, url: str, **options: Any) -> httpx.Response:
+        """Fetches a page, with no retry. `options` and the errors are those of httpx."""
+        with self._client() as client:
+            return await client.get(url, **options)
+
+    async def token_counters(self, root: str, timeout_s: float) -> list[str]:
+        """Returns the lines of /metrics that count tokens. A server may show none."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                response = await self.get(f"{root}/metrics", follow_redirects=True)
+        except (httpx.RequestError, TimeoutError):
+            return []
+        return sorted(_TOKEN_COUNTER.findall(response.text))
+
+    def raise_if_transient(self, response: httpx.Response) -> None:
+        """Raises BadReply if the response's status says that a later try may succeed."""
+        if response.status_code not in (408, 409, 429) and response.status_code < 500:
+            return
+        retry_after = response.headers.get("Retry-After", "")
+        wait_s = min(int(retry_after), LONGEST_RETRY_AFTER_S) if retry_after.isdecimal() else 0
+        raise BadReply(self.describe(response), wait_s=wait_s)
+
+    def describe(self, response: httpx.Response) -> str:
+        return f"HTTP {response.status_code} {self.quoted(response.text)}".strip()
+
+    def quoted(self, text: str) -> str:
+        return quoted(text, self._key)
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as self._background:
+            if self._policy.waits_for_progress:
+                for server in self.servers:
+                    self._background.start_soon(self._watch_progress, server)
+            yield
+            # This runs in the pool's thread, so no request starts while the others are being cancelled.
+            self._fail_for_good(UserError("The job has ended."))
+            for future in self._submitted.copy():
+                if future.cancel():
+                    self.has_abandoned_requests = True
+            self._background.cancel_scope.cancel()
+        for client in self._clients:
+            await client.aclose()
+
+    @contextmanager
+    def _client(self) -> Iterator[httpx.AsyncClient]:
+        """Lends a client for one request, because a shared client scans all its connections at every request."""
+        if self._idle_clients:
+            client = self._idle_clients.pop()
+        else:
+            client = httpx.AsyncClient(
+                headers={"Content-Type": "application/json"} | key_header(self._key),
+                timeout=httpx.Timeout(None, connect=10),
+                verify=self._tls,
+                **client_options(*(server.url for server in self.servers)),
+            )
+            self._clients.append(client)
+        try:
+            yield client
+        finally:
+            self._idle_clients.append(client)
+
+    async def _choose(self, servers: list[PooledServer], tried: list[PooledServer]) -> PooledServer:
+        """Waits for a working server. It prefers one that this request has not tried, and then the least busy one."""
+        try:
+            async with asyncio.timeout(self._policy.patience_s):
+                while not self._final_error and all(server.fault is not None for server in servers):
+                    self._servers_changed.clear()
+                    await self._servers_changed.wait()
+        except TimeoutError:
+            patience = f"{self._policy.section}.patience_s={self._policy.patience_s:g}"
+            faults = "; ".join(f"{server.url}: {server.fault}" for server in servers)
+            self._fail_for_good(UserError(f"No server came back in {patience}. {faults}."))
+        if self._final_error:
+            raise self._final_error
+        working = [server for server in servers if server.fault is None]
+        return min(working, key=lambda server: (tried.count(server), server.in_flight, server.requests))
+
+    def _leave_out(self, server: PooledServer, fault: BadReply) -> None:
+        if server.fault is not None or self._final_error:  # Requests that fail together count as one failure.
+            return
+        server.fault = str(fault)
+        if self._check:
+            warn_from_any_rank(f"{server.url} is left out until it answers again: {fault}.")
+            self._background.start_soon(self._readmit_after_check, server)
+        else:
+            pause_s = max(fault.wait_s, _pause_s(server.failures_in_a_row))
+            warn_from_any_rank(f"{server.url} is left out for {pause_s:g} s: {fault}.")
+            self._background.start_soon(self._readmit_after_pause, server, pause_s)
+        server.failures_in_a_row += 1
+
+    async def _readmit_after_pause(self, server: PooledServer, pause_s: float) -> None:
+        await asyncio.sleep(pause_s)
+        self._readmit(server)
+
+    async def _readmit_after_check(self, server: PooledServer) -> None:
+        try:
+            await self._check_until_it_passes(server, retries=None)
+        except Exception as error:  # Nobody awaits this task, so the requests must raise its error.
+            self._fail_for_good(error)
+        else:
+            warn_from_any_rank(f"{server.url} answers again.")
+
+    async def _check_until_it_passes(self, server: PooledServer, retries: int | None) -> None:
+        assert self._check
+        for failures in count():
+            try:
+                await self._check(server)
+                break
+            except BadReply as fault:
+                self.has_abandoned_requests = True
+                server.fault = str(fault)
+                if failures == retries:
+                    raise OutOfTries(failures + 1, server, fault) from None
+            await asyncio.sleep(min(_pause_s(failures), LONGEST_PAUSE_BETWEEN_CHECKS_S))
+        self._readmit(server)
+
+    def _readmit(self, server: PooledServer) -> None:
+        server.fault = None
+        self._servers_changed.set()
+
+    def _fail_for_good(self, error: Exception) -> None:
+        self._final_error = self._final_error or error
+        self._servers_changed.set()
+
+    @asynccontextmanager
+    async def _timeout(self, server: PooledServer) -> AsyncIterator[None]:
+        """Limits the time of a whole request. httpx's own timeout would start again with every byte."""
+        async with asyncio.timeout(self._policy.timeout_s) as timeout:
+            server.timeouts.add(timeout)
+            try:
+                yield
+            finally:
+                server.timeouts.remove(timeout)
+
+    async def _watch_progress(self, server: PooledServer) -> None:
+        """Restarts the timeouts of a server's requests whenever it has answered one, or its token counters rise."""
+        interval_s = self._policy.timeout_s / POLLS_PER_TIMEOUT
+        root = root_of(server.url)
+        earlier: list[str] = []
+        silent_polls = 0
+        while True:
+            await asyncio.sleep(interval_s)
+            if server.has_answered or not server.timeouts:
+                server.has_answered = False
+                earlier = []
+                silent_polls = 0
+                self._restart_timeouts(server)
+                continue
+            silent_polls += 1
+            counters = await self.token_counters(root, interval_s)
+            if earlier and counters and counters != earlier:
+                self._restart_timeouts(server)
+                if silent_polls % POLLS_PER_TIMEOUT == 0:
+                    silent_s = silent_polls * interval_s
+                    warn_from_any_rank(f"{root} has finished no answer in {silent_s:g} s, but still generates.")
+            earlier = counters or earlier
+
+    def _restart_timeouts(self, server: PooledServer) -> None:
+        deadline = asyncio.get_running_loop().time() + self._policy.timeout_s
+        for timeout in server.timeouts:
+            if not timeout.expired():
+                timeout.reschedule(deadline)
+
+
+def _pause_s(failures: int) -> float:
+    return min(FIRST_PAUSE_S * 2 ** min(failures, 20), LONGEST_PAUSE_S)
+
+
+def api_key() -> str:
+    """Returns the key for the user's own servers, which is empty if none is set."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header; set it again.")
+    return key
+
+
+def key_header(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def quoted(text: str, key: str | None = None) -> str:
+    """Shortens a server's words to one line, and hides the key, which some servers repeat."""
+    if key is None:
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+    if key:
+        for spelling in (key, json.dumps(key)[1:-1], key.replace("/", "\\/")):
+            text = text.replace(spelling, f"<{KEY_VARIABLE}>")
+    return " ".join(text.split())[:400]
+
+
+def listed(setting: object) -> list[object]:
+    """Returns the addresses in a key that takes one or several. An empty list counts as one malformed address."""
+    return setting if isinstance(setting, list) and setting else [setting]
+
+
+def chat_endpoint(given: object, name: str) -> str:
+    return _endpoint(given, name, "/chat/completions")
+
+
+def completions_endpoint(given: object, name: str) -> str:
+    return _endpoint(given, name, "/completions")
+
+
+def root_of(chat_url: str) -> str:
+    return chat_url.removesuffix("/chat/completions").removesuffix("/v1")
+
+
+def _endpoint(given: object, name: str, path: str) -> str:
+    """Accepts a server's root, its /v1, or the endpoint itself, as the value of the key `name`.
+
+    The errors do not repeat the address, because a malformed one may hold a secret.
+    """
+    try:
+        url = httpx.URL(str(given))
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    on_socket = url.scheme == "unix" and url.host in ("", "localhost") and _ON_SOCKET.fullmatch(url.path)
+    is_http = url.scheme in ("http", "https") and url.host and (url.port or 0) <= 65535
+    if not (on_socket or is_http):
+        raise UserError(f"{name} must be an address like http://localhost:8000/v1 or unix:/folder/name.sock.")
+    if url.userinfo or url.query:
+        raise UserError(f"{name} may hold no password and no query; put the key in {KEY_VARIABLE}.")
+    route = on_socket["route"] if on_socket else url.path
+    base = route.rstrip("/").removesuffix(path) or "/v1"
+    if on_socket:
+        return socket_address(Path(on_socket["socket"])) + base + path
+    return str(url.copy_with(path=base + path))
+
+
+def socket_address(path: Path) -> str:
+    """Returns the root URL of a server that listens at `path`, which is absolute and ends in .sock."""
+    return f"unix://localhost{quote(str(path))}"
+
+
+def client_options(*urls: str) -> dict[str, Any]:
+    """Returns the arguments with which an httpx client can reach these URLs. Each client needs its own."""
+    all_on_sockets = all(url.startswith("unix:") for url in urls)
+    return {"mounts": {"unix://": _SocketTransport()}, "trust_env": not all_on_sockets}
+
+
+class _SocketTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
+    """Opens a connection for each request. That costs little on a socket, and leaves nothing to close or go stale."""
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        options, plain = _as_http(request)
+        return httpx.HTTPTransport(**options).handle_request(plain)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        options, plain = _as_http(request)
+        return await httpx.AsyncHTTPTransport(**options).handle_async_request(plain)
+
+
+def _as_http(request: httpx.Request) -> tuple[dict[str, Any], httpx.Request]:
+    """Returns the options of a transport to the request's socket, and the request as that server should see it."""
+    parts = _ON_SOCKET.fullmatch(request.url.path)
+    assert parts
+    url = request.url.copy_with(scheme="http", path=parts["route"] or "/")
+    plain = httpx.Request(
+        request.method, url, headers=request.headers, stream=request.stream, extensions=request.extensions
+    )
+    # There is no TLS here, and loading the certificates would take longer than the request.
+    return {"uds": parts["socket"], "verify": False, "limits": httpx.Limits(max_keepalive_connections=0)}, plain
