@@ -44,13 +44,13 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class Deployment:
-    target: str  # a hub name or a folder
+    target: str  # This is a hub name or a folder.
     drafter: str
-    context: int  # the longest request, in tokens
-    on_hub: bool = False  # whether `target` is a hub name
+    context: int  # The longest request has this many tokens.
+    on_hub: bool = False  # This is true if `target` is a hub name.
     gpus: int = 1
     remote_code: bool = False
-    sampled: bool = False  # whether requests have a temperature
+    sampled: bool = False  # This is true if requests have a temperature.
     drafts: dict[str, int] = field(default_factory=dict)  # This has each engine that was faster with fewer drafts.
     sampling: Sampling = field(default_factory=Sampling)  # This is the default for requests that name none.
 

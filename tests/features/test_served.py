@@ -193,20 +193,29 @@ def test_requests_run_ahead_by_a_bounded_number_of_rows(serve, small, tiny_targe
     assert set(ahead[:-2]) == {2}
 
 
+@pytest.fixture(scope="module")
+def unbroken_served(small, tiny_target, tmp_path_factory):
+    """A run of ten steps from a server that never fails, and the number of requests that it made."""
+    folder = tmp_path_factory.mktemp("served")
+    with states_server(tiny_target, RUN_IDS, folder / "states") as server:
+        return train_here(folder / "run", *small, "train.steps=10", f"features.url={server.url}"), len(server.asked)
+
+
 @pytest.mark.parametrize("fault", ["dead", "slow"])
-def test_when_the_server_is_lost_the_run_saves_and_resumes_as_if_unbroken(serve, small, tiny_target, tmp_path, fault):
+def test_when_the_server_is_lost_the_run_saves_and_resumes_as_if_unbroken(
+    serve, small, tiny_target, tmp_path, unbroken_served, fault
+):
+    unbroken, requests = unbroken_served
     server = serve(tiny_target, RUN_IDS)
-    keys = (*small, f"features.url={server.url}")
-    unbroken, asked = train_here(tmp_path / "unbroken", *keys), len(server.asked)
-    server.fault = lambda _: fault if len(server.asked) > 1.6 * asked else None
+    server.fault = lambda _: fault if len(server.asked) > 0.6 * requests else None
+    keys = (*small, "train.steps=10", f"features.url={server.url}")
     with pytest.raises(UserError, match=rf"{server.url}.*Saved at step \d+: the same command resumes"):
         train_here(tmp_path / "run", *keys, "features.patience_s=0.2", "features.timeout_s=5")
     (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
-    assert checkpoint.name == f"step_{column(tmp_path / 'run', 'step')[-1]}" != "step_20"
+    assert checkpoint.name == f"step_{column(tmp_path / 'run', 'step')[-1]}" != "step_10"
     server.fault = lambda _: None
-    assert_same_run(
-        train_here(tmp_path / "run", *keys, "features.patience_s=60", "features.timeout_s=60"), unbroken, 20
-    )
+    resumed = train_here(tmp_path / "run", *keys, "features.patience_s=60", "features.timeout_s=60")
+    assert_same_run(resumed, unbroken, 10)
 
 
 def test_what_cannot_work_is_refused_before_the_data_is_prepared(serve, small, tiny_target, tmp_path):
