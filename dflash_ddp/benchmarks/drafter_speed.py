@@ -24,11 +24,11 @@ from dflash_ddp.core.records import Row
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import join
 from dflash_ddp.distributed.topology import Launch, Split
+from dflash_ddp.drafter.learner import Totals
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.drafter.stages import flat_gradients
-from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.features.host_states import ReadAhead
 from dflash_ddp.features.routing import MicroBatch
 from dflash_ddp.features.served import PROBE, ServedStates

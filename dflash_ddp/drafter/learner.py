@@ -1,8 +1,12 @@
-"""Forward and backward of one row. Training, validation, the warm-up and the benchmarks all run this."""
+"""The forward and backward pass of one row, and the totals that are counted over rows.
 
+Training, validation, the compile warm-up and the benchmarks all run this code.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple, cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,83 +17,49 @@ from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import graph, to_device
 from dflash_ddp.core.records import Row, Vocabulary
 from dflash_ddp.drafter.blocks import Blocks, draw_anchors, even_anchors, own_anchors, place_blocks
-from dflash_ddp.drafter.feature_loss import feature_loss, for_every_slot, predicted_columns
-from dflash_ddp.drafter.head import Head, Scores, Slots, chunk_blocks, in_chunks, score_chunk
-from dflash_ddp.drafter.history import History
-from dflash_ddp.drafter.losses import confidence_loss, decaying_weights, selector_loss
+from dflash_ddp.drafter.losses import Head, RowLoss, decaying_weights, feature_loss, for_every_slot, predicted_columns
 from dflash_ddp.drafter.model import Drafter, DrafterInput
-from dflash_ddp.drafter.projection import Projection
-from dflash_ddp.drafter.stages import TrainingStages, flat_gradients
-from dflash_ddp.drafter.topk_loss import TopKLoss
-from dflash_ddp.drafter.totals import Sums, zero_sums
-
-
-class Scored(NamedTuple):
-    ends: dict[Tensor, Tensor]  # the tensors where the backward pass starts, each with its gradient
-    sums: Sums
-    correct: Tensor  # [blocks, drafts] bool
-    weight: Tensor  # [blocks, drafts]: each draft's in the loss
-
-
-def all_finite(features: Tensor) -> Tensor:
-    """It makes no mask of the features' size, and stays on their device."""
-    return torch.stack(features.aminmax()).isfinite().all()
-
-
-def added_loss(
-    drafter: Drafter, frozen: Vocabulary, hidden: Tensor, codes: tuple[Tensor, ...], label: Tensor, scores: Scores
-) -> tuple[Tensor, Tensor]:
-    """The weighted loss of DFlash2's selector or DSpark's confidence head, and the token that each slot drafts."""
-    tokens = scores.top_k
-    if drafter.candidate_selector is not None:
-        # The candidates' logits once more, this time with a gradient.
-        logits = frozen.logits_of(hidden, tokens) + drafter.candidate_selector(hidden, *codes)
-        loss, drafted = selector_loss(logits, tokens, label)
-    else:
-        assert drafter.confidence_head is not None and scores.overlap is not None
-        loss, drafted = confidence_loss(drafter.confidence_head(hidden, *codes), scores.overlap), tokens[..., 0]
-    return (loss * scores.weight).sum(), drafted
+from dflash_ddp.drafter.projection import set_mode
+from dflash_ddp.drafter.stages import History, TrainingStages, flat_gradients
 
 
 class Learner:
-    """Gradient accumulation: unnormalized and in float32, in one flat buffer for each stage of the model.
+    """Accumulates gradients, unnormalized and in float32, in one flat buffer for each stage of the model.
 
-    The backward pass is driven stage by stage from here, so that a caller can start to reduce one stage's gradient
-    while the next is computed, on this thread and in one fixed order.
+    It drives the backward pass stage by stage, so that a caller can start to reduce one stage's gradient while the
+    next is computed, on this thread and in one fixed order.
     """
 
     def __init__(
         self, drafter: Drafter, vocabulary: Vocabulary, train: TrainSettings, compiled: bool, longest: int = 0
     ) -> None:
-        """`longest` is the most tokens in a row that comes in chunks."""
-        self.drafter, self.vocabulary, self.train, self.longest = drafter, vocabulary, train, longest
-        self.spec, self.device = drafter.spec, vocabulary.head.device
+        """`longest` is the most tokens that a conversation in chunks may have."""
+        self.drafter = drafter
+        self.vocabulary = vocabulary
+        self.train = train
+        self.longest = longest
+        self.spec = drafter.spec
+        self.device = vocabulary.head.device
         self.layout = self.spec.feature_layout(train.loss, vocabulary.head.dtype)
-        self.totals, self.gradients = zero_sums(self.spec.drafts, self.device), list(flat_gradients(drafter))
-        for module in drafter.modules():
-            if isinstance(module, Projection):
-                module.in_fp8 = train.precision == "fp8"
-        cast_head = fp8.cast(vocabulary.head) if train.precision == "fp8" else None
-        self.head = Head(
-            teacher=vocabulary,
-            student=self.spec.as_drafted(vocabulary),
-            loss=train.loss,
-            decay=decaying_weights(self.spec.drafts, self.spec.block_size, train.gamma).to(self.device),
-            candidates=self.spec.candidates if self.spec.kind == "dflash2" else 1,
-            with_overlap=self.spec.confidence_inputs > 0,
-            in_fp8=(cast_head, cast_head.transposed()) if cast_head else None,
-            dpace_alpha=train.dpace_alpha,
-        )
-        self._stages = TrainingStages(compiled, on_gpu=self.device.type == "cuda")
-        self._history = History(drafter, longest, compiled, on_gpu=self.device.type == "cuda")
-        self._score_chunk, self._added_loss = graph(score_chunk, compiled), graph(added_loss, compiled)
-        self._topk_loss, self._feature_loss = TopKLoss(drafter, self.head, compiled), graph(feature_loss, compiled)
+        self.totals = Sums.zeros(self.spec.drafts, self.device)
+        self.gradients = list(flat_gradients(drafter))
+        set_mode(drafter, "fp8" if train.precision == "fp8" else "accumulating")
+
+        self.head = self._new_head()
+        loss_type = self.spec.rules.topk_loss if train.loss == "topk_kl" else self.spec.rules.dense_loss
+        self.loss = loss_type(drafter, self.head, compiled)
+        self._feature_loss = graph(feature_loss, compiled)
+        on_gpu = self.device.type == "cuda"
+        self._stages = TrainingStages(compiled, on_gpu)
+        self._history = History(drafter, longest, compiled, on_gpu)
 
     def draw_blocks(self, row: Row, random: np.random.Generator, turn: int = 0) -> Blocks:
-        """Each `turn` of a replayed row moves even anchors on, to fall between those of its other turns."""
-        eligible, count = own_anchors(row, self.spec.drafts), self.train.anchors_per_row
+        """Chooses a row's anchors. Each `turn` of a replayed row shifts even anchors, to fall between the others'."""
+        eligible = own_anchors(row, self.spec.drafts)
+        count = self.train.anchors_per_row
         if self.train.anchors == "even":
-            anchors = even_anchors(eligible, count, (random.random() + turn / self.train.replay) % 1)
+            phase = (random.random() + turn / self.train.replay) % 1
+            anchors = even_anchors(eligible, count, phase)
         else:
             anchors = draw_anchors(eligible, count, random)
         return place_blocks(row, anchors, count, self.spec)
@@ -102,74 +72,83 @@ class Learner:
         finished: Callable[[Tensor], None] = lambda _: None,
         backward: bool = True,
     ) -> None:
-        """Add a row to the gradients and the totals. `finished` gets each of `gradients` as soon as it is complete.
+        """Adds a row to the gradients and the totals. `finished` gets each of `gradients` as soon as it is complete.
 
-        `features`, in `layout`, are only read. A row with a non-finite one is skipped and counted. Validation passes
-        `backward=False`, and so runs the very graphs that training does.
+        `features` are laid out as `layout` says, and are only read. A row with a non-finite feature is skipped and
+        counted. Validation passes `backward=False`, and so runs the very graphs that training does.
         """
-        if not row.start:
+        if row.start == 0:
             self._history.finish()
         if row.whole:
             self._accumulate_chunk(row, blocks, features, backward)
-            for flat in self.gradients if backward else ():
-                finished(flat)
-            return
-        finite, on_device = all_finite(features), blocks.to(self.device)
-        hidden = self._hidden(row, on_device, features)
-        if not finite:  # The host waits here, with the layers queued, so the GPU hardly does.
-            self._stages.forget()
-            Sums.viewing(self.totals).skipped_rows.add_(1)
             if backward:
-                for flat in self.gradients:
-                    finished(flat)
-            return
-
-        ends, sums, _, weight = self._score(hidden, blocks, on_device, self.layout.final_state(features))
-        self.totals += sums.vector()
-        if backward:
-            torch.autograd.backward(list(ends), list(ends.values()))
-            del ends, hidden  # Their memory is free for the layers.
-            self._learn_features(row, blocks, features, weight)
-            finished(self.gradients[0])
-            for flat in self.gradients[1:]:
-                self._stages.backward_one()
-                finished(flat)
-        self._stages.forget()
+                self._finish_all(finished)
+        else:
+            self._accumulate_row(row, blocks, features, finished, backward)
 
     def accepted(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
-        """[blocks]: how many drafts of each equal the labels, before the first that does not.
+        """For each block, how many drafts equal their labels before the first that does not.
 
-        A chunk must be the one that was accumulated last.
+        If `row` is a chunk, it must be the one that was accumulated last.
         """
-        correct = self._forward(row, blocks, features).correct
-        (self._history if row.whole else self._stages).forget()
-        return correct.cumprod(1).sum(1)
+        on_device = blocks.to(self.device)
+        drafted = self._row_loss(row, self._forward(row, on_device, features), on_device, blocks, features).drafted
+        self._stages_for(row).forget()
+        return ((drafted == on_device.label) & on_device.valid).cumprod(1).sum(1)
 
     def has_taken(self, row: Row, features: Tensor) -> bool:
-        """Whether the row that was accumulated last was not skipped."""
-        return self._history.end > row.start if row.whole else bool(all_finite(features))
+        """Whether `row`, which was accumulated last, was learned from and not skipped."""
+        if row.whole:
+            return self._history.end > row.start
+        return bool(all_finite(features))
 
     def clear(self) -> None:
+        """Sets the gradients and the totals to zero."""
         self._history.finish()
         for tensor in (*self.gradients, self.totals):
             tensor.zero_()
 
+    def _accumulate_row(
+        self, row: Row, blocks: Blocks, features: Tensor, finished: Callable[[Tensor], None], backward: bool
+    ) -> None:
+        finite = all_finite(features)
+        on_device = blocks.to(self.device)
+        hidden = self._forward(row, on_device, features)
+        if not finite:  # The host waits for the GPU here, but the layers are queued, so the GPU stays busy.
+            self._stages.forget()
+            Sums.viewing(self.totals).skipped_rows.add_(1)
+            if backward:
+                self._finish_all(finished)
+            return
+
+        loss = self._row_loss(row, hidden, on_device, blocks, features)
+        del hidden  # Only `loss` holds it now, so the backward pass can free it.
+        self._count(loss, on_device)
+        if backward:
+            self._backward_to_layers(row, blocks, features, loss)
+            finished(self.gradients[0])
+            for gradient in self.gradients[1:]:
+                self._stages.backward_one()
+                finished(gradient)
+        self._stages.forget()
+
     def _accumulate_chunk(self, row: Row, blocks: Blocks, features: Tensor, backward: bool) -> None:
-        """A non-finite chunk ends its conversation. No gradient is complete before the last chunk's end."""
+        """No gradient is complete before the conversation's last chunk. A non-finite chunk ends the conversation."""
         history = self._history
-        if history.end != row.start:
+        if history.end != row.start:  # An earlier chunk has ended this conversation.
             return
         if not all_finite(features):
             Sums.viewing(self.totals).skipped_rows.add_(1)
-            return history.finish()
+            history.finish()
+            return
+
         history.add(row, features)
         if blocks.real:  # A chunk without an answer is only context.
-            ends, sums, _, weight = self._forward(row, blocks, features)
-            self.totals += sums.vector()
+            on_device = blocks.to(self.device)
+            loss = self._row_loss(row, self._forward(row, on_device, features), on_device, blocks, features)
+            self._count(loss, on_device)
             if backward:
-                torch.autograd.backward(list(ends), list(ends.values()))
-                del ends
-                self._learn_features(row, blocks, features, weight)
+                self._backward_to_layers(row, blocks, features, loss)
                 for _ in self.drafter.layers:
                     history.backward_one()
             history.forget()
@@ -178,73 +157,172 @@ class Learner:
         elif backward:
             history.finish()
 
-    def _learn_features(self, row: Row, blocks: Blocks, features: Tensor, weight: Tensor) -> None:
-        """Adds the feature loss's gradient to the readouts and the layers' outputs. The totals leave this loss out."""
-        readouts, scale = self.drafter.readouts, self.drafter.feature_scale
-        if not readouts:
-            return
-        places = to_device(for_every_slot(blocks.teacher, self.spec), self.device)
-        weight = for_every_slot(weight.detach(), self.spec) * (self.train.feature_loss / len(readouts))
-        outputs = (self._history if row.whole else self._stages).outputs(len(readouts))
-        for readout, output, columns in zip(readouts, outputs, predicted_columns(self.spec), strict=True):
-            states, first = self._history.latest(columns) if row.whole else (features[:, columns], 0)
-            own_scale = 1.0 if scale is None else scale[columns].clone()  # Compiled code sees no view.
-            self._feature_loss(readout, output, states[places - first], own_scale, weight).backward()
+    def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
+        """Runs the model, and returns the LM head's input."""
+        position = to_device(row.position, self.device)
+        anchor_token = blocks.previous[:, 0]
+        given = DrafterInput(features, position, anchor_token, blocks.anchor, blocks.start, self.spec.block_size)
+        if row.whole:
+            given = replace(given, cached=row.start, keys=self._history.keys)
+        return self.drafter(given, self.head.student, self._stages_for(row))
 
-    def _forward(self, row: Row, blocks: Blocks, features: Tensor) -> Scored:
+    def _row_loss(self, row: Row, hidden: Tensor, blocks: Blocks, host_blocks: Blocks, features: Tensor) -> RowLoss:
         final_state = self.layout.final_state(features)
         if row.whole and final_state is not None:
             final_state, first = self._history.latest(slice(-self.layout.hidden_size, None))
             blocks = replace(blocks, teacher=blocks.teacher - first)
-        on_device = blocks.to(self.device)
-        return self._score(self._hidden(row, on_device, features), blocks, on_device, final_state)
+            host_blocks = replace(host_blocks, teacher=host_blocks.teacher - first)
+        return self.loss(hidden, blocks, host_blocks, final_state)
 
-    def _hidden(self, row: Row, blocks: Blocks, features: Tensor) -> Tensor:
-        position, anchor_token = to_device(row.position, self.device), blocks.previous[:, 0]
-        given = DrafterInput(features, position, anchor_token, blocks.anchor, blocks.start, self.spec.block_size)
-        if row.whole:
-            given = replace(given, cached=row.start, keys=self._history.keys)
-            return self.drafter(given, self.head.student, self._history)
-        return self.drafter(given, self.head.student, self._stages)
+    def _count(self, loss: RowLoss, blocks: Blocks) -> None:
+        # D-PACE's weights move with the drafter's skill, so its loss is divided by the number of blocks instead.
+        divisor = blocks.valid.any(1).sum() if self.train.loss == "dpace" else loss.weight.sum()
+        self.totals += Sums.of_row(loss.loss, divisor, loss.drafted == blocks.label, blocks.valid).vector()
 
-    def _score(self, hidden: Tensor, on_host: Blocks, blocks: Blocks, final_state: Tensor | None) -> Scored:
-        if self.train.loss == "topk_kl":
-            teacher = self._topk_loss.teacher(on_host, cast(Tensor, final_state))
-            loss, weight, drafted = self._topk_loss(hidden, blocks, teacher, on_host.real)
-            ends = {loss: torch.ones_like(loss)}
-        else:
-            ends, loss, weight, drafted = self._dense_loss(hidden, blocks, final_state, on_host.real)
-        correct = (drafted == blocks.label) & blocks.valid
-        # D-PACE's weights move with the drafter's skill, so its loss is taken over a count.
-        divisor = blocks.valid.any(1).sum() if self.train.loss == "dpace" else weight.sum()
-        return Scored(ends, Sums.of_row(loss.detach(), divisor, correct, blocks.valid), correct, weight)
+    def _backward_to_layers(self, row: Row, blocks: Blocks, features: Tensor, loss: RowLoss) -> None:
+        """Takes the gradients of all losses back to the layers' outputs. This uses up `loss.roots`."""
+        torch.autograd.backward(list(loss.roots), list(loss.roots.values()))
+        loss.roots.clear()  # This frees their memory for the layers' backward passes.
+        if self.drafter.readouts:
+            self._backward_feature_loss(row, blocks, features, loss.weight)
 
-    def _dense_loss(
-        self, hidden: Tensor, blocks: Blocks, final_state: Tensor | None, real_blocks: int
-    ) -> tuple[dict[Tensor, Tensor], Tensor, Tensor, Tensor]:
-        """Over the whole vocabulary: the backward pass's starts, the weighted loss, its weights, and the drafts."""
-        spec, selector, markov = self.spec, self.drafter.candidate_selector, self.drafter.markov_head
-        code = markov.code(blocks.previous).to(hidden.dtype) if markov else None
-        matrix = markov.markov_w2.weight.detach().to(hidden.dtype) if markov else None
-        teacher = None if final_state is None else final_state[blocks.teacher]
-        slots = Slots(hidden.detach(), blocks.label, blocks.valid, teacher, None if code is None else code.detach())
+    def _backward_feature_loss(self, row: Row, blocks: Blocks, features: Tensor, weight: Tensor) -> None:
+        """Adds the feature loss's gradient to the readouts and the layers' outputs. The totals leave this loss out."""
+        readouts = self.drafter.readouts
+        feature_scale = self.drafter.feature_scale
+        places = to_device(for_every_slot(blocks.teacher, self.spec), self.device)
+        weight = for_every_slot(weight.detach(), self.spec) * (self.train.feature_loss / len(readouts))
+        outputs = self._stages_for(row).layer_outputs(len(readouts))
+        for readout, output, columns in zip(readouts, outputs, predicted_columns(self.spec), strict=True):
+            states, first = self._history.latest(columns) if row.whole else (features[:, columns], 0)
+            scale = 1.0 if feature_scale is None else feature_scale[columns].clone()  # Compiled code sees no view.
+            self._feature_loss(readout, output, states[places - first], scale, weight).backward()
 
-        def score(chunk: Slots) -> Scores:
-            scores, matrix_gradient = self._score_chunk(self.head, chunk, matrix)
-            if markov:
-                cast(Tensor, markov.markov_w2.weight.grad).add_(matrix_gradient)
-            return scores
+    def _finish_all(self, finished: Callable[[Tensor], None]) -> None:
+        for gradient in self.gradients:
+            finished(gradient)
 
-        scores = in_chunks(
-            score, slots, chunk_blocks(len(hidden), spec.drafts, spec.vocab_size, self.device), real_blocks
+    def _stages_for(self, row: Row) -> TrainingStages:
+        return self._history if row.whole else self._stages
+
+    def _new_head(self) -> Head:
+        in_fp8 = None
+        if self.train.precision == "fp8":
+            matrix = fp8.cast(self.vocabulary.head)
+            in_fp8 = (matrix, matrix.transposed())
+        return Head(
+            teacher=self.vocabulary,
+            student=self.spec.as_drafted(self.vocabulary),
+            loss=self.train.loss,
+            decay=decaying_weights(self.spec.drafts, self.spec.block_size, self.train.gamma).to(self.device),
+            in_fp8=in_fp8,
+            dpace_alpha=self.train.dpace_alpha,
         )
-        ends = {hidden: scores.hidden_gradient}
-        if code is not None:
-            ends[code] = cast(Tensor, scores.code_gradient)
-        loss, drafted = (scores.loss * scores.weight).sum(), scores.top_k[..., 0]
-        if selector or self.drafter.confidence_head:
-            codes = selector.codes(blocks.previous, scores.top_k) if selector else (code,)
-            added, drafted = self._added_loss(self.drafter, self.head.student, hidden, codes, blocks.label, scores)
-            ends[added] = torch.ones_like(added)
-            loss = loss + added.detach()
-        return ends, loss, scores.weight, drafted
+
+
+def all_finite(features: Tensor) -> Tensor:
+    """Whether all features are finite. The result stays on their device, and no mask of their size is made."""
+    return torch.stack(features.aminmax()).isfinite().all()
+
+
+def accepted_drafts(
+    learner: Learner, row: Row, features: Tensor, before_pass: Callable[[], None] = lambda: None
+) -> dict[int, int]:
+    """How many drafts the target would accept at each anchor of a row or chunk that holds its greedy answers.
+
+    Greedy speculative decoding gives the target's own answer, whatever is drafted. So a round's result depends only on
+    where in that answer it starts, and all starts can be drafted side by side, without decoding.
+    """
+    anchors = own_anchors(row, learner.spec.drafts)
+    count = learner.train.anchors_per_row
+    accepted: dict[int, int] = {}
+    for first in range(0, len(anchors), count):
+        before_pass()
+        part = anchors[first : first + count]
+        drafts = learner.accepted(row, place_blocks(row, part, count, learner.spec), features)
+        accepted.update(zip(part.tolist(), drafts[: len(part)].tolist(), strict=True))
+    return accepted
+
+
+def walk_rounds(accepted: dict[int, int]) -> list[int]:
+    """The tokens that each round of decoding gains. `accepted` has the accepted drafts by anchor, in rising order."""
+    rounds = []
+    next_anchor = 0
+    for anchor, drafts in accepted.items():
+        if anchor < next_anchor:
+            continue
+        answer_goes_on = anchor + drafts in accepted  # The target then adds a token of its own.
+        rounds.append(drafts + 1 if answer_goes_on else drafts)
+        next_anchor = anchor + drafts + 1
+    return rounds
+
+
+class Sums(NamedTuple):
+    """The parts of `Learner.totals`, which is one float64 vector so that it adds up on the device and over ranks."""
+
+    loss: Tensor
+    weight: Tensor
+    skipped_rows: Tensor
+    blocks: Tensor
+    accepted: Tensor  # the drafts in each block's leading run of correct ones
+    decoded_tokens: Tensor  # This and `rounds` are counted only on held-out greedy answers.
+    rounds: Tensor
+    correct: Tensor  # [drafts]
+    valid: Tensor  # [drafts]
+
+    @staticmethod
+    def zeros(drafts: int, device: torch.device) -> Tensor:
+        return torch.zeros(_SCALARS + 2 * drafts, dtype=torch.float64, device=device)
+
+    @classmethod
+    def of_row(cls, loss: Tensor, weight: Tensor, correct: Tensor, valid: Tensor) -> "Sums":
+        """`correct` and `valid` are [blocks, drafts]."""
+        correct = correct & valid
+        return cls(
+            loss=loss,
+            weight=weight,
+            skipped_rows=torch.zeros_like(loss),
+            blocks=valid.any(1).sum(),
+            accepted=correct.cumprod(1).sum(),
+            decoded_tokens=torch.zeros_like(loss),
+            rounds=torch.zeros_like(loss),
+            correct=correct.sum(0),
+            valid=valid.sum(0),
+        )
+
+    @classmethod
+    def viewing(cls, vector: Tensor) -> "Sums":
+        """Views of the vector's parts. Changing one changes the vector."""
+        return cls(*vector[:_SCALARS], *vector[_SCALARS:].chunk(2))
+
+    def vector(self) -> Tensor:
+        return torch.cat([part.double().flatten() for part in self])
+
+
+_SCALARS = Sums._fields.index("correct")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The metrics that a vector of `Sums` gives, on the host. A mean over nothing is NaN."""
+
+    loss: float
+    weight: float
+    skipped_rows: int
+    acceptance: float  # 1 plus the mean leading run of correct drafts, which only estimates the acceptance length
+    acceptance_length: float  # the acceptance length of real greedy decoding
+    accuracy: float
+    accuracy_by_position: list[float]
+
+    @classmethod
+    def read(cls, vector: Tensor) -> "Totals":
+        sums = Sums.viewing(vector.cpu())
+        return cls(
+            loss=float(sums.loss) / (float(sums.weight) or math.nan),
+            weight=float(sums.weight),
+            skipped_rows=int(sums.skipped_rows),
+            acceptance=float(1 + sums.accepted / sums.blocks),
+            acceptance_length=float(sums.decoded_tokens / sums.rounds),
+            accuracy=float(sums.correct.sum() / sums.valid.sum()),
+            accuracy_by_position=(sums.correct / sums.valid).tolist(),
+        )

@@ -1,4 +1,4 @@
-"""NorMuon's passes that mix float16 and float32. torch runs those at a third of the memory's speed. It needs Triton."""
+"""A Triton kernel for NorMuon's passes that mix float16 and float32, which torch runs at a third of memory speed."""
 
 from typing import Any
 
@@ -34,7 +34,8 @@ def _scaled_sum(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
 ):
     row = (tl.program_id(1) * tile + tl.arange(0, tile)).to(tl.int64)[:, None]
     column = (tl.program_id(0) * tile + tl.arange(0, tile)).to(tl.int64)[None, :]
-    real, place = (row < rows) & (column < columns), out + row * out_down + column * out_across
+    real = (row < rows) & (column < columns)
+    place = out + row * out_down + column * out_across
     value = tl.load(matrix + row * matrix_down + column * matrix_across, real).to(tl.float32)
     value *= tl.load(by_row + row * by_row_down, row < rows)
     if keeps:

@@ -24,8 +24,8 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.records import FeatureLayout, Row, Vocabulary
 from dflash_ddp.drafter.blocks import eligible_anchors, place_blocks
 from dflash_ddp.drafter.drafting import Drafting, KVCache
+from dflash_ddp.drafter.learner import walk_rounds
 from dflash_ddp.drafter.model import Drafter, DrafterInput
-from dflash_ddp.drafter.rounds import walk_rounds
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.answers import draws_for
 from dflash_ddp.evaluation.decoding import draft_sampler

@@ -16,9 +16,9 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, facts_of, load_config
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.drafter.history import reach
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec
+from dflash_ddp.drafter.stages import reach
 from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.loading import weight_bytes

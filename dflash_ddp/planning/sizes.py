@@ -13,8 +13,8 @@ from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.pretrained import TargetFacts, load_facts
-from dflash_ddp.drafter.depth import fastest_depth
 from dflash_ddp.drafter.importing import read_spec
+from dflash_ddp.drafter.round_cost import fastest_depth
 from dflash_ddp.drafter.spec import DrafterSpec
 
 ENOUGH_STEPS = 2000  # A shorter run gains more from further steps than from larger ones.

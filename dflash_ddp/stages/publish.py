@@ -14,8 +14,14 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import unused_name
 from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir, refuse_foreign_files
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.drafter.exporting import Provenance, is_intact, read_provenance, write_export, write_provenance
-from dflash_ddp.drafter.serving_config import as_served
+from dflash_ddp.drafter.exporting import (
+    Provenance,
+    as_served,
+    is_intact,
+    read_provenance,
+    write_export,
+    write_provenance,
+)
 from dflash_ddp.evaluation.results import evaluation_of_export, make_latest
 from dflash_ddp.reporting.advice import say_how_to_serve
 from dflash_ddp.reporting.evaluations import read_result, read_results

@@ -9,8 +9,8 @@ from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
+from dflash_ddp.drafter.learner import Totals
 from dflash_ddp.drafter.optimizer import peak_rate
-from dflash_ddp.drafter.totals import Totals
 from dflash_ddp.planning.advice import advice_on_waits
 from dflash_ddp.reporting.metrics import Metrics, Trackers
 from dflash_ddp.runs.checkpoints import RunState

@@ -13,10 +13,8 @@ from torch import Tensor
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.records import Row
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.learner import Learner, Sums, Totals, accepted_drafts, walk_rounds
 from dflash_ddp.drafter.optimizer import Optimizer
-from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
-from dflash_ddp.drafter.totals import Sums, Totals
 from dflash_ddp.features.routing import MicroBatch, Routing, RowOf
 from dflash_ddp.features.transport import FeatureRing
 from dflash_ddp.training.compile_cache import graphs_traced

@@ -19,8 +19,8 @@ from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.records import Row
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Launch, claim_device
-from dflash_ddp.drafter.history import reach
 from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.stages import reach
 from dflash_ddp.planning.memory import check_precision
 from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.target.fast import FastPath, why_not_fast

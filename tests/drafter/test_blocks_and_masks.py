@@ -1,3 +1,5 @@
+"""Anchors, labels and attention masks, against nested loops."""
+
 import math
 
 import numpy as np
@@ -8,9 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_ddp.core.records import Row
-from dflash_ddp.drafter.blocks import draw_anchors, eligible_anchors, even_anchors, place_blocks
+from dflash_ddp.drafter.blocks import (
+    TILE,
+    block_mask,
+    dense_mask,
+    draw_anchors,
+    eligible_anchors,
+    even_anchors,
+    place_blocks,
+    visible_spans,
+)
 from dflash_ddp.drafter.losses import decaying_weights
-from dflash_ddp.drafter.mask import TILE, block_mask, dense_mask, visible_spans
 
 
 def conversations(longest):

@@ -5,9 +5,9 @@ import torch
 from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 from safetensors.torch import load_file
 
-from dflash_ddp.drafter.feature_loss import predicted_columns
+from dflash_ddp.drafter.learner import Totals
+from dflash_ddp.drafter.losses import predicted_columns
 from dflash_ddp.drafter.model import Drafter, DrafterInput, parameter_count
-from dflash_ddp.drafter.totals import Totals
 
 ROW = make_row([(4, 9), (3, 3), (2, 12)], 40)
 
@@ -36,7 +36,7 @@ def of_unit_size(vector):
 
 
 def plain_gradients(learner, blocks, features, weight):
-    """Of a two-layer drafter with three taps, whose first layer predicts the middle tap."""
+    """The gradients for two layers and three taps, where the first layer predicts the middle tap."""
     spec, stages = learner.spec, Recording()
     drafter = Drafter(spec, scales_features=True, reads_out=True)
     drafter.load_state_dict(learner.drafter.state_dict())

@@ -19,9 +19,9 @@ from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.ops import Llama3
 from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import check_can_start_from, load_drafter, read_spec
-from dflash_ddp.drafter.serving_config import serving_config
 
 FROZEN = make_learner(make_spec()).vocabulary
 FEATURES, BLOCK = torch.randn(40, 64, generator=torch.Generator().manual_seed(0)), torch.tensor([[7, 90, 90, 90]])
@@ -44,7 +44,7 @@ def saved(folder, **changes):
 
 
 def edit_tensors(folder, **changes):
-    """None removes one."""
+    """Replaces the stored tensors of these names. None removes a tensor."""
     tensors = load_file(folder / "model.safetensors") | changes
     save_file({name: each.clone() for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
 

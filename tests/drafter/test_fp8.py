@@ -6,7 +6,7 @@ from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 
 from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import graph
-from dflash_ddp.drafter.totals import Totals
+from dflash_ddp.drafter.learner import Totals
 
 
 def error(ours, theirs):

@@ -8,13 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_ddp.core.records import Row
-from dflash_ddp.drafter.rounds import accepted_drafts
+from dflash_ddp.drafter.learner import accepted_drafts
 from dflash_ddp.training.compile_cache import graphs_traced
 from dflash_ddp.training.warmup import warm_up
 
+SMALL_HEADS = dict(heads=2, kv_heads=1, head_size=8)
+
 
 def long_row(turns):
-    """Of one conversation, with a prompt and an answer of these lengths in each turn."""
+    """A row of one conversation, with a prompt and an answer of these lengths in each turn."""
     mask = np.concatenate([np.arange(prompt + answer) >= prompt for prompt, answer in turns])
     return Row.pack([(np.random.default_rng(0).integers(100, size=len(mask)), mask)], 0)
 
@@ -25,7 +27,7 @@ def features_of(learner, tokens):
 
 
 def learn_in(learner, row, features, row_tokens, after=lambda *_: None):
-    """Through one buffer, as a drafter rank has it. Every anchor is used."""
+    """Accumulates the row in chunks through one buffer, as a drafter rank does, and uses every anchor."""
     buffer = learner.layout.buffer(row_tokens, features.device)
     for chunk, part in zip(row.chunks(row_tokens), features.split(row_tokens), strict=True):
         buffer.zero_()[: len(part)] = part
@@ -45,7 +47,7 @@ def assert_alike(ours, theirs, tolerance):
     ("kind", "loss"), [("dflash", "ce"), ("dflash2", "topk_kl"), ("dflash2", "kl"), ("dspark", "dspark")]
 )
 def test_eight_chunks_give_the_loss_gradients_and_drafts_of_the_whole(kind, loss, windows):
-    spec, row = make_spec(**KINDS[kind], windows=windows), long_row([(5, 30), (40, 3), (2, 48)])
+    spec, row = make_spec(**KINDS[kind], **SMALL_HEADS, windows=windows), long_row([(5, 30), (40, 3), (2, 48)])
     whole, chunked = make_learner(spec, 128, loss=loss), make_learner(spec, 20, longest=200, loss=loss)
     features, accepted = features_of(whole, 128), {}
     theirs = learn_in(whole, row, features, 128)
@@ -74,13 +76,13 @@ def test_chunks_give_the_gradients_of_the_whole_with_attention_biases():
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 20), st.integers(2, 20)), min_size=3, max_size=4),
+    st.lists(st.tuples(st.integers(1, 8), st.integers(2, 10)), min_size=3, max_size=4),
     st.integers(4, 8),
-    st.lists(st.sampled_from([2, 3, 8, 9, 50, None]), min_size=1, max_size=2),
+    st.lists(st.sampled_from([2, 3, 8, 9, 25, None]), min_size=1, max_size=2),
 )
 def test_chunks_of_any_length_give_the_gradients_of_the_whole_for_any_window(turns, row_tokens, windows):
-    spec, row = make_spec(windows=windows), long_row(turns)
-    whole, chunked = make_learner(spec, 80, loss="kl"), make_learner(spec, 12, longest=row.tokens, loss="kl")
+    spec, row = make_spec(**SMALL_HEADS, windows=windows), long_row(turns)
+    whole, chunked = make_learner(spec, 40, loss="kl"), make_learner(spec, 12, longest=row.tokens, loss="kl")
     features = features_of(whole, row.tokens)
     assert_alike(learn_in(chunked, row, features, row_tokens), learn_in(whole, row, features, row.tokens), 1e-4)
 

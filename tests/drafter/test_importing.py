@@ -11,10 +11,10 @@ from peers import specforge_model, speculators
 from transformers import Qwen3Config
 
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter, read_spec, start_from
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.serving_config import serving_config
 
 CPU, FROZEN = torch.device("cpu"), make_learner(make_spec()).vocabulary
 FEATURES, BLOCK = torch.randn(9, 64), torch.tensor([[7, 100, 100, 100]])

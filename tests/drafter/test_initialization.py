@@ -1,3 +1,5 @@
+"""The first weights that train.initialization=target gives."""
+
 from functools import partial
 
 import pytest

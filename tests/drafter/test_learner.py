@@ -1,3 +1,5 @@
+"""The learner's loss, gradients and totals, against the DFlash authors' model and against dense float32."""
+
 import json
 import math
 
@@ -7,11 +9,10 @@ import torch.nn.functional as F
 from dflash.model import DFlashDraftModel
 from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 
-from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.drafter import mask
-from dflash_ddp.drafter.blocks import place_blocks
-from dflash_ddp.drafter.model import rotary_table
-from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+from dflash_ddp.drafter.blocks import SMALL_TILES, layer_masks, place_blocks
+from dflash_ddp.drafter.learner import Sums, Totals
+from dflash_ddp.drafter.model import Drafter, rotary_table
+from dflash_ddp.drafter.projection import project, set_mode
 from dflash_ddp.drafter.stages import run_layer
 from dflash_ddp.training.compile_cache import graphs_traced
 
@@ -43,6 +44,16 @@ def test_loss_and_gradients_of_a_packed_row_equal_the_authors_model_run_block_by
     assert learner.totals[:2].tolist() == pytest.approx([total.item(), weights], rel=1e-5)
     expected = {name: parameter.grad for name, parameter in theirs.named_parameters()}
     torch.testing.assert_close(gradients(learner), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("mode", "added"), [("plain", 0), ("accumulating", 3)])
+def test_only_a_projections_mode_decides_whether_its_backward_pass_adds_into_the_gradient(mode, added):
+    fc = Drafter(make_spec()).fc
+    fc.weight.grad = torch.zeros_like(fc.weight)
+    set_mode(fc, mode)
+    x = torch.ones(3, fc.in_features, requires_grad=True)
+    torch.autograd.grad(project(x, [fc])[0].sum(), x)  # Autograd itself leaves `.grad` alone here.
+    assert fc.weight.grad.eq(added).all()
 
 
 def test_the_gradients_of_rows_add_up():
@@ -104,51 +115,15 @@ def test_a_row_with_a_non_finite_feature_adds_nothing_and_is_counted(value):
     assert learner.totals.tolist() == [*totals[:2], 2, *totals[3:]]
 
 
-def test_steps_equal_plain_adamw_on_the_clipped_mean_gradient():
-    train = TrainSettings(weight_decay=0.1, max_grad_norm=0.5)
-    learner = make_learner(make_spec())
-    optimizer = Optimizer(learner.drafter, train)
-    plain = [parameter.detach().clone() for parameter in learner.drafter.parameters()]
-    adamw = torch.optim.AdamW([{"params": [each], "weight_decay": 0.1 * (each.ndim - 1)} for each in plain], 1e-2)
-    for step in range(3):
-        learn(learner, make_row([(3, 20)], 32, step))
-        learn(learner, make_row([(9, 2)], 32, step))
-        weight = learner.totals[1].item()
-        for each, gradient in zip(plain, gradients(learner).values(), strict=True):
-            each.grad = gradient / weight
-        assert torch.nn.utils.clip_grad_norm_(plain, 0.5) > 0.5
-        adamw.step()
-        optimizer.step(1e-2, weight, optimizer.gradient_norm().item() / weight)
-        learner.clear()
-    torch.testing.assert_close([each.detach() for each in learner.drafter.parameters()], plain, atol=1e-4, rtol=0)
-
-
-def test_small_updates_move_norm_weights_under_bf16_compute():
-    learner = make_learner(make_spec(), dtype=torch.bfloat16)
-    optimizer, before = Optimizer(learner.drafter, TrainSettings()), learner.drafter.norm.weight.detach().clone()
-    learn(learner, make_row([(3, 20)], 32))
-    optimizer.step(1e-4, 1.0, 1.0)
-    assert (learner.drafter.norm.weight - before).abs().tolist() == pytest.approx([1e-4] * 32, rel=0.01)
-    assert {tensor.dtype for tensor in optimizer.state().values()} == {torch.float32}
-
-
-def test_learning_rate_rises_then_falls_along_a_cosine_and_wastes_no_step():
-    rates = [learning_rate(TrainSettings(lr=2.0), step, 100, warmup=4) for step in range(1, 101)]
-    assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
-    assert rates[52] == pytest.approx(1.0)
-    assert rates[4:] == sorted(rates[4:], reverse=True) and 0 < rates[-1] < 1e-3
-
-
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3), (4, 1)])
 @torch.no_grad()
-def test_heads_folded_for_flex_attention_give_what_separate_heads_do(heads, kv_heads, monkeypatch):
-    monkeypatch.setattr(mask, "tiles", lambda _: None)
+def test_heads_folded_for_flex_attention_give_what_separate_heads_do(heads, kv_heads):
     spec = make_spec(heads=heads, kv_heads=kv_heads, windows=[6], attention_bias=heads == 6)
     layer, anchor, start = make_learner(spec).drafter.layers[0], torch.tensor([2, 9, 17]), torch.tensor([0, 0, 12])
     slots, context, table = torch.randn(3, 4, 32), torch.randn(20, 32), rotary_table(torch.arange(20), spec)
     folded, separate = (
-        run_layer(layer, slots, table[:, :12], context, table, *mask.layer_masks(spec, anchor, start, 20, 4, sparse))
+        run_layer(layer, slots, table[:, :12], context, table, *layer_masks(spec, anchor, start, 20, 4, sparse))
         for sparse in (True, False)
     )
     torch.testing.assert_close(folded, separate)
@@ -188,7 +163,7 @@ def test_the_tiles_for_small_gpus_are_right_and_fit_in_99_kb_of_shared_memory(tm
     from torch._inductor.utils import fresh_cache
     from triton.backends.compiler import GPUTarget
 
-    monkeypatch.setattr(mask, "tiles", lambda _: mask.SMALL_TILES)
+    monkeypatch.setattr("dflash_ddp.drafter.blocks.kernel_tiles", lambda _: SMALL_TILES)
     with fresh_cache(dir=tmp_path, delete=False):
         assert_equals_dense_float32(make_spec(hidden_size=256, head_size=128, block_size=16), 256, 2048)
     kernels, needed = list(tmp_path.rglob("triton_tem_*.ttir")), {}
@@ -200,3 +175,11 @@ def test_the_tiles_for_small_gpus_are_right_and_fit_in_99_kb_of_shared_memory(tm
             needed[capability, built["num_warps"]] = kernel.metadata.shared
     print(needed)
     assert len(needed) == 4 and max(needed.values()) <= 99 * 1024
+
+
+def test_the_estimate_of_acceptance_counts_leading_runs_of_valid_slots():
+    correct = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]).bool()
+    valid = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]).bool()
+    totals = Totals.read(Sums.of_row(torch.tensor(6.0), torch.tensor(2.0), correct, valid).vector())
+    assert (totals.loss, totals.acceptance, totals.accuracy) == (3, 2, 7 / 9)
+    assert totals.accuracy_by_position == [2 / 3, 1, 0.5, 1]

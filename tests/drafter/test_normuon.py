@@ -1,17 +1,16 @@
-import os
-import subprocess
-import sys
+"""NorMuon, against a singular value decomposition and against its formula for one matrix."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_ddp.drafter.normuon import NorMuon, orthogonalized
+from dflash_ddp.drafter.kinds import KINDS
+from dflash_ddp.drafter.optimizer import NorMuon, orthogonalized
 
 
 def assert_orthogonalizes(rows, columns, seed, size, device="cpu"):
-    """With singular values over a range of 300."""
+    """The matrix has singular values over a range of 300."""
     torch.manual_seed(seed)
     left, _, right = torch.linalg.svd(torch.randn(rows, columns, device=device), full_matrices=False)
     values = size * torch.logspace(0, -2.5, len(right), device=device).minimum(
@@ -31,18 +30,19 @@ def test_singular_vectors_stay_and_singular_values_come_near_one(rows, columns, 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(576, 1536), (6144, 2048)])
-def test_so_they_do_in_float16(shape):
+def test_singular_values_come_near_one_in_float16_too(shape):
     assert_orthogonalizes(*shape, 0, 1e-3, "cuda")
 
 
 @pytest.mark.parametrize(("device", "error"), [("cpu", 1e-4), pytest.param("cuda", 2e-2, marks=pytest.mark.gpu)])
-def test_stacked_steps_equal_the_formula_for_one_matrix_at_a_time(monkeypatch, device, error):
-    monkeypatch.setattr("dflash_ddp.drafter.normuon.STACK_ENTRIES", 2 * 12 * 5)
+def test_stacked_steps_equal_the_formula_for_one_matrix_at_a_time(device, error):
     torch.manual_seed(0)
     shapes = {"a": (12, 5), "b": (12, 5), "c": (12, 5), "kernel_projection": (12, 5), "wide": (4, 9)}
     weights = {name: torch.randn(shape, requires_grad=True, device=device) for name, shape in shapes.items()}
     expected = {name: [weight.detach().clone(), 0, 0] for name, weight in weights.items()}
-    optimizer = NorMuon(weights, momentum=0.8, weight_decay=0.1)
+    optimizer = NorMuon(
+        weights, momentum=0.8, weight_decay=0.1, rate_of=KINDS["dflash2"].normuon_rate, stack_entries=2 * 12 * 5
+    )
     for lr in (0.1, 0.3, 0.2):
         for name, (weight, momentum, power) in expected.items():
             gradient = torch.randn_like(weight) * torch.rand(len(weight), 1, device=device)
@@ -62,24 +62,3 @@ def test_a_gradient_of_zeros_moves_nothing():
     weight.grad = torch.zeros(3, 4)
     NorMuon({"a": weight}, 0.8, 0.0).step(1.0)
     assert weight.eq(1).all()
-
-
-KERNEL_CHECK = """
-import torch
-from dflash_ddp.drafter.normuon_kernel import scaled_sum
-
-torch.manual_seed(0)
-weight, update, by_row = torch.randn(70, 130), torch.randn(130, 70).half().T, torch.randn(70, 1)
-expected = 0.9 * weight + by_row * update
-scaled_sum(weight, update, by_row, 0.9)
-torch.testing.assert_close(weight, expected)
-
-unset = torch.full((130, 70), torch.nan, dtype=torch.float16)
-scaled_sum(unset, weight.T, torch.tensor(0.3).expand(130, 1))
-torch.testing.assert_close(unset, (0.3 * weight.T).half())
-"""
-
-
-def test_the_gpus_kernel_takes_any_strides_and_partial_tiles_and_ignores_what_it_replaces():
-    """In Triton's interpreter, which must be chosen before Triton is imported."""
-    subprocess.run([sys.executable, "-c", KERNEL_CHECK], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)

@@ -61,7 +61,7 @@ def matrix_weights(module, unread):
 
 @pytest.mark.parametrize("shape", WORKLOADS)
 def test_a_pass_over_many_tokens_reads_every_matrix_of_transformers_model(shape):
-    """Within 3%, which covers the routers and the gates of attention. So many tokens reach every expert."""
+    """It holds within 3%, which covers the routers and the gates of attention. So many tokens reach every expert."""
     config = WORKLOADS[shape].config()
     config.tie_word_embeddings = False
     with torch.device("meta"):

@@ -15,10 +15,11 @@ from tiny import make_target
 
 from dflash_ddp.config.sections import DrafterSettings, TargetSettings
 from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.drafter.config_json import SCALES, serving_config
 from dflash_ddp.drafter.drafting import Drafting
+from dflash_ddp.drafter.exporting import as_served
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.serving_config import SCALES, as_served, serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.loading import read_vocabulary
 
@@ -45,15 +46,11 @@ def test_a_new_drafter_states_only_what_all_engines_apply(kind):
 
 @pytest.mark.parametrize("stated", [{}, {"embedding_scale": 5.0, "logit_scale": 0.5, "logit_cap": 2.0}])
 def test_a_drafter_runs_with_its_own_scales_and_never_with_the_targets(stated, tmp_path, caplog):
-    learner, features = (
-        make_learner(make_spec(**stated)),
-        torch.randn(9, 64, generator=torch.Generator().manual_seed(0)),
-    )
+    learner = make_learner(make_spec(**stated))
+    features = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
     export_to(tmp_path, learner.spec, learner.drafter.state_dict())
-    theirs, target = (
-        DFlashDraftModel.from_pretrained(tmp_path, dtype=torch.float32),
-        replace(learner.vocabulary, **SCALED),
-    )
+    theirs = DFlashDraftModel.from_pretrained(tmp_path, dtype=torch.float32)
+    target = replace(learner.vocabulary, **SCALED)
     embedded = target.embedding[torch.tensor([[7, 100, 100, 100]])] * stated.get("embedding_scale", 1)
     hidden = theirs(position_ids=torch.arange(13)[None], noise_embedding=embedded, target_hidden=features[None])
     with caplog.at_level(logging.WARNING):

@@ -1,3 +1,5 @@
+"""The spec that a target gives, and its export as the DFlash authors' package loads it."""
+
 import json
 from dataclasses import replace
 
@@ -11,10 +13,10 @@ from tiny import make_tokenizer
 from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.serving_config import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, choose_taps
 
 QWEN3_8B = TargetFacts(4096, 12288, 36, 151936, 32, 8, 128, 1e6, 40960, 151643, 151645)

@@ -1,4 +1,4 @@
-"""Against autograd through all logits, with the weights worked out slot by slot."""
+"""The top-k loss, against autograd through all logits, with the weights worked out slot by slot."""
 
 import math
 from dataclasses import replace
@@ -10,10 +10,10 @@ from drafters import KINDS, gradients, learn, make_learner, make_row, make_spec
 from dflash_ddp.core import fp8
 from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.drafter.blocks import Blocks
-from dflash_ddp.drafter.head import Head, Slots, score_chunk
+from dflash_ddp.drafter.learner import Totals
+from dflash_ddp.drafter.losses import Head, Slots, score_chunk
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.topk_loss import Teacher, TopKLoss, on_policy
-from dflash_ddp.drafter.totals import Totals
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -49,10 +49,11 @@ def blocks_following(teacher_logits, places, valid):
 
 @pytest.mark.parametrize("kind", ["dflash", "dflash2"])
 @pytest.mark.parametrize("logits", [{}, {"logit_scale": 1.7, "logit_cap": 4.0}])
-def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, logits, monkeypatch):
-    monkeypatch.setattr("dflash_ddp.drafter.topk_loss.chunk_blocks", lambda *_: 3)
+def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, logits):
     learner = make_learner(make_spec(**KINDS[kind], **logits), loss="topk_kl", dpace_alpha=0.7)
-    vocabulary, selector = learner.vocabulary, learner.drafter.candidate_selector
+    learner.loss.most_chunk_slots = 9  # This makes chunks of three blocks.
+    vocabulary = learner.vocabulary
+    selector = learner.drafter.candidate_selector if kind == "dflash2" else None
     states, hidden = torch.randn(30, 32), torch.randn(11, 3, 32, requires_grad=True)
     places = torch.randint(27, (11, 1)) + torch.arange(3)
     valid = torch.tensor([[1, 1, 1]] * 5 + [[1, 0, 0], [1, 1, 0]] + [[0, 0, 0]] * 4).bool()
@@ -63,8 +64,7 @@ def test_loss_and_gradients_equal_autograds_in_chunks_with_spare_blocks(kind, lo
         return selector.successor_codebook[candidates] @ (asking * selector.hidden_projection(hidden[block, slot]))
 
     expected = plain_loss(vocabulary.logits(hidden), vocabulary.logits(states)[places], blocks, selector and rescore)
-    topk = TopKLoss(learner.drafter, learner.head, compiled=False)
-    ours, *_ = topk(hidden, blocks, topk.teacher(blocks, states), blocks.real)
+    (ours,) = learner.loss(hidden, blocks, blocks, states).roots
     inputs = [hidden, *(selector.parameters() if selector else ())]
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(expected, inputs))
@@ -87,9 +87,8 @@ def test_a_vocabulary_with_no_tail_and_a_row_with_no_answer_give_finite_gradient
 
 @pytest.mark.gpu
 def test_compiled_in_bf16_it_equals_eager_float32():
-    spec = make_spec(
-        **KINDS["dflash2"], hidden_size=64, vocab_size=16, mask_token_id=15
-    )  # Rounding cannot change the top 16.
+    # With 16 tokens, rounding cannot change which are the top 16.
+    spec = make_spec(**KINDS["dflash2"], hidden_size=64, vocab_size=16, mask_token_id=15)
     ours = make_learner(spec, 51, torch.bfloat16, "cuda", compiled=True, loss="topk_kl")
     exact = make_learner(spec, 51, torch.float32, "cuda", loss="topk_kl")
     for learner in (ours, exact):
@@ -121,12 +120,13 @@ def test_in_fp8_the_heads_gradient_keeps_a_tail_that_is_spread_over_248k_tokens(
     blocks = on_host.to(hidden.device)
 
     def last_channel(in_fp8):
-        head, ours = Head(vocabulary, vocabulary, loss, hidden.new_ones(4), 1, in_fp8=in_fp8), hidden.clone()
+        head = Head(vocabulary, vocabulary, loss, hidden.new_ones(4), in_fp8=in_fp8)
+        ours = hidden.clone()
         if loss == "kl":
-            scores, _ = score_chunk(head, Slots(ours, blocks.label, blocks.valid, states.view_as(ours)), None)
+            scores = score_chunk(head, Slots(ours, blocks.label, blocks.valid, states.view_as(ours)), top_k=1)
             return scores.hidden_gradient[..., -1]
         topk = TopKLoss(Drafter(make_spec(vocab_size=size, block_size=5)), head, on_gpu)
-        total, *_ = topk(ours.requires_grad_(), blocks, topk.teacher(on_host, states), len(ours))
+        (total,) = topk(ours.requires_grad_(), blocks, on_host, states).roots
         return torch.autograd.grad(total, ours)[0][..., -1]
 
     cast = fp8.cast(matrix)

@@ -1,3 +1,5 @@
+"""YaRN, against transformers and the DFlash authors' package."""
+
 import json
 import shutil
 from dataclasses import replace

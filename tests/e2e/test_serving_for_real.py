@@ -21,7 +21,7 @@ from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp.core.files import write_json
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.drafter.serving_config import serving_config
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.engines.serving import Deployment, serving_commands
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800)]

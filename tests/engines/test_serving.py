@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from dflash_ddp.core.files import write_json
 from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.drafter.serving_config import serving_config
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.engines.serving import Deployment, serving_commands
 from dflash_ddp.reporting.advice import instructions_here
 from dflash_ddp.target.identity import TargetIdentity

@@ -16,9 +16,8 @@ from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.records import Row
-from dflash_ddp.drafter.learner import Learner
+from dflash_ddp.drafter.learner import Learner, accepted_drafts, walk_rounds
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.rounds import accepted_drafts, walk_rounds
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.decoding import decode_speculatively
 from dflash_ddp.evaluation.evaluators import evaluate_stored, vocabulary_on

@@ -18,7 +18,7 @@ from dflash_ddp.config.sections import DrafterSettings, TrainSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.drafter.depth import fastest_depth
+from dflash_ddp.drafter.round_cost import fastest_depth
 from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.planning.sizes import for_data, rows_for_data
 
@@ -117,7 +117,7 @@ def test_a_run_resumes_with_its_choices_when_a_later_release_would_make_others(k
     before = api.load_settings(*keys, "output_dir=run")
     crash_after(3, "run", *keys, "checkpoint.every=2")
     monkeypatch.setattr("dflash_ddp.planning.sizes.ENOUGH_STEPS", 0)
-    monkeypatch.setattr("dflash_ddp.drafter.depth.CLEAR_GAIN", 9.0)
+    monkeypatch.setattr("dflash_ddp.drafter.round_cost.CLEAR_GAIN", 9.0)
     api.train(api.load_settings(*keys, "output_dir=run") if loads_again else before)
     assert_same_run("run", fitted, len(column(fitted, "step")))
 

@@ -30,7 +30,7 @@ def make_spec(**changes):
 
 
 def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=False, longest=0, **train):
-    """Weights large enough that attention is far from uniform, and exact in bf16 so that an export loses nothing."""
+    """Its weights are large enough for uneven attention, and exact in bf16 so that an export loses nothing."""
     torch.manual_seed(0)
     reads_out = "feature_loss" in train
     drafter = Drafter(spec, scales_features=reads_out, reads_out=reads_out)
@@ -47,7 +47,7 @@ def make_learner(spec, anchors=12, dtype=torch.float32, device="cpu", compiled=F
 
 
 def with_the_targets_scales():
-    """New drafters are made as earlier releases made them."""
+    """Within this context, a new drafter takes the target's scales, as it did in earlier releases."""
     for_target = DrafterSpec.for_target
 
     def as_released(drafter, facts, mask_token_id):
@@ -58,7 +58,7 @@ def with_the_targets_scales():
 
 
 def make_row(spans, row_tokens, seed=0):
-    """A conversation for each (prompt length, answer length)."""
+    """A row with a conversation for each (prompt length, answer length)."""
     random = np.random.default_rng(seed)
     return Row.pack([(random.integers(100, size=p + a), np.arange(p + a) >= p) for p, a in spans], row_tokens)
 

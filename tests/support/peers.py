@@ -21,7 +21,7 @@ def speculators(module):
 
 
 def specforge_model(config, **nested):
-    """Its drafter for one of our config.json files, which it wants with DSpark's keys inside dflash_config."""
+    """SpecForge's drafter for one of our config.json files. It wants DSpark's keys inside dflash_config."""
     from transformers import Qwen3Config
 
     dspark = {key: config[key] for key in config if key.startswith(("markov_", "enable_conf", "confidence_"))}

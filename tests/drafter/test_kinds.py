@@ -1,4 +1,4 @@
-"""Each kind and loss against its authors' or a peer's code, in values and gradients."""
+"""Each kind of drafter against its authors' or a peer's code, in values and gradients."""
 
 import json
 import math
@@ -8,77 +8,34 @@ import torch
 import torch.nn.functional as F
 from dflash.model import DFlash2DraftModel
 from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
-from hypothesis import given
-from hypothesis import strategies as st
 from peers import specforge, specforge_model, speculators
 from safetensors.torch import load_file
 
-from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core.records import Vocabulary
+from dflash_ddp.drafter import kinds
+from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.drafting import Drafting
-from dflash_ddp.drafter.head import Head, Slots, in_chunks, score_chunk
-from dflash_ddp.drafter.logits import Grouped
+from dflash_ddp.drafter.learner import Totals
 from dflash_ddp.drafter.model import Drafter
-from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
-from dflash_ddp.drafter.serving_config import serving_config
-from dflash_ddp.drafter.totals import Sums, Totals
-
-THEIR_LOSSES = {"kl": "kl_div_loss", "tv": "tv_loss", "lk": "neg_log_acceptance_loss", "lk_hybrid": "lk_hybrid_loss"}
-
-
-@pytest.mark.parametrize("loss", ["ce", *THEIR_LOSSES])
-@pytest.mark.parametrize(("blocks", "size", "scale", "cap"), [(2, 2, 1.0, None), (7, 3, 0.5, 3.0)])
-def test_chunked_loss_and_its_gradient_equal_the_plain_form(loss, blocks, size, scale, cap):
-    torch.manual_seed(0)
-    hidden, teacher = torch.randn(blocks, 3, 16, requires_grad=True), torch.randn(blocks, 3, 16)
-    matrix, label, valid = torch.randn(37, 16) / 2, torch.randint(37, (blocks, 3)), torch.rand(blocks, 3) > 0.3
-    logits, targets = (each @ matrix.T * scale for each in (hidden, teacher))
-    logits, targets = (torch.tanh(each / cap) * cap if cap else each for each in (logits, targets))
-    if loss == "ce":
-        expected = F.cross_entropy(logits.mT, label, reduction="none")
-    else:
-        expected = getattr(speculators("losses.eager"), THEIR_LOSSES[loss])(logits, targets)
-    decay = torch.tensor([1, 0.5, 0.2])
-    (expected * valid * decay).sum().backward()
-
-    frozen = Vocabulary(matrix, matrix, 1.0, scale, cap)
-    head = Head(frozen, frozen, loss, decay, candidates=1)
-    slots = Slots(hidden.detach(), label, valid, None if loss == "ce" else teacher)
-    scored = in_chunks(lambda chunk: score_chunk(head, chunk, None)[0], slots, size, blocks)
-    torch.testing.assert_close(scored.loss, expected)
-    torch.testing.assert_close(scored.hidden_gradient, hidden.grad)
-    assert scored.top_k[..., 0].equal(logits.argmax(-1))
-
-
-@given(st.integers(16, 3000), st.sampled_from([1, 2, 16]), st.integers(0, 99))
-def test_the_search_by_groups_finds_the_top_k_tokens(vocabulary, count, seed):
-    logits = torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(seed))
-    logits[0, :20] += 9  # All in one group.
-    assert Grouped.of(logits).top_k(count).equal(logits.topk(count).indices)
-    torch.testing.assert_close(Grouped.of(logits).log_softmax(), logits.log_softmax(-1))
 
 
 @pytest.mark.parametrize(("kind", "loss"), [("dflash", "ce"), ("dflash", "dpace"), ("dspark", "dspark")])
-def test_loss_and_gradients_equal_specforges(kind, loss, monkeypatch):
-    monkeypatch.setattr("dflash_ddp.drafter.learner.chunk_blocks", lambda *_: 4)
+def test_loss_and_gradients_equal_specforges(kind, loss):
     spec, row = make_spec(**KINDS[kind]), make_row([(6, 14)], 20)
     learner = make_learner(spec, anchors=13, loss=loss, gamma=3.0)
+    learner.loss.most_chunk_slots = 4 * spec.drafts  # The last of four chunks is then short.
     blocks, features = learn(learner, row)
 
     theirs = specforge_model(serving_config(spec))
     theirs.load_state_dict(learner.drafter.state_dict())
-    head, embedding = (
-        torch.nn.Linear(32, 101, bias=False),
-        torch.nn.Embedding.from_pretrained(learner.vocabulary.embedding),
-    )
+    embedding = torch.nn.Embedding.from_pretrained(learner.vocabulary.embedding)
+    head = torch.nn.Linear(32, 101, bias=False)
     head.weight.data = learner.vocabulary.head
-    family, inputs = (
-        specforge("algorithms.common.dflash_family_model"),
-        (theirs, head, embedding, 100, 4, "sdpa", 13, 3.0),
-    )
+    family = specforge("algorithms.common.dflash_family_model")
+    inputs = (theirs, head, embedding, 100, 4, "sdpa", 13, 3.0)
     batch = row.token_ids[None], features[None, :, :64], row.trainable[None].float()
     if kind == "dspark":
-        online, batch = family.OnlineDSparkModel(*inputs), (*batch, features[None, :, 64:])
+        online = family.OnlineDSparkModel(*inputs)
+        batch = (*batch, features[None, :, 64:])
     else:
         online = family.OnlineDFlashModel(*inputs, loss_type="dpace" if loss == "dpace" else "dflash")
     online._sample_anchor_positions = lambda *_: (blocks.anchor[None], torch.ones(1, 13, dtype=torch.bool))
@@ -184,42 +141,22 @@ def test_exports_have_exactly_the_tensors_and_keys_that_engines_read(kind, count
         }
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_muon_takes_the_matrices_that_speculators_gives_it_and_steps_as_torch_does(kind):
-    learner = make_learner(make_spec(**KINDS[kind]))
-    optimizer = Optimizer(learner.drafter, TrainSettings(optimizer="muon", max_grad_norm=1e9))
-    for_muon = dict(speculators("train.optimizers").split_named_params_for_muon(learner.drafter)[0])
-    assert {name.removesuffix(".momentum_buffer") for name in optimizer.state() if "momentum" in name} == set(for_muon)
-
-    learn(learner, make_row([(3, 20)], 32))
-    before, plain = learner.drafter.fc.weight.detach().clone(), learner.drafter.fc.weight.detach().clone()
-    plain.grad = learner.drafter.fc.weight.grad.clone()
-    torch.optim.Muon([plain], 1e-2, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
-    optimizer.step(1e-2, 1.0, 1.0)
-    assert (learner.drafter.fc.weight - plain).norm() < 0.2 * (plain - before).norm()  # torch's own is in bf16.
+@pytest.mark.parametrize("name", KINDS)
+def test_the_names_that_a_kind_lists_are_those_of_its_modules_and_of_its_config(name):
+    spec = make_spec(**KINDS[name])
+    kind = kinds.KINDS[name]
+    shapes = {key: tensor.shape for key, tensor in Drafter(spec).state_dict().items()}
+    by_token = {key for key, shape in shapes.items() if shape[0] == spec.vocab_size}
+    assert by_token == {*kind.token_tables, *kind.draft_tables}
+    assert tuple(kind.new_heads(spec)) == kind.head_names
+    assert kinds.kind_of_export(serving_config(spec)) is kind
 
 
-def test_wsd_holds_its_peak_so_a_run_made_longer_has_had_the_same_rates():
-    train = TrainSettings(lr=2.0, schedule="wsd")
-    short, long = ([learning_rate(train, step, steps, 4) for step in range(1, steps + 1)] for steps in (100, 300))
-    assert short[:81] == long[:81] == [0.5, 1.0, 1.5] + [2.0] * 78
-    assert short[90] == pytest.approx(1.1) and short[-1] == pytest.approx(0.2, abs=0.02)
-
-
-def test_a_trapezoid_holds_its_peak_and_then_falls_along_a_line_to_zero():
-    train = TrainSettings(lr=6.0, schedule="trapezoid", decay_share=0.6)
-    assert [learning_rate(train, step, 10, 2) for step in range(1, 11)] == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])
-
-
-@pytest.mark.parametrize(("steps", "peak"), [(50, 6), (100, 6), (800, 3), (2700, 2)])
-def test_a_run_longer_than_lr_steps_has_a_lower_peak(steps, peak):
-    train = TrainSettings(lr=6.0, lr_steps=100)
-    assert max(learning_rate(train, step, steps, 4) for step in range(1, steps + 1)) == pytest.approx(peak)
-
-
-def test_the_estimate_of_acceptance_counts_leading_runs_of_valid_slots():
-    correct = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1]]).bool()
-    valid = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]).bool()
-    totals = Totals.read(Sums.of_row(torch.tensor(6.0), torch.tensor(2.0), correct, valid).vector())
-    assert (totals.loss, totals.acceptance, totals.accuracy) == (3, 2, 7 / 9)
-    assert totals.accuracy_by_position == [2 / 3, 1, 0.5, 1]
+@pytest.mark.parametrize(("rank", "confidence_inputs"), [(0, 0), (0, 32), (8, 0), (8, 32)])
+def test_dspark_trains_and_drafts_with_any_of_its_heads_left_out(rank, confidence_inputs):
+    learner = make_learner(make_spec(**KINDS["dspark"] | {"rank": rank, "confidence_inputs": confidence_inputs}))
+    _, features = learn(learner, make_row([(3, 20)], 32))
+    assert all(each.isfinite().all() and each.any() for each in gradients(learner).values())
+    drafting = Drafting(learner.drafter, learner.vocabulary)
+    tokens, logits = drafting.propose(features, torch.tensor(7), 4, lambda each: each.argmax(-1))
+    assert tokens.equal(logits.argmax(-1))
