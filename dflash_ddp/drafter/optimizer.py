@@ -90,7 +90,7 @@ class Optimizer:
 
     def state(self) -> Mapping[str, Tensor]:
         """This shard's live state tensors, by names that do not depend on the number of shards."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, weight in self._own.items():
             tensors |= {f"{name}.{part}": tensor for part, tensor in self._state[weight].items()}
         return tensors
@@ -98,7 +98,7 @@ class Optimizer:
     @property
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of all shards' state tensors, by the same names."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for name in self.parameters:
             shapes |= {f"{name}.{part}": shape for part, shape in self._shapes(name).items()}
         return shapes
