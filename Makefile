@@ -41,8 +41,8 @@ test-fast: $(READY)
 INTERNALS := e2e/test_warm_up generation/test_batches generation/test_local target/test_prefill target/test_fast \
 	target/test_loading target/test_quantized target/test_adapters drafter/test_blocks_and_masks drafter/test_fp8 \
 	evaluation/test_decoding training/test_compile_cache core/test_process_state core/test_assembler \
-	data/test_files data/test_clock \
-	reporting/test_outputs
+	data/test_files data/test_template_dates \
+	reporting/test_tracker_threads
 
 test-newest: .venv-newest/installed
 	.venv-newest/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(INTERNALS:%=tests/%.py) $(ARGS)

@@ -17,7 +17,6 @@ from contextlib import contextmanager
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.composer import Composer
 from dflash_ddp.cli.loader import load_runs
-from dflash_ddp.cli.speculative_model import Reply, SpeculativeModel
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import console, log, one_run
 from dflash_ddp.core.errors import UserError
@@ -27,10 +26,12 @@ from dflash_ddp.data.preparation import PrepareResult
 from dflash_ddp.data.preparation import prepare as _prepare
 from dflash_ddp.evaluation.command import evaluate as _evaluate
 from dflash_ddp.evaluation.results import Evaluation
+from dflash_ddp.evaluation.speculative_model import Reply, SpeculativeModel
 from dflash_ddp.stages.capture import CaptureResult
 from dflash_ddp.stages.capture import capture as _capture
 from dflash_ddp.stages.pipeline import TrainResult
 from dflash_ddp.stages.pipeline import train as _train
+from dflash_ddp.training.loops import AfterStep
 
 __all__ = [
     "CaptureResult",
@@ -73,10 +74,13 @@ def capture(settings: Settings) -> CaptureResult:
         return _capture(settings)
 
 
-def train(settings: Settings) -> TrainResult:
-    """Generate, prepare, train, export and evaluate, all in this process. A second call does only what is missing."""
+def train(settings: Settings, after_step: AfterStep | None = None) -> TrainResult:
+    """Generate, prepare, train, export and evaluate, all in this process. A second call does only what is missing.
+
+    `after_step` is called with each step's number, once that step's line is in metrics.jsonl.
+    """
     with _api_call(settings):
-        return _train(settings)
+        return _train(settings, after_step=after_step)
 
 
 def evaluate(settings: Settings) -> Evaluation:

@@ -10,6 +10,7 @@ from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
 from dflash_ddp.config import Settings
 
+COMMON_KEYS = ("target.name", "data.path", "plan.gpus", "plan.gpu_hours")
 KEYS = ("plan", "recipe", "target.name", "target.precision", "target.gpus", "data.path", "features.url")
 KEYS_OF_TRAINING = ("train.precision", "train.epochs", "train.replay", "train.rows_per_step")
 
@@ -49,4 +50,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, KEYS + KEYS_OF_TRAINING, Reads(init=True))
+    run(main, __doc__, KEYS + KEYS_OF_TRAINING, Reads(init=True), common=COMMON_KEYS)

@@ -155,15 +155,6 @@ def no_collecting_of_older_objects():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_charts():
-    """Drawing them would take longer than a tiny run does. The report's own tests, and real jobs, draw them."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("stages.publish", "evaluation.acceptance"):
-            patch.setattr(f"dflash_ddp.{module}.write_report", lambda settings, _: settings.run_dir)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
 def one_thread():
     """As in the jobs that the tests start, so that sums are added in the same order."""
     import torch

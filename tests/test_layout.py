@@ -13,7 +13,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
 def test_the_only_loose_modules_are_the_commands_and_the_api():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == {*COMMANDS, "api", "__init__"}
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {*COMMANDS, "api", "__init__", "__main__"}
 
 
 def test_each_path_in_a_runs_folder_is_spelled_in_one_place():

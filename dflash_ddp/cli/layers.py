@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dflash_ddp.cli.help import not_a_key
 from dflash_ddp.config import DEFAULTS, SECTIONS, Settings
 from dflash_ddp.config.keys import check_ranges
+from dflash_ddp.config.sections import OWN_LOSSES
 from dflash_ddp.core.errors import UserError
 
 _SCHEMA = OmegaConf.structured(Settings)
@@ -103,8 +104,9 @@ def _implied_values(layer: Layer, below: dict[str, Any], merged: dict[str, Any])
         implied["features.path"] = None
     if layer.values.get("features.path") is not None:
         implied["features.url"] = None
-    if _resolved(merged, "drafter.kind") == "dspark" and _resolved(below, "drafter.kind") != "dspark":
-        implied["train.loss"] = "dspark"
+    kind = str(_resolved(merged, "drafter.kind"))  # The value is not checked yet, and may be of any type.
+    if kind in OWN_LOSSES and kind != _resolved(below, "drafter.kind"):
+        implied["train.loss"] = OWN_LOSSES[kind]
     if _resolved(merged, "target.name") != _resolved(below, "target.name"):
         implied["target.revision"] = None
     return implied

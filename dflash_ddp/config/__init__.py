@@ -9,6 +9,8 @@ from typing import Any
 
 from dflash_ddp.config.keys import check_ranges, key, walk
 from dflash_ddp.config.sections import (
+    OWN_LOSSES,
+    UNFIT_LOSSES,
     BenchSettings,
     CheckpointSettings,
     CompileSettings,
@@ -96,8 +98,8 @@ class Settings:
                 f"data.row_tokens={self.data.row_tokens} is too short a chunk for drafter.block_size="
                 f"{self.drafter.block_size}; raise it to twice that, or lower data.max_length to it."
             )
-        if (self.drafter.kind, self.train.loss) == ("dspark", "topk_kl"):
-            raise UserError("train.loss=topk_kl cannot train DSpark's Markov head; set train.loss=dspark.")
+        if reason := UNFIT_LOSSES.get((self.drafter.kind, self.train.loss)):
+            raise UserError(f"train.loss={self.train.loss} {reason}; set train.loss={OWN_LOSSES[self.drafter.kind]}.")
 
 
 # This has every key's default by its dotted name, in the order of the declarations.

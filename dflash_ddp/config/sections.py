@@ -13,6 +13,10 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLUMNS = ("messages", "prompt", "input", "answer", "system", "tools", "text")
 # These arguments of a chat template come from the data, so data.template_kwargs may not set them.
 NOT_VARIABLES = ("messages", "conversation", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
+# Everything else about a kind is in drafter/kinds/. These facts are here since settings are checked without torch.
+DRAFTER_KINDS = ("dflash", "dflash2", "dspark")
+OWN_LOSSES = {"dspark": "dspark"}  # Choosing one of these kinds also chooses its train.loss.
+UNFIT_LOSSES = {("dspark", "topk_kl"): "cannot train DSpark's Markov head"}  # by kind and loss, why they do not fit
 LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark", "topk_kl")
 OPTIMIZERS = ("adamw", "muon", "normuon")
 SCHEDULES = ("cosine", "wsd", "linear", "trapezoid")
@@ -193,7 +197,7 @@ class DataSettings:
 
 @dataclass
 class DrafterSettings:
-    kind: str = key("dflash", "The drafter's architecture.", among=("dflash", "dflash2", "dspark"), fixed=True)
+    kind: str = key("dflash", "The drafter's architecture.", among=DRAFTER_KINDS, fixed=True)
     layers: int = key(5, "The number of transformer layers in the drafter.", least=1, fixed=True)
     heads: int | None = key(
         None,

@@ -7,6 +7,8 @@ and never from its default. That leaves every default free to change.
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
+from functools import lru_cache
+from io import StringIO
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -93,6 +95,12 @@ def to_yaml(settings: Settings) -> str:
     return OmegaConf.to_yaml(escaped(shareable(settings)))
 
 
+@lru_cache(maxsize=8)
+def _parse_yaml(text: str) -> Any:
+    """One command reads the same config.yaml many times, and OmegaConf is slow to parse it."""
+    return OmegaConf.to_container(OmegaConf.load(StringIO(text)))
+
+
 def read_config(run: RunDir) -> dict[str, Any]:
     """Return the sections of a run's saved settings, or an empty dict if there are none.
 
@@ -101,7 +109,7 @@ def read_config(run: RunDir) -> dict[str, Any]:
     if not (run.config.is_file() and has_held_a_run(run)):
         return {}
     try:
-        sections: Any = OmegaConf.to_container(OmegaConf.load(run.config))
+        sections: Any = deepcopy(_parse_yaml(run.config.read_text(encoding="utf-8")))
         if not are_saved_settings(sections):
             raise ValueError("a run saves every section, and no defaults list")
         return sections

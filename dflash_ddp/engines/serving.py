@@ -11,6 +11,7 @@ from dflash_ddp.core.console import counted
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.core.run_dir import ExportDir
+from dflash_ddp.drafter.kinds import KINDS, Kind, kind_of_export
 
 # vLLM does not start unless its cache holds a recurrent state for each request that it may run, 1,024 by default.
 HYBRID_REQUESTS = 64
@@ -61,13 +62,6 @@ class Instructions(NamedTuple):
     warnings: list[str]
 
 
-def kind_of(config: dict[str, Any]) -> str:
-    """Returns the kind of the drafter that has this config.json."""
-    if "markov_rank" in config:
-        return "dspark"
-    return "dflash2" if "selector_rank" in config["dflash_config"] else "dflash"
-
-
 def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Instructions]:
     """Returns the instructions for each engine, by the engine's name."""
     config = read_json(export.config)
@@ -79,7 +73,7 @@ def serving_commands(export: ExportDir, deployment: Deployment) -> dict[str, Ins
     instructions = {}
     for engine, write in (("vLLM", _vllm), ("SGLang", _sglang), ("llama.cpp", _llama_cpp)):
         drafts = deployment.drafts.get(engine, all_drafts)
-        served = _Served(deployment, config, kind_of(config), drafts, revision, variables, provenance)
+        served = _Served(deployment, config, kind_of_export(config), drafts, revision, variables, provenance)
         instructions[engine] = write(served)
     return instructions
 
@@ -89,15 +83,11 @@ class _Served(NamedTuple):
 
     deployment: Deployment
     config: dict[str, Any]  # This is the drafter's config.json.
-    kind: str
+    kind: Kind
     drafts: int
     revision_arguments: list[str]
     template_variables: dict[str, Any]
     provenance: dict[str, Any]
-
-    @property
-    def method(self) -> str:
-        return "dspark" if self.kind == "dspark" else "dflash"
 
     def shared_arguments(self, context_option: str, gpus_option: str) -> list[str]:
         """Returns the arguments that vLLM and SGLang share, apart from the names of two options."""
@@ -122,7 +112,7 @@ class _Served(NamedTuple):
 
 def _vllm(served: _Served) -> Instructions:
     given = served.deployment
-    speculation = {"method": served.method, "model": given.drafter, "num_speculative_tokens": served.drafts}
+    speculation = {"method": served.kind.engine_method, "model": given.drafter, "num_speculative_tokens": served.drafts}
     if given.sampled:
         speculation["draft_sample_method"] = "probabilistic"
     words = ["vllm", "serve", given.target, "--speculative-config", json.dumps(speculation)]
@@ -132,10 +122,9 @@ def _vllm(served: _Served) -> Instructions:
     # vLLM still takes the stop tokens from generation_config.json.
     words += ["--generation-config", "vllm", "--override-generation-config", json.dumps(given.sampling._asdict())]
     notes = []
-    if served.kind != "dflash" or len(set(served.config["layer_types"])) > 1:
+    if served.kind.needs_vllm_v2 or len(set(served.config["layer_types"])) > 1:
         notes.append("It needs the V2 model runner, which is the default: do not set VLLM_USE_V2_MODEL_RUNNER=0.")
-    if served.kind == "dflash2":
-        notes.append("Run vllm download-kernels once, or its first start may compile a top-k kernel for 20 minutes.")
+    notes += served.kind.vllm_notes
     if served.drafts > FEW_DRAFTS:
         notes.append(f"For {BUSY_REQUESTS} or more requests at once, time it with {FEW_DRAFTS} drafts too.")
     if (served.provenance.get("model_type") or "").startswith("qwen3_5"):
@@ -145,12 +134,9 @@ def _vllm(served: _Served) -> Instructions:
 
 def _sglang(served: _Served) -> Instructions:
     words = ["python", "-m", "sglang.launch_server", "--model-path", served.deployment.target]
-    words += ["--speculative-algorithm", served.method.upper()]
+    words += ["--speculative-algorithm", served.kind.engine_method.upper()]
     words += ["--speculative-draft-model-path", served.deployment.drafter]
-    if served.kind == "dspark":  # SGLang counts DSpark's drafts, but a DFlash block's slots.
-        words += ["--speculative-dspark-block-size", str(served.drafts)]
-    else:
-        words += ["--speculative-num-draft-tokens", str(served.drafts + 1)]
+    words += served.kind.sglang_arguments(served.drafts)
     words += served.shared_arguments("--context-length", "--tp-size")
     words += ["--sampling-defaults", "openai"]  # Its chat endpoint ignores --preferred-sampling-params.
     sampling = served.deployment.sampling
@@ -170,10 +156,10 @@ def _llama_cpp(served: _Served) -> Instructions:
     target = f"{name}.gguf"
     drafter = f"{name}-drafter.gguf"
 
-    server = ["llama-server", "-m", target, "-md", drafter, "--spec-type", f"draft-{served.kind}"]
+    server = ["llama-server", "-m", target, "-md", drafter, "--spec-type", f"draft-{served.kind.name}"]
     server += ["--spec-draft-n-max", str(served.drafts), "--metrics"]
     server += ["-np", str(LLAMA_REQUESTS), "--no-kv-unified", "-c", str(LLAMA_REQUESTS * given.context)]
-    if given.sampled and served.kind == "dflash2":
+    if given.sampled and served.kind.llama_cpp_samples:
         server += ["--spec-draft-sampling", "probabilistic"]
     if served.template_variables:
         server += ["--chat-template-kwargs", json.dumps(served.template_variables)]
@@ -201,15 +187,12 @@ def _llama_cpp_warnings(served: _Served) -> list[str]:
             "llama.cpp lets every layer see the whole block, but this drafter's sliding layers are causal, so it will "
             "accept fewer drafts there. One that is trained with drafter.causal=false or true is served correctly."
         )
-    candidates = config["dflash_config"].get("selector_top_k", 0)
-    least = candidates * (candidates + 1)
-    if config["hidden_size"] < least:
-        warnings.append(f"llama.cpp cannot load a DFlash2 drafter that is narrower than {least}, as this one is.")
+    warnings += served.kind.llama_cpp_warnings(config)
     if config.get("attention_bias"):
         warnings.append("llama.cpp cannot load a drafter with attention biases, as this one has.")
     if (config.get("rope_parameters") or {}).get("rope_type") == "llama3":
         warnings.append("llama.cpp ignores this drafter's llama3 RoPE scaling, so it will accept fewer drafts there.")
-    if served.deployment.sampled and served.kind != "dflash2":
+    if served.deployment.sampled and not served.kind.llama_cpp_samples:
         warnings.append("llama.cpp drafts greedily with this kind, so under sampling its acceptance differs from ours.")
     return warnings
 
@@ -225,12 +208,7 @@ def family_warning(model_type: str, kind: str, engine: str) -> str | None:
         return f"Check that your engine serves DFlash drafters for {family} targets: no engine is known to."
     if engine in _BOTH and engine not in engines:
         return f"{engine} cannot use a DFlash drafter with {family} targets: its model hands out no hidden states."
-    if (family, kind, engine) == ("gemma4", "dspark", "SGLang"):  # This was read from the source of SGLang 1.0.1.
-        return (
-            "SGLang feeds DSpark drafters Gemma's scaled embedding, which they are not trained on. Use vLLM, or choose "
-            "another drafter.kind."
-        )
-    return None
+    return KINDS[kind].family_warning(family, engine)
 
 
 def serving_notes(target: TargetSettings, kind: str) -> list[str]:

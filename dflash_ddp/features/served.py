@@ -16,7 +16,6 @@ from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
-from dflash_ddp.core.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
 from dflash_ddp.distributed.watchdog import Pace
 from dflash_ddp.engines.client import (
     KEY_VARIABLE,
@@ -31,6 +30,7 @@ from dflash_ddp.engines.client import (
     quoted,
 )
 from dflash_ddp.engines.hidden_states import RECORD, RequestFiles, layer_ids, written
+from dflash_ddp.features.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
 from dflash_ddp.target.loading import read_final_norm, read_vocabulary
 
 PROBE = np.arange(48, 112, 4)  # This is the prompt of the self-check. Every target has these tokens.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_ddp.core import fp8
+from dflash_ddp.core.torch_internals import scaled_mm
 from dflash_ddp.target import kernels
 
 # Routers, and a DeltaNet's decay and step size, are too small and too sensitive for FP8.
@@ -47,9 +48,7 @@ class Fp8Linear(nn.Module):
         rows = _cast_tokens(x.flatten(0, -2))
         matrix = self.matrix
         if self._scales_in_matmul:
-            product = torch._scaled_mm(
-                rows.data, matrix.data.T, rows.scale, matrix.scale.view(1, -1), out_dtype=x.dtype, use_fast_accum=True
-            )
+            product = scaled_mm(rows.data, matrix.data.T, rows.scale, matrix.scale.view(1, -1), x.dtype, fast=True)
         else:
             product = fp8.matmul(rows, matrix, x.dtype)
         product = product.unflatten(0, x.shape[:-1])

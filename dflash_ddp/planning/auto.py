@@ -13,7 +13,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.sections import FITTED_TO_DATA, TrainSettings
+from dflash_ddp.config.sections import FITTED_TO_DATA, OWN_LOSSES, TrainSettings
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
@@ -25,6 +25,9 @@ from dflash_ddp.planning.memory import GIB, fitted_sizes, why_not_fp8
 from dflash_ddp.planning.sizes import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG, planned_spec, rounded_rate
 from dflash_ddp.target.fast import why_not_fast
 
+# These gains in held-out acceptance length were measured with one seed. At 135M, the feature loss gave 0.17, heads that
+# start by passing their values on 0.10, even anchors 0.09, and a rate that holds its peak 0.04. At 1.7B, the target's
+# KV heads gave 0.14, and a replay lag of 16 in place of 1 gave 0.10.
 METHOD = {
     "drafter.kind": "dflash2",
     "drafter.block_size": 8,
@@ -95,8 +98,8 @@ def auto_values(
 
 def _choose_method(chosen: dict[str, Any], settings: Settings, facts: TargetFacts) -> None:
     """Makes the choices that depend on neither the GPU nor the size of a step."""
-    if chosen.get("drafter.kind") == "dspark":
-        chosen.setdefault("train.loss", "dspark")
+    if chosen.get("drafter.kind") in OWN_LOSSES:
+        chosen.setdefault("train.loss", OWN_LOSSES[chosen["drafter.kind"]])
     for name, value in METHOD.items():
         chosen.setdefault(name, value)
     if chosen["train.schedule"] == "trapezoid":

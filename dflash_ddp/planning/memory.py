@@ -80,7 +80,7 @@ def drafter_bytes(settings: Settings, spec: DrafterSpec, buffers: int, drafters:
 
     casts = parameters * (1 if in_fp8 else 4)
     casts += 5 * len(spec.target_layer_ids) * hidden**2  # The taps' projection is scaled and cast as a whole.
-    kept_width = 2 * spec.mlp_size + 3 * query + 2 * key_value + (6 if spec.kind == "dflash2" else 3) * hidden
+    kept_width = 2 * spec.mlp_size + 3 * query + 2 * key_value + spec.rules.kept_activations * hidden
     if train.feature_loss:
         kept_width += hidden  # That loss's gradient waits for the layer's backward pass.
     activations = 2 * slots * layers * kept_width

@@ -6,7 +6,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import read_json
 from dflash_ddp.drafter.exporting import Provenance
-from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, family_warning, kind_of, serving_commands
+from dflash_ddp.drafter.kinds import kind_of_export
+from dflash_ddp.engines.serving import Deployment, Instructions, Sampling, family_warning, serving_commands
 from dflash_ddp.reporting.evaluations import Result, is_from_earlier_release, results_of_export
 from dflash_ddp.reporting.result_tables import estimated_speedup, recommendation
 from dflash_ddp.reporting.trained_for import own_provenance, target_to_serve
@@ -58,7 +59,7 @@ def instructions(
     deployment = _deployment(settings, provenance, config, results, target, drafter)
     by_engine = {}
     for engine, (commands, notes, warnings) in serving_commands(export, deployment).items():
-        evidence, objections = _evidence(engine, provenance, kind_of(config), results)
+        evidence, objections = _evidence(engine, provenance, kind_of_export(config).name, results)
         objections = [*doubts, *objections]
         advice = f"For a trial only, run it with {engine}." if objections else f"Serve it with {engine}."
         by_engine[engine] = Instructions(commands, [advice, *evidence, *notes], [*objections, *warnings])

@@ -15,7 +15,7 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
 from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, survey
+from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, migrate_format_1_inputs, survey
 from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.drafter.optimizer import learning_rate
 from dflash_ddp.generation.journal_header import BEFORE_FORMAT_3, SHARE, what_decides_answers
@@ -99,7 +99,7 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
         change = change_since(inputs, settings.data, tokenizer)
         usable = [] if change else stored
     else:
-        inputs = survey(settings, tokenizer, reader=1)
+        inputs = migrate_format_1_inputs(settings, tokenizer)
         usable = [each for each in stored if migration.was_built_from(each, inputs, saved, settings, tokenizer)]
     if usable:
         log.info(f"Opening the run's corpus in {usable[0].folder}")

@@ -11,6 +11,7 @@ from drafters import KINDS, export_to, gradients, learn, make_learner, make_row,
 from peers import specforge, specforge_model, speculators
 from safetensors.torch import load_file
 
+from dflash_ddp.config.sections import DRAFTER_KINDS
 from dflash_ddp.drafter import kinds
 from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.drafting import Drafting
@@ -160,3 +161,7 @@ def test_dspark_trains_and_drafts_with_any_of_its_heads_left_out(rank, confidenc
     drafting = Drafting(learner.drafter, learner.vocabulary)
     tokens, logits = drafting.propose(features, torch.tensor(7), 4, lambda each: each.argmax(-1))
     assert tokens.equal(logits.argmax(-1))
+
+
+def test_the_settings_offer_exactly_the_kinds_that_exist():
+    assert tuple(kinds.KINDS) == DRAFTER_KINDS

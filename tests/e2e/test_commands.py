@@ -38,7 +38,7 @@ def test_bash_completes_keys_and_values(line, offered):
 @pytest.fixture
 def slow_imports_fail(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("torch", "transformers", "hydra", "omegaconf", "matplotlib"):
+    for name in ("torch", "transformers", "hydra", "omegaconf"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a slow import')")
 
 

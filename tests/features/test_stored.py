@@ -20,7 +20,6 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.features.host_states import states_of
 from dflash_ddp.features.state_store import StateStore, shard_files
-from dflash_ddp.training.step_logger import StepLogger
 
 ALL_TAPS = "drafter.target_layer_ids=[0,1,3,4]"
 
@@ -159,20 +158,19 @@ def test_a_changed_byte_never_gives_wrong_states(stored, tmp_path_factory, data)
         assert everything(store, folder / original.name) == everything(store, original)  # It hit the header's padding.
 
 
-def test_damage_found_in_training_saves_the_run_and_capture_repairs_it(small, stored, copy, tmp_path, monkeypatch):
-    keys, record, victim = (*small, f"features.path={copy}"), StepLogger.record, shard_files(copy)[0]
+def test_damage_found_in_training_saves_the_run_and_capture_repairs_it(small, stored, copy, tmp_path):
+    keys = (*small, f"features.path={copy}")
+    victim = shard_files(copy)[0]
     unbroken = train_here(tmp_path / "unbroken", *keys)
 
-    def damaging(logger, step):
-        record(logger, step)
-        if logger.state.step == 2:
+    def damage(step):
+        if step == 2:
             with victim.open("r+b") as file:
                 file.seek(2000)
                 file.write(bytes(victim.stat().st_size - 2000))
 
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=rf"{victim.name} is damaged.*Saved at step"):
-        patch.setattr(StepLogger, "record", damaging)
-        train_here(tmp_path / "run", *keys)
+    with pytest.raises(UserError, match=rf"{victim.name} is damaged.*Saved at step"):
+        train_here(tmp_path / "run", *keys, after_step=damage)
     capture(copy, *small)
     assert column(train_here(tmp_path / "run", *keys), "loss") == pytest.approx(column(unbroken, "loss"), rel=1e-4)
 

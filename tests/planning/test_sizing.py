@@ -1,7 +1,6 @@
 """A drafter's sizes for targets of published shapes, and what fits a GPU."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ from transformers import AutoConfig
 
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.distributed.topology import Launch, Split
+from dflash_ddp.distributed.topology import Split
 from dflash_ddp.planning.memory import GIB, check_drafter_fits, check_precision, drafter_bytes
 from dflash_ddp.planning.sizes import planned_spec
-from dflash_ddp.training import preflight
+from dflash_ddp.stages.check import check_on_rank_0
 
 H100 = Gpu((9, 0), 79 * GIB)
 RTX_4090 = Gpu((8, 9), int(23.5 * GIB))
@@ -110,9 +109,9 @@ def test_what_the_user_or_a_named_recipe_says_stays(settings_for):
     ],
 )
 def test_what_cannot_fit_is_refused_from_the_config_alone(settings_for, config, keys, gpu, world, refusal):
-    job = SimpleNamespace(device=CUDA, launch=Launch(world=world), nodes=(world,))
+    settings = settings_for(config, *keys, gpu=gpu)
     with pytest.raises(UserError, match=refusal):
-        preflight.preflight(job, settings_for(config, *keys, gpu=gpu))
+        check_on_rank_0(settings, Split.choose(settings, world), CUDA)
 
 
 @pytest.mark.parametrize(

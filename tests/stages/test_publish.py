@@ -33,7 +33,7 @@ def results(run):
     return {
         path: content
         for path, content in contents(run).items()
-        if path.name not in ("train.log", "config.yaml", "summary.json")
+        if path.name not in ("train.log", "config.yaml", "summary.json", "report.html")
     }
 
 
