@@ -25,6 +25,7 @@ def causal_flash_attention(
 
     The public `varlen_attn` reaches this operator too. But it goes through a custom operator that allocates at every
     call and passes an explicit window, and its own arguments differ between the versions that we support.
+    cuDNN's variable-length operator took 65 to 80 ms a call on an H200 in torch 2.11, where this takes under 2 ms.
     """
     dropout = 0.0
     is_causal = True

@@ -19,7 +19,8 @@ from dflash_ddp.drafter.spec import DrafterSpec
 
 TILE = 128  # A block mask is a grid of tiles, each of this many queries and keys.
 # flex_attention's kernels get these options on GPUs with 99 KB of shared memory, such as the RTX 4090 and the
-# RTX PRO 6000. The options that inductor would choose may need more.
+# RTX PRO 6000. The options that inductor would choose may need more. These compile to at most 64 KB for both
+# architectures, but have not been run on either.
 SMALL_TILES = {
     "fwd_BLOCK_M": 128,
     "fwd_BLOCK_N": 64,

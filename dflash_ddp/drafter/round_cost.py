@@ -25,7 +25,11 @@ CLEAR_GAIN = 1.03  # A smaller gain in speed is within the error of these estima
 
 @dataclass(frozen=True)
 class ServerTimes:
-    """All the fitted constants. docs/benchmarks.md has the timings behind them, and a test compares the two."""
+    """All the fitted constants. docs/benchmarks.md has the timings behind them, and a test compares the two.
+
+    They are a least-squares fit of relative errors. The served 1.7B drafter's round is a single timing, so it was given
+    three times the uncertainty of the others.
+    """
 
     gigabyte_ms: float = 0.244  # the time to read a gigabyte of weights
     target_layer_ms: float = 0.035  # the time that a layer's kernels take beyond that reading

@@ -34,11 +34,14 @@ STREAM_SHARE = 0.1  # Adding to the residual stream rounds it, however little is
 # The check of routers and experts.
 TOKENS = 1024  # This many tokens are read.
 AGREEING = 0.995  # This share of them must be within a bound.
+# The bounds come from granite-3.1-1b-a400m-instruct on an H200. Its worst healthy layer had errors of 0.7% in the
+# choice, 0.6% in the weights and 1.3% in the experts' sum (13% in FP8). The mildest faults had 138%, 23% and 36%.
 CHOICE_TOLERANCE = 0.1
 WEIGHT_TOLERANCE = 0.03
 
 
 def layer_tolerance(dtype: torch.dtype, in_fp8: bool) -> float:
+    """Return the bound on a layer's relative error. SmolLM2's worst layer has 1.6% in bf16 and 7% in FP8."""
     if in_fp8:
         return 0.3
     return 1e-3 if dtype == torch.float32 else 0.06
