@@ -87,7 +87,10 @@ class Job:
     def read(self, topic: str, ranks: Sequence[int]) -> list[Any]:
         """Return what these ranks posted, once they all have."""
         self.watchdog.enter(f"waiting for {topic}", "waiting")
-        return [json.loads(self.store.get(f"{topic}/{rank}")) for rank in ranks]
+        values = [json.loads(self.store.get(f"{topic}/{rank}")) for rank in ranks]
+        # If the rank still counted as waiting, the watchdog would take any long work that follows for a stalled link.
+        self.watchdog.enter(f"going on after {topic}", "slow")
+        return values
 
 
 @contextmanager

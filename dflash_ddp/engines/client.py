@@ -164,7 +164,8 @@ class ServerPool:
                     raise OutOfTries(len(tried), server, fault) from None
             finally:
                 server.in_flight -= 1
-            await asyncio.sleep(_pause_s(len(tried) - 1))
+            if not self._check:  # With a check, the next try goes at once to a server that has passed it.
+                await asyncio.sleep(_pause_s(len(tried) - 1))
 
     async def check_all(self) -> None:
         """Runs the pool's check on each server. Raises OutOfTries for the first server that does not pass."""
@@ -242,9 +243,11 @@ class ServerPool:
         if self._idle_clients:
             client = self._idle_clients.pop()
         else:
+            # A server that shows progress may keep a request waiting for any time, so connecting needs its own limit.
+            connect_s = 10 if self._policy.waits_for_progress else None
             client = httpx.AsyncClient(
                 headers={"Content-Type": "application/json"} | key_header(self._key),
-                timeout=httpx.Timeout(None, connect=10),
+                timeout=httpx.Timeout(None, connect=connect_s),
                 verify=self._tls,
                 **client_options(*(server.url for server in self.servers)),
             )

@@ -162,7 +162,10 @@ def _test_target_on_prompts(job: Job, placement: Placement, settings: Settings) 
     Training repeats the check on the answers, and then finds the fast path's graphs in the compile cache.
     """
     log.info("Checking the target before it answers the prompts.")
-    own = _make_trial(settings, job.device) if job.rank == 0 else None
+    own = None
+    if job.rank == 0:
+        job.watchdog.enter("fetching and fingerprinting the target", "slow")
+        own = _make_trial(settings, job.device)
     trial = _Trial(*job.broadcast("the self-check before generating", own))
 
     job.watchdog.enter("checking the target's files", "slow")

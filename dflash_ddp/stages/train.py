@@ -75,8 +75,8 @@ def _start_and_run(job: Job, placement: Placement, plan: RunPlan, after_step: Af
         if ready.trainer:
             ready.trainer.greedy_held_out = observations.greedy_held_out
             _load_weights(job, plan, ready.trainer, observations.feature_rms)
-            _share_from_rank_0(job, placement, "the weights", ready.trainer.learner.drafter.state_dict().values())
             loop = DrafterLoop(ready.trainer, plan.settings, plan.state, after_step).run
+            _share_from_rank_0(job, placement, "the weights", ready.trainer.learner.drafter.state_dict().values())
         else:
             assert ready.stream
             loop = ready.stream

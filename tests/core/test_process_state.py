@@ -50,14 +50,14 @@ def test_training_and_evaluating_leave_the_generators_and_the_settings(small, tm
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_what_the_compile_cache_sets_is_undone_after_an_error_too(fails, small, tmp_path, monkeypatch):
-    def work(_):
+    def work(_, after_step):
         with compiling(CompileSettings(cache_dir=str(tmp_path))):
             draws()
             assert os.environ["TORCHINDUCTOR_CACHE_DIR"].startswith(str(tmp_path)) and inductor.cpp.dynamic_threads
             if fails:
                 raise ZeroDivisionError
 
-    monkeypatch.setattr("dflash_ddp.stages.pipeline.train", work)
+    monkeypatch.setattr(api, "_train", work)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "the caller's")
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     inductor.cpp.dynamic_threads = False  # torch's defaults, which an earlier test's compile cache may have changed
@@ -78,7 +78,7 @@ def test_the_generator_of_every_gpu_is_put_back(small, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(states))
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, gpu: states.update({gpu: state}))
-    monkeypatch.setattr("dflash_ddp.stages.pipeline.train", lambda _: states.update({0: "seeded", 1: "seeded"}))
+    monkeypatch.setattr(api, "_train", lambda _, after_step: states.update({0: "seeded", 1: "seeded"}))
     api.train(settings)
     assert states == {0: "first", 1: "second"}
 

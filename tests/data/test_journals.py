@@ -51,7 +51,7 @@ def test_a_corpus_of_the_same_answers_does_not_hide_that_more_are_due(small, tmp
     answer_file(numbered_prompts(tmp_path, 5), out, url=server.url)
     api.prepare(settings)
     server.script = lambda body: (500, {})
-    with pytest.raises(UserError, match="No answer"):
+    with pytest.raises(UserError, match="no answer"):
         answer_file(numbered_prompts(tmp_path, 9), out, url=server.url, retries=0)
     with pytest.raises(UserError, match="5 of 9"):
         api.prepare(settings)

@@ -52,7 +52,7 @@ def test_a_tensor_parallel_rank_never_holds_much_more_than_its_share(device, tmp
     large = make_target(tmp_path / "large", **sizes, num_key_value_heads=8)
     script = f"""
 import sys, threading, time, psutil, torch, torch.distributed as dist
-from dflash_ddp.config.target_keys import TargetSettings
+from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.target.loading import load_model
 dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(sys.argv[1]), world_size=2)
 load = lambda name: load_model(TargetSettings(name=name, gpus=2), torch.device("{device}"), dist.group.WORLD)

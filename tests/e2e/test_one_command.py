@@ -41,7 +41,9 @@ def test_killed_once_in_each_stage_it_ends_with_every_prompt_answered_once(tmp_p
 
 
 def test_a_target_rank_that_fails_the_self_check_ends_the_job_before_any_answer(tmp_path):
+    """The target is also slow to fetch, which must not be taken for a stalled link."""
     edit_config(target := make_target(tmp_path / "target"), logit_scale=3.0)
-    job = Launched(tmp_path / "run", *SMALL, f"target.name={target}", f"data.path={data(tmp_path, TURNS)}")
+    keys = f"target.name={target}", f"data.path={data(tmp_path, TURNS)}", "distributed.timeout_s=4"
+    job = Launched(tmp_path / "run", *SMALL, *keys, probe={"slow_fetch_s": 8, "calls": False})
     assert "The self-check failed" in the_error(job.finish(fails=True))
     assert lines_in(tmp_path / "run/answers.jsonl") == 0

@@ -4,6 +4,7 @@ record           a folder for each rank's calls to torch.distributed, its memory
 calls            false leaves the calls out
 slow_rank        this drafter sleeps for slow_s before each row
 slow_prepare_s   preparing the data takes this much longer
+slow_fetch_s     so does reading the target's weights for the first time, before generation
 nan_rows         the target gives NaN for its nth rows, counted from 1; or "all"
 no_anchors_rank  this drafter's rows have no usable anchor in step 2
 hang_rank        this rank's main thread hangs at its third row, while its heartbeat goes on
@@ -24,6 +25,7 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -106,8 +108,8 @@ def dying(inner, *args, count=itertools.count(1)):  # noqa: B008
     return inner(*args)
 
 
-def slowly(inner, *args):
-    time.sleep(OPTIONS["slow_prepare_s"])
+def slowly(option, inner, *args):
+    time.sleep(OPTIONS[option])
     return inner(*args)
 
 
@@ -136,7 +138,11 @@ def main(settings):
     if "slow_prepare_s" in OPTIONS:
         from dflash_ddp.stages import prepare
 
-        wrap(prepare, "prepare_corpus", slowly)
+        wrap(prepare, "prepare_corpus", partial(slowly, "slow_prepare_s"))
+    if "slow_fetch_s" in OPTIONS:
+        from dflash_ddp.stages import check
+
+        wrap(check, "read_vocabulary", partial(slowly, "slow_fetch_s"))
     if "hang_loading" in OPTIONS:
         from dflash_ddp.stages import sources
 
