@@ -42,7 +42,7 @@ class Settings:
         "the GPU. A command that names neither a target nor data uses demo.",
     )
     output_dir: str | None = key(
-        None, "The folder for the run's files. If unset, it is runs/ followed by the target's name."
+        None, "The folder for the run's files. If unset, it is runs/ followed by the last part of the target's name."
     )
     seed: int = key(
         0,
