@@ -47,5 +47,6 @@ def test_the_reference_has_every_key_as_it_is_declared():
     for name, (value, about) in KEYS.items():
         shown = value if isinstance(value, str) else json.dumps(value)
         among = f" One of {', '.join(about['among'])}." if about["among"] else ""
-        declared.append(f"| `{name}`{' †' * about['fixed']} | `{shown}` | {about['meaning']}{among} |")
+        default = f"`{shown}`, or by `auto`" if about["auto"] else f"`{shown}`"
+        declared.append(f"| `{name}`{' †' * about['fixed']} | {default} | {about['meaning']}{among} |")
     assert (ROOT / "docs/reference.md").read_text().rpartition("| --- |\n")[2].splitlines() == declared

@@ -77,12 +77,15 @@ def help_text(usage: str | None, keys: Collection[str], common: Sequence[str]) -
     heading = "Keys that most runs need, with their defaults:" if common else "Keys, with their defaults:"
     lines = [(usage or "").rstrip(), "", heading]
     for name in common or names:
-        lines.append(f"  {name}={_as_typed(DEFAULTS[name])}")
+        if _DECLARED[name]["auto"]:
+            lines.append(f"  {name}=<chosen by recipe=auto>")
+        else:
+            lines.append(f"  {name}={_as_typed(DEFAULTS[name])}")
         lines += textwrap.wrap(_description(name), _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
     lines.append("")
     if common:
         lines.append(f"To see all {len(names)} keys of this command, give --help all.")
-    lines.append("A recipe overrides many of these defaults, even the default recipe, and so does a saved run.")
+    lines.append("Another recipe or a saved run may override these defaults.")
     lines.append("To see the values that a command would really run with, add --cfg job.")
     lines.append("Hydra's --config-dir, --config-name and --multirun work too.")
     return "\n".join(lines) + "\n"

@@ -18,13 +18,16 @@ def key(
     most: float | None = None,
     among: tuple[Any, ...] | None = None,
     fixed: bool = False,
+    auto: bool = False,
 ) -> Any:
     """Declare a key as a dataclass field.
 
     `meaning` is shown alone by --help and in the reference, so it must not lean on its neighbours. `fixed` marks a key
-    that decides what a run computes, and so may not change when the run resumes.
+    that decides what a run computes, and so may not change when the run resumes. `auto` marks a key whose value
+    the default recipe chooses, so that help does not offer its default as what a run would get.
     """
-    metadata = {"meaning": meaning, "least": least, "above": above, "most": most, "among": among, "fixed": fixed}
+    metadata = {"meaning": meaning, "least": least, "above": above, "most": most, "among": among}
+    metadata |= {"fixed": fixed, "auto": auto}
     if isinstance(default, dict | list):
         return field(default_factory=lambda: copy.copy(default), metadata=metadata)
     return field(default=default, metadata=metadata)

@@ -38,12 +38,14 @@ class TargetSettings:
         "The precision of the target's matmuls on a GPU. A CPU always uses float32.",
         among=("bf16", "fp8"),
         fixed=True,
+        auto=True,
     )
     fp8_tolerance: float | None = key(
         None,
         "The largest relative error that FP8 may cause in the target's hidden states before the start-up check stops "
         "the run. If unset, only a gross error stops the run.",
         above=0,
+        auto=True,
     )
     fast: bool = key(
         True,
@@ -128,6 +130,7 @@ class DataSettings:
         "The length of the longest training sequence, in tokens. Longer ones are cut at the end.",
         least=2,
         fixed=True,
+        auto=True,
     )
     split_limit: int = key(
         32,
@@ -142,6 +145,7 @@ class DataSettings:
         "in chunks of this length.",
         least=2,
         fixed=True,
+        auto=True,
     )
     holdout: int = key(
         128,
@@ -197,8 +201,8 @@ class DataSettings:
 
 @dataclass
 class DrafterSettings:
-    kind: str = key("dflash", "The drafter's architecture.", among=DRAFTER_KINDS, fixed=True)
-    layers: int = key(5, "The number of transformer layers in the drafter.", least=1, fixed=True)
+    kind: str = key("dflash", "The drafter's architecture.", among=DRAFTER_KINDS, fixed=True, auto=True)
+    layers: int = key(5, "The number of transformer layers in the drafter.", least=1, fixed=True, auto=True)
     heads: int | None = key(
         None,
         "The number of attention heads in the drafter. If unset, it has as many as the target, up to 64.",
@@ -210,6 +214,7 @@ class DrafterSettings:
         "The number of key and value heads in the drafter. If unset, it has as many as the target, up to 8.",
         least=1,
         fixed=True,
+        auto=True,
     )
     mlp_size: int | None = key(
         None,
@@ -223,12 +228,14 @@ class DrafterSettings:
         "known token, and the draft tokens follow it.",
         least=2,
         fixed=True,
+        auto=True,
     )
     target_layer_ids: list[int] | None = key(
         None,
         "The tapped layers: those layers of the target whose hidden states the drafter reads, counted from 0. If "
         "unset, they are evenly spaced.",
         fixed=True,
+        auto=True,
     )
     mask_token_id: int | None = key(
         None,
@@ -243,18 +250,21 @@ class DrafterSettings:
         "context.",
         least=1,
         fixed=True,
+        auto=True,
     )
     full_layers: int = key(
         1,
         "How many of the drafter's last layers still see the whole context when drafter.sliding_window is set.",
         least=0,
         fixed=True,
+        auto=True,
     )
     causal: bool | None = key(
         None,
         "Whether each position in a block attends only to the earlier ones. If unset, only the sliding-window layers "
         "are causal.",
         fixed=True,
+        auto=True,
     )
     yarn_factor: float | None = key(
         None,
@@ -293,11 +303,12 @@ class DrafterSettings:
 
 @dataclass
 class TrainSettings:
-    epochs: int = key(6, "The number of passes over the training data.", least=1)
+    epochs: int = key(6, "The number of passes over the training data.", least=1, auto=True)
     min_steps: int = key(
         0,
         "Small data gets extra epochs until the run has this many optimizer steps, but at most six passes in all.",
         least=0,
+        auto=True,
     )
     steps: int | None = key(None, "The number of optimizer steps. If set, it overrides train.epochs.", least=1)
     rows_per_step: int = key(
@@ -306,10 +317,12 @@ class TrainSettings:
         "data.row_tokens tokens.",
         least=1,
         fixed=True,
+        auto=True,
     )
     fit_to_data: list[str] = key(
         [],
         f"The keys that a new run may adjust once it knows the size of its data: any of {', '.join(FITTED_TO_DATA)}.",
+        auto=True,
     )
     anchors_per_row: int = key(
         2048,
@@ -317,32 +330,37 @@ class TrainSettings:
         "of the row.",
         least=1,
         fixed=True,
+        auto=True,
     )
     anchors: str = key(
         "random",
         "How the anchors, at which the training blocks start, are spread over a row.",
         among=("random", "even"),
         fixed=True,
+        auto=True,
     )
-    lr: float = key(6e-4, "The peak learning rate.", above=0, fixed=True)
+    lr: float = key(6e-4, "The peak learning rate.", above=0, fixed=True, auto=True)
     lr_steps: int | None = key(
         None,
         "A run with more steps than this divides its peak learning rate by the cube root of the ratio. If unset, the "
         "peak does not depend on the run's length.",
         least=1,
         fixed=True,
+        auto=True,
     )
     schedule: str = key(
         "cosine",
         "The learning-rate schedule after the warm-up. wsd and trapezoid hold the peak before they decay.",
         among=SCHEDULES,
         fixed=True,
+        auto=True,
     )
     decay_share: float = key(
         0.2,
         "The share of the steps in which the learning rate decays, under the wsd and trapezoid schedules.",
         above=0,
         most=1,
+        auto=True,
     )
     warmup_share: float = key(
         0.04,
@@ -351,7 +369,7 @@ class TrainSettings:
         most=1,
         fixed=True,
     )
-    weight_decay: float = key(0.0, "The weight decay of the drafter's weight matrices.", least=0, fixed=True)
+    weight_decay: float = key(0.0, "The weight decay of the drafter's weight matrices.", least=0, fixed=True, auto=True)
     max_grad_norm: float = key(1.0, "The norm to which the gradient is clipped.", above=0, fixed=True)
     gamma: float | None = key(
         None,
@@ -365,23 +383,32 @@ class TrainSettings:
         "The precision of the drafter's matmuls when it trains on a GPU. A CPU always uses float32.",
         among=("bf16", "fp8"),
         fixed=True,
+        auto=True,
     )
     optimizer: str = key(
         "adamw",
         "The optimizer for the weight matrices. Norm weights and embedding tables always use AdamW.",
         among=OPTIMIZERS,
         fixed=True,
+        auto=True,
     )
-    momentum: float = key(0.95, "The momentum of the muon and normuon optimizers.", least=0, most=0.999, fixed=True)
+    momentum: float = key(
+        0.95, "The momentum of the muon and normuon optimizers.", least=0, most=0.999, fixed=True, auto=True
+    )
     initialization: str = key(
         "random",
         "Whether a new drafter's weights start at random or are copied from the target. It has no effect with "
         "drafter.init.",
         among=("random", "target"),
         fixed=True,
+        auto=True,
     )
     loss: str = key(
-        "ce", "The training loss. Choosing drafter.kind=dspark also chooses the dspark loss.", among=LOSSES, fixed=True
+        "ce",
+        "The training loss. Choosing drafter.kind=dspark also chooses the dspark loss.",
+        among=LOSSES,
+        fixed=True,
+        auto=True,
     )
     dpace_alpha: float = key(
         0.5,
@@ -390,6 +417,7 @@ class TrainSettings:
         above=0,
         most=1,
         fixed=True,
+        auto=True,
     )
     feature_loss: float = key(
         0.0,
@@ -397,6 +425,7 @@ class TrainSettings:
         "it off.",
         least=0,
         fixed=True,
+        auto=True,
     )
     replay: int = key(
         1,
@@ -404,6 +433,7 @@ class TrainSettings:
         "has new anchors.",
         least=1,
         fixed=True,
+        auto=True,
     )
     replay_lag: int = key(
         1,
@@ -411,6 +441,7 @@ class TrainSettings:
         "held in GPU memory.",
         least=1,
         fixed=True,
+        auto=True,
     )
     max_skipped_steps: int = key(
         10,
@@ -590,8 +621,9 @@ class EvaluateSettings:
         "The number of conversations to evaluate from each set of prompts, with all their turns. 0 skips the "
         "evaluation.",
         least=0,
+        auto=True,
     )
-    max_new_tokens: int = key(128, "The length of the longest answer in an evaluation, in tokens.", least=2)
+    max_new_tokens: int = key(128, "The length of the longest answer in an evaluation, in tokens.", least=2, auto=True)
     temperature: float = key(0.0, "The sampling temperature of an evaluation. 0 is greedy decoding.", least=0)
     top_p: float = key(
         1.0, "An evaluation samples from the top tokens that together have this much probability.", above=0, most=1

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -247,6 +248,8 @@ def test_saved_and_hub_data_sets_give_the_chosen_split(tmp_path, monkeypatch):
     assert read(tmp_path / "saved", split="test") == PAIRS[:2]
     with pytest.raises(UserError, match="one of: train, test"):
         read(tmp_path / "saved", split="dev")
+    shutil.copytree(tmp_path / "saved", tmp_path / "partial", ignore=shutil.ignore_patterns("test"))
+    assert read(tmp_path / "partial") == PAIRS
 
     def load_dataset(name, subset, revision):
         if (name, subset) != ("owner/chats", "small"):

@@ -18,6 +18,7 @@ from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.drafter.optimizer import peak_rate
 from dflash_ddp.planning import auto
+from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.planning.memory import check_precision
 from dflash_ddp.planning.sizes import planned_spec, total_steps
 from dflash_ddp.target.self_check import accept_fp8
@@ -247,3 +248,9 @@ def test_a_self_check_that_finds_fp8_too_far_off_names_the_keys():
 def test_a_mixture_runs_in_fp8_without_a_bound_on_its_features():
     got = chosen(config=Qwen3MoeConfig())
     assert (got["target.precision"], got["target.fp8_tolerance"]) == ("fp8", None)
+
+
+def test_help_and_the_reference_mark_exactly_the_keys_that_auto_chooses():
+    chosen = auto_values(Settings(), [], Qwen3Config(), Gpu((9, 0), 140 * 2**30))
+    marked = {name for name, _, declared in walk(Settings()) if declared.metadata["auto"]}
+    assert marked == {*chosen, *chosen["train.fit_to_data"]}

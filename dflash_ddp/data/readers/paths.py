@@ -5,6 +5,7 @@ choose the files, because `datasets` would silently drop those that name no spli
 """
 
 import glob
+import json
 import os
 import re
 from fnmatch import fnmatch
@@ -169,17 +170,18 @@ def saved_shards(folder: Path, data: DataSettings) -> list[Path]:
     is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     if not (has_splits or is_one_split):
         return []
-    import datasets
-
+    # `datasets.load_from_disk` would refuse a folder from which the other splits have been removed.
     try:
-        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
-    except Exception as error:  # A missing file, damaged JSON and a damaged shard each raise their own kind.
+        if has_splits:
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            folder = folder / _choose_split(folder, splits, data)
+        shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        files = [folder / shard["filename"] for shard in shards]
+        for file in files:
+            file.stat()  # This names a missing shard now, before the others have been read.
+        return files
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} is not a whole saved data set ({error!r}); save or copy it again.") from error
-    if isinstance(saved, datasets.DatasetDict):
-        split = _choose_split(folder, list(saved), data)
-        folder = folder / split
-        saved = saved[split]
-    return [folder / Path(shard["filename"]).name for shard in saved.cache_files]
 
 
 def files_of_split(files: list[Path], folder: Path, data: DataSettings) -> list[Path]:
