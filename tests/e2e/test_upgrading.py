@@ -121,7 +121,8 @@ def test_its_answers_are_adopted_and_its_stored_states_train_a_drafter(same_keys
 @pytest.mark.parametrize("release", [FIRST, SECOND])
 def test_every_command_key_and_file_of_its_reference_is_still_offered(release, tmp_path):
     def offered(root):
-        return set(re.findall(r"^\| `[^|]*(?=\|)", (root / "docs/reference.md").read_text(), re.MULTILINE))
+        first_cells = re.findall(r"^\| (`[^|]*) \|", (root / "docs/reference.md").read_text(), re.MULTILINE)
+        return {name for cell in first_cells for name in cell.split(", ")}
 
     earlier = checkout(release, tmp_path)
     assert len(offered(earlier)) > 100
