@@ -65,26 +65,26 @@ class Job:
         reports a rank as "waiting for" it.
         """
         if self.rank == source:
-            self.post(topic, value)
-        return self.read(topic, [source])[0]
+            self._post(topic, value)
+        return self._read(topic, [source])[0]
 
     def gather(self, topic: str, value: Any = None, among: Sequence[int] | None = None) -> list[Any]:
         """Wait until all ranks, or those `among`, have called this, and return the values that they gave."""
-        self.post(topic, value)
-        return self.read(topic, range(self.launch.world) if among is None else among)
+        self._post(topic, value)
+        return self._read(topic, range(self.launch.world) if among is None else among)
 
     @contextmanager
     def after(self, first: int, topic: str) -> Iterator[None]:
         """The rank `first` runs the body at once, and every other rank runs it only when that one has finished."""
         if self.rank != first:
-            self.read(topic, [first])
+            self._read(topic, [first])
         yield
-        self.post(topic)
+        self._post(topic)
 
-    def post(self, topic: str, value: Any = None) -> None:
+    def _post(self, topic: str, value: Any = None) -> None:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
-    def read(self, topic: str, ranks: Sequence[int]) -> list[Any]:
+    def _read(self, topic: str, ranks: Sequence[int]) -> list[Any]:
         """Return what these ranks posted, once they all have."""
         self.watchdog.enter(f"waiting for {topic}", "waiting")
         values = [json.loads(self.store.get(f"{topic}/{rank}")) for rank in ranks]

@@ -46,8 +46,7 @@ def evaluate(settings: Settings, owns_process: bool = False) -> Evaluation | Non
             _check_inputs(settings, drafter)
             suites = suites_for_drafter(settings, drafter)
             settings, evaluation = _prepare_for_servers(settings, drafter, suites)
-            job.post("the prompts", evaluation is None)
-        (needs_scoring,) = job.read("the prompts", [0])
+        needs_scoring = job.broadcast("the prompts", evaluation is None)
         if needs_scoring:
             evaluation = _score(job, split, settings, drafter, suites)
         if evaluation:

@@ -65,12 +65,13 @@ def evaluate_together(
     job.watchdog.enter("evaluating", "patient")
     if job.role != "drafter" and job.rank != 0:
         speak(job.rank == split.senders[0])  # If rank 0 is a drafter rank, it cannot see the progress.
+    counts: list[int] = []
     if job.rank == 0:
         store = AnswerStore(settings)
         suites = [store.with_kept(suite) for suite in suites]
         spec = read_spec(drafter, load_facts(settings.target))
-        job.post("the numbers of drafts", draft_counts(settings.evaluate.drafts, spec))
-    (counts,) = job.read("the numbers of drafts", [0])  # Only rank 0 knows how many drafts a server has added.
+        counts = draft_counts(settings.evaluate.drafts, spec)
+    counts = job.broadcast("the numbers of drafts", counts)  # Only rank 0 knows how many drafts a server has added.
     job.watchdog.enter("evaluating", "patient")
 
     # The answers are kept before anything is scored, so that a failure in scoring does not lose them.

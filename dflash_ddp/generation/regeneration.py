@@ -5,8 +5,9 @@ Rank 0 reads the data, chooses the engine and writes the file. All ranks generat
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
+from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, counted, log
@@ -57,9 +58,6 @@ from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Dialogue, Engine
 
 Announce = Callable[[Settings, Selection], None]
-# These name what the ranks post to each other.
-_TOPIC = "the data"
-_INSTALLED = "whether vLLM is installed"
 
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
@@ -99,25 +97,43 @@ def answer_together(job: Job, settings: Settings, announce: Announce | None = No
 
     `announce` is given only by the stage before training. Rank 0 calls it before any answer is asked for.
     """
-    job.watchdog.enter("reading the data", "slow")
+    job.watchdog.enter("checking the engine", "slow")
     job.watchdog.after_stop = f"The answers in {out_of(settings)} are kept, and the same command goes on."
     check_engine(settings, job.launch)
     check_fp8_is_possible(settings)
-    job.post(_INSTALLED, has_vllm())
-    if job.rank == 0:
-        _lead(job, settings, announce)
-    elif settings.regenerate.url is None:
-        _follow(job, settings)
+    all_have_vllm = all(job.gather("all ranks to look for vLLM", has_vllm()))
+    plan = _plan(job, settings, all_have_vllm, announce) if job.rank == 0 else None
+    orders = job.broadcast("the data", plan and plan.orders())
+    if plan:
+        _lead(job, plan)
+    elif orders:
+        _follow(job, settings, *orders)
     job.gather("the engines to end")  # A server may hold another rank's GPU until then.
     job.watchdog.after_stop = ""
 
 
-def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
-    """Does the part of rank 0."""
+@dataclass(frozen=True)
+class _Plan:
+    """What rank 0 decides before any answer is asked for."""
+
+    settings: Settings  # with the chosen engine
+    selection: Selection
+    header: JournalHeader
+    choice: Choice | None  # There is no engine to choose if the user gives servers.
+
+    def orders(self) -> list[Any] | None:
+        """Returns the arguments of `_follow` for the other ranks, or None if they have nothing to do."""
+        if self.choice is None:
+            return None
+        return [asdict(self.header.target), self.selection.has_tools, self.selection.scope.max_length, self.choice]
+
+
+def _plan(job: Job, settings: Settings, all_have_vllm: bool, announce: Announce | None) -> _Plan:
+    job.watchdog.enter("reading the data", "slow")
     selection = _survey(settings, for_training=announce is not None)
-    choice = None  # There is no engine to choose if the user gives servers.
+    choice = None
     if settings.regenerate.url is None:
-        choice = _choose(job, settings, selection)
+        choice = _choose(job, settings, selection, all_have_vllm)
         settings = _with_engine(settings, choice)
         job.watchdog.enter("fetching the target", "slow")
         fetch_weights(settings.target, [])
@@ -125,23 +141,29 @@ def _lead(job: Job, settings: Settings, announce: Announce | None) -> None:
     header = _header(settings, selection.scope, len(selection.asked))
     if announce:
         announce(settings, selection)
-    pinned = replace(settings, target=at_commit(settings.target, header.target))
-    if choice:
-        job.post(_TOPIC, [asdict(header.target), selection.has_tools, selection.scope.max_length, choice])
-        engine = Replicas(job, pinned, selection.has_tools, selection.check, choice.may_fall_back).answer
+    return _Plan(settings, selection, header, choice)
+
+
+def _lead(job: Job, plan: _Plan) -> None:
+    """Does the part of rank 0, which deals out the conversations and writes their answers."""
+    settings = plan.settings
+    selection = plan.selection
+    pinned = replace(settings, target=at_commit(settings.target, plan.header.target))
+    if plan.choice:
+        engine = Replicas(job, pinned, selection.has_tools, selection.check, plan.choice.may_fall_back).answer
     else:
         job.watchdog.enter("generating", "patient")
         engine = given_servers(pinned, job.watchdog.check_stop).answer
     with closing(AnswerFile(out_of(settings), selection.scope.max_length)) as output:
-        _rewrite(output, settings, header, selection, engine)
+        _rewrite(output, settings, plan.header, selection, engine)
     _report(output, settings)
 
 
-def _choose(job: Job, settings: Settings, selection: Selection) -> Choice:
+def _choose(job: Job, settings: Settings, selection: Selection, all_have_vllm: bool) -> Choice:
     answer_tokens = min(settings.plan.answer_tokens, settings.regenerate.max_new_tokens)
     circumstances = Circumstances(
         device=job.device,
-        has_vllm=all(job.read(_INSTALLED, range(job.launch.world))),
+        has_vllm=all_have_vllm,
         shares_gpus=shares_gpus(job.launch, job.device),
         has_tools=selection.has_tools,
         tokens_per_rank=int(selection.asked.sum()) * answer_tokens / job.launch.world,
@@ -160,12 +182,18 @@ def _with_engine(settings: Settings, choice: Choice) -> Settings:
     return replace(settings, regenerate=replace(settings.regenerate, engine=choice.engine))
 
 
-def _follow(job: Job, settings: Settings) -> None:
+def _follow(
+    job: Job,
+    settings: Settings,
+    author_fields: dict[str, Any],
+    has_tools: bool,
+    max_length: int | None,
+    chosen: list[Any],
+) -> None:
     """Does the part of every other rank, which answers with the target and the engine that rank 0 has recorded."""
-    ((fields, has_tools, max_length, chosen),) = job.read(_TOPIC, [0])
     choice = Choice(*chosen)
     job.watchdog.enter("checking its copy of the target", "slow")
-    author = Author.from_json(fields)
+    author = Author.from_json(author_fields)
     target = at_commit(settings.target, author)
     if job.node_of[job.rank] != job.node_of[0]:
         fetch_weights(target, [])

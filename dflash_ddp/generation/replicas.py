@@ -21,7 +21,6 @@ from dflash_ddp.generation.local import answer_locally
 from dflash_ddp.generation.servers import SERVED_WINDOW, DidNotStart, answer_through_vllm
 from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
 
-_MEMORY = "the free memory"
 # A replica is sent these fields of a conversation.
 _SENT_FIELDS = ("messages", "tools", "origin", "held_out", "variables", "generated")
 
@@ -136,8 +135,7 @@ def _least_memory(job: Job, ranks: Sequence[int]) -> GpuMemory | None:
     own = GpuMemory.of(job.device)
     if own is None:
         return None
-    job.post(_MEMORY, own)
-    least = min(GpuMemory(*each) for each in job.read(_MEMORY, ranks))
+    least = min(GpuMemory(*each) for each in job.gather("the free memory", own, among=ranks))
     job.watchdog.enter("starting its engine", "slow")
     return least
 

@@ -45,7 +45,6 @@ def generate_missing_answers(job: Job, settings: Settings) -> Generated | None:
         keep_log(settings.run_dir.log)
         log.info(f"First the target answers {data_path(settings)}, into {answers_file(settings)}. Training follows.")
 
-    job.gather("rank 0 to read the prompts")
     answer_together(job, writing_answers, partial(log_forecast, job, tokenizer))
 
     job.watchdog.enter("going on to training", "slow")

@@ -126,7 +126,8 @@ def test_a_run_without_the_weights_says_so_and_does_not_forget_them(model, tmp_p
 def test_a_rank_on_another_node_does_not_answer_with_another_copy_of_the_target(model, tiny_target):
     settings, job = Settings(), mock.Mock(rank=1, node_of=[0, 1], launch=Launch(1, 2))
     settings.target.name = str(tiny_target)
-    job.read.return_value = [[asdict(local_author(settings.target, None)), False, None, ["transformers", ""]]]
+    job.gather.return_value = [False, False]
+    job.broadcast.return_value = [asdict(local_author(settings.target, None)), False, None, ["transformers", ""]]
     settings.target.name = str(model)
     retrain(model)
     with pytest.raises(UserError, match="is not the first node's: its weights have changed"):
