@@ -12,7 +12,7 @@ import select
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -74,15 +74,15 @@ def latest_request(run: RunDir) -> str:
 
 
 @contextmanager
-def listening(run: RunDir, before_launch: str, on_request: Callable[[], None]) -> Iterator[None]:
-    """Call `on_request` from a thread when a request appears that is newer than `before_launch`."""
+def listening(job: "Job", run: RunDir, before_launch: str) -> Iterator[None]:
+    """Tell the job to stop, from a thread, when a request appears that is newer than `before_launch`."""
     done = threading.Event()
 
     def listen() -> None:
         while not done.wait(LOOK_EVERY_S):
             with suppress(OSError):  # If the disk has trouble, the next checkpoint reports it.
                 if latest_request(run) not in ("", before_launch):
-                    on_request()
+                    job.watchdog.stop = Stop("request", 0)
                     return
 
     threading.Thread(target=listen, name="stop requests", daemon=True).start()
@@ -98,10 +98,6 @@ def stoppable(job: "Job", run: RunDir) -> Iterator[None]:
 
     These jobs write elsewhere, and so may share an output_dir with any other job.
     """
-
-    def stop() -> None:
-        job.watchdog.stop = Stop("request", 0)
-
     with ExitStack() as stack:
         if job.rank == 0:
             try:
@@ -112,7 +108,7 @@ def stoppable(job: "Job", run: RunDir) -> Iterator[None]:
             except (OSError, UserError) as error:
                 log.warning(f"Only a signal can stop this job, since output_dir={run} cannot take requests: {error}")
             else:
-                stack.enter_context(listening(run, before_launch, stop))
+                stack.enter_context(listening(job, run, before_launch))
                 log.info(f"To stop it and keep its work so far: {command_line('stop', {'output_dir': str(run)})}")
         yield
 

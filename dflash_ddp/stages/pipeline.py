@@ -12,7 +12,7 @@ from dflash_ddp.core.files import appears, try_lock, write_text, writing
 from dflash_ddp.core.run_dir import RunDir, refuse_foreign_files
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job, join
-from dflash_ddp.distributed.stop_requests import Stop, latest_request, listening
+from dflash_ddp.distributed.stop_requests import latest_request, listening
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.evaluation.results import Evaluation, evaluation_of_export
 from dflash_ddp.features.routing import Routing
@@ -92,11 +92,7 @@ def _owning_output_dir(job: Job, run: RunDir, patience_s: float) -> Iterator[Non
         _require_shared_folder(job, run, patience_s)
 
         if job.rank == 0:
-
-            def stop() -> None:
-                job.watchdog.stop = Stop("request", 0)
-
-            held.enter_context(listening(run, earlier_request, stop))
+            held.enter_context(listening(job, run, earlier_request))
         yield
 
 
