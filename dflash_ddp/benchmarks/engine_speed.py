@@ -30,7 +30,7 @@ from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.core.run_dir import ExportDir
 from dflash_ddp.drafter.config_json import serving_config
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.engines.client import client_options, quoted
+from dflash_ddp.engines.endpoints import client_options, quoted
 from dflash_ddp.engines.launcher import server_environment, target_arguments, vllm_server
 from dflash_ddp.engines.serving import ONE_STATE, Deployment, serving_commands
 from dflash_ddp.engines.sizing import GpuMemory, engine_arguments

@@ -22,7 +22,15 @@ import httpx
 from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.engines.client import KEY_VARIABLE, api_key, chat_endpoint, client_options, key_header, quoted, root_of
+from dflash_ddp.engines.endpoints import (
+    KEY_VARIABLE,
+    api_key,
+    chat_endpoint,
+    client_options,
+    key_header,
+    quoted,
+    root_of,
+)
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # The keys are what servers call themselves.
 _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}

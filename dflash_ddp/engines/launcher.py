@@ -24,7 +24,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
 from dflash_ddp.core.process_state import users_environment
-from dflash_ddp.engines.client import client_options, socket_address
+from dflash_ddp.engines.endpoints import client_options, socket_address
 from dflash_ddp.target.checkpoint_files import weight_files
 from dflash_ddp.target.loading import merged
 

@@ -20,17 +20,8 @@ from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.generated import EMPTY, REFUSED
 from dflash_ddp.data.templates.chat_template import Template, template_variables
-from dflash_ddp.engines.client import (
-    KEY_VARIABLE,
-    BadReply,
-    OutOfTries,
-    PooledServer,
-    RetryPolicy,
-    ServerPool,
-    api_key,
-    chat_endpoint,
-    listed,
-)
+from dflash_ddp.engines.client import BadReply, OutOfTries, PooledServer, RetryPolicy, ServerPool
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, api_key, chat_endpoint, listed
 from dflash_ddp.engines.launcher import last_value, last_words, server_environment, target_arguments, vllm_server
 from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation.protocol import EmptyAnswer, ServedPrompts, as_completion, read_reply, request_body

@@ -21,7 +21,7 @@ from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.process_state import environment_restored, users_environment
 from dflash_ddp.engines import launcher
-from dflash_ddp.engines.client import chat_endpoint, client_options
+from dflash_ddp.engines.endpoints import chat_endpoint, client_options
 from dflash_ddp.engines.launcher import vllm_server
 
 # It answers any GET with the route, its process id and its environment. Its first argument is Python to run before.

@@ -39,7 +39,7 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.templates.chat_template import as_served
-from dflash_ddp.engines.client import client_options
+from dflash_ddp.engines.endpoints import client_options
 from dflash_ddp.engines.launcher import vllm_server
 from dflash_ddp.generation import servers
 from dflash_ddp.generation.regeneration import regenerate
