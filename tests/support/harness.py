@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -192,7 +193,8 @@ class Launched:
 
     def _look(self):
         if self.process.poll() is None:
-            self.seen |= set(psutil.Process(self.process.pid).children(recursive=True))
+            with suppress(psutil.NoSuchProcess):  # The fork server reaps a job before `poll` learns that it has ended.
+                self.seen |= set(psutil.Process(self.process.pid).children(recursive=True))
 
 
 def all_end(processes):
