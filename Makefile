@@ -35,7 +35,7 @@ test: $(READY)
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-fast: $(READY)
-	$(PYTHON) -m pytest -n 2 --dist loadfile --ignore tests/e2e $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist loadfile --ignore tests/e2e -m "not (trains or gpu or long or engines)" $(ARGS)
 
 # Where we use the internals of torch, transformers, peft, datasets and accelerate. The first is a compiled torchrun job.
 INTERNALS := e2e/test_warm_up generation/test_batches generation/test_local target/test_prefill target/test_fast \

@@ -16,13 +16,20 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "small" in item.fixturenames:
+            item.add_marker("trains")
+    if config.getoption("markexpr") == "gpu":
+        order_for_gpu(items)
+
+
+def order_for_gpu(items):
     """`make test-gpu` deals the tests out in this order, twelve at a time."""
     slowest = ["families_over_ranks", "clusters", "warm_up", "splits", "one_command", "history"]
     # The jobs of test_faults follow the first to end, so that all fit on 80 GB. Quick tests wait behind the rest.
     following = ["faults", "scoring", "normuon", "process_state"]
     places = {f"test_{name}.py": place for place, name in enumerate(slowest + following)}
-    if config.getoption("markexpr") == "gpu":
-        items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(scope="session")
