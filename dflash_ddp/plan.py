@@ -24,7 +24,7 @@ def main(settings: Settings) -> None:
     from dflash_ddp.planning import advice
     from dflash_ddp.planning.cost import CostModel
     from dflash_ddp.planning.memory import check_precision
-    from dflash_ddp.planning.sizes import layers_for_data, planned_spec
+    from dflash_ddp.planning.sizes import planned_spec
 
     device = claim_device(settings, Launch())
     spec = planned_spec(settings)
@@ -33,8 +33,6 @@ def main(settings: Settings) -> None:
     check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
 
     data = measure_data(settings, spec.vocab_size)
-    settings = settings.with_values({"drafter.layers": layers_for_data(settings, data.work.tokens)})
-    spec = replace(spec, windows=planned_spec(settings).windows)
     model = CostModel(settings, data.work, measure_rates(settings, config, spec, data, device))
     log.info(advice.describe_splits(model, gpus, gpu_gib(device), data.size_is_known))
     if settings.data.in_chunks:

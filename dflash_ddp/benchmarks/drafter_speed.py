@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, profile, reset_peak, seconds
 from dflash_ddp.benchmarks.workloads import LONG_CONVERSATION, WORKLOADS, random_row
 from dflash_ddp.config import Settings
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.records import Row
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.distributed.job import join
@@ -33,7 +33,7 @@ from dflash_ddp.features.host_states import ReadAhead
 from dflash_ddp.features.routing import MicroBatch
 from dflash_ddp.features.served import PROBE, ServedStates
 from dflash_ddp.features.transport import RING, drafter_buffers
-from dflash_ddp.planning.memory import GIB, drafter_bytes
+from dflash_ddp.planning.memory import drafter_bytes
 from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.training.compile_cache import compiling, graphs_traced
 from dflash_ddp.training.models import blank_vocabulary, new_learner

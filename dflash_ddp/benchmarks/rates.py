@@ -14,7 +14,7 @@ from dflash_ddp.benchmarks.workloads import ANSWER, PROMPT, WORKLOADS, row_of
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.core.console import log
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.core.records import Row
@@ -25,7 +25,7 @@ from dflash_ddp.generation.selection import conversations_of, scope_of, select
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.planning.cost import CostModel, Costs, Footprint, Rates, Work
 from dflash_ddp.planning.estimates import LAYER_S, Machine, assumed_work, estimated_rates, work_of
-from dflash_ddp.planning.memory import GIB, cache_bytes, optimizer_bytes, trained_parameters
+from dflash_ddp.planning.memory import cache_bytes, optimizer_bytes, trained_parameters
 from dflash_ddp.stages.generate import check_something_is_trainable, needs_answers, with_answers_as_output
 from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.fast import FastPath, why_not_fast

@@ -20,7 +20,7 @@ UNFIT_LOSSES = {("dspark", "topk_kl"): "cannot train DSpark's Markov head"}  # b
 LOSSES = ("ce", "dpace", "kl", "tv", "lk", "lk_hybrid", "dspark", "topk_kl")
 OPTIMIZERS = ("adamw", "muon", "normuon")
 SCHEDULES = ("cosine", "wsd", "linear", "trapezoid")
-FITTED_TO_DATA = ("drafter.layers", "train.rows_per_step", "train.replay_lag")
+FITTED_TO_DATA = ("train.rows_per_step", "train.replay_lag")
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 DECODED_TOKENS = 128  # The prompts that evaluate.decoded counts are decoded for at most this many tokens.
 
@@ -202,7 +202,7 @@ class DataSettings:
 @dataclass
 class DrafterSettings:
     kind: str = key("dflash", "The drafter's architecture.", among=DRAFTER_KINDS, fixed=True, auto=True)
-    layers: int = key(5, "The number of transformer layers in the drafter.", least=1, fixed=True, auto=True)
+    layers: int = key(5, "The number of transformer layers in the drafter.", least=1, fixed=True)
     heads: int | None = key(
         None,
         "The number of attention heads in the drafter. If unset, it has as many as the target, up to 64.",

@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.torch_internals import stop_compile_workers
 
+GIB = 2**30
 NO_FP8 = "this GPU has no FP8 arithmetic of the kind that NVIDIA's have from Ada and Hopper on"
 PTXAS_VARIABLE = "TRITON_PTXAS_PATH"
 

@@ -1,82 +1,47 @@
-"""What a round of drafts costs in vLLM, and so how many layers make a drafter fastest.
+"""What a round of drafts costs in vLLM, in steps of plain decoding.
 
 The cost is estimated from shapes alone, for one request in bf16 on one data-centre GPU. With one request a pass has
-little arithmetic to do. Its time goes to reading each weight once, and to starting each layer's kernels. The prefill
-and the reading of the KV cache are left out, so the estimate is for short contexts.
+little arithmetic to do. Its time goes to reading each weight once, and to starting each layer's kernels. The host
+prepares the next step meanwhile, and for a small target that takes longer than the GPU's work. The prefill and the
+reading of the KV cache are left out, so the estimate is for short contexts.
+
+docs/benchmarks.md has the timings behind the constants, and a test compares the two.
 """
 
-import math
-from dataclasses import dataclass, replace
-
-import numpy as np
-
-from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.drafter.spec import DrafterSpec
 
 WEIGHT_BYTES = 2
-FEWEST_LAYERS = 2  # No shallower drafter has been measured.
-# The acceptance length grows as a power of the number of layers. That power was measured at three corpus sizes, given
-# in tokens over the square of the hidden size. The more data there is for each weight, the more a further layer learns.
-CORPUS_SIZES = (0.7, 9, 50)
-POWERS = (0.08, 0.11, 0.17)
-CLEAR_GAIN = 1.03  # A smaller gain in speed is within the error of these estimates.
+
+# The GPU's times are a least-squares fit of relative errors.
+GIGABYTE_MS = 0.244  # the time to read a gigabyte of weights
+TARGET_LAYER_MS = 0.035  # the time that a layer's kernels take beyond that reading
+DRAFTER_LAYER_MS = 0.085
+CHOOSING_MS = 0.1  # the time to prepare the block, choose the drafts, and accept them
+LINEAR_LAYER_MS = 0.013  # extra for a layer of linear attention, whose state must outlast a rejected draft
+DRAFT_SHARE = 0.003  # how much longer the target's pass takes for each draft that it verifies
+
+# The host's times are those of a 1.7B target on a fast host. On a slower host both were 1.7 times as long.
+HOST_STEP_MS = 1.67
+HOST_ROUND_MS = 2.64
 
 
-@dataclass(frozen=True)
-class ServerTimes:
-    """All the fitted constants. docs/benchmarks.md has the timings behind them, and a test compares the two.
-
-    They are a least-squares fit of relative errors. The served 1.7B drafter's round is a single timing, so it was given
-    three times the uncertainty of the others.
-    """
-
-    gigabyte_ms: float = 0.244  # the time to read a gigabyte of weights
-    target_layer_ms: float = 0.035  # the time that a layer's kernels take beyond that reading
-    drafter_layer_ms: float = 0.085
-    round_ms: float = 0.1  # the time to prepare the block, choose the drafts, and accept them
-    linear_layer_ms: float = 0.013  # extra for a layer of linear attention, whose state must outlast a rejected draft
-    draft_share: float = 0.003  # how much longer the target's pass takes for each draft that it verifies
+def break_even(facts: TargetFacts, spec: DrafterSpec, drafts: int) -> float:
+    """A round's time divided by a plain step's. The expected speedup is the acceptance length divided by this."""
+    verifying_ms = target_ms(facts, 1 + drafts) + facts.linear_layers * LINEAR_LAYER_MS
+    round_ms = max(HOST_ROUND_MS, drafter_ms(spec, drafts) + verifying_ms + CHOOSING_MS)
+    step_ms = max(HOST_STEP_MS, target_ms(facts, 1))
+    return round_ms / step_ms
 
 
-FITTED = ServerTimes()
+def target_ms(facts: TargetFacts, tokens: int) -> float:
+    """The GPU's time for the target's pass over that many tokens of one request. A plain step has one token."""
+    pass_ms = _reading_ms(target_weights(facts, tokens)) + facts.layers * TARGET_LAYER_MS
+    return pass_ms * (1 + (tokens - 1) * DRAFT_SHARE)
 
 
-def break_even(facts: TargetFacts, spec: DrafterSpec, drafts: int | None = None, times: ServerTimes = FITTED) -> float:
-    """A round's time divided by a plain decoding step's. The expected speedup is the acceptance length divided by this.
-
-    Without `drafts`, a round drafts the whole block.
-    """
-    if drafts is None:
-        drafts = spec.drafts
-    verifying_ms = target_ms(facts, 1 + drafts, times) + facts.linear_layers * times.linear_layer_ms
-    return (drafter_ms(spec, drafts, times) + verifying_ms + times.round_ms) / target_ms(facts, 1, times)
-
-
-def fastest_depth(drafter: DrafterSettings, facts: TargetFacts, tokens: float) -> int:
-    """The number of layers for a corpus of that many tokens: drafter.layers, unless fewer should be clearly faster.
-
-    Each layer raises the acceptance length, and costs time in every round.
-    """
-    power = float(np.interp(math.log(tokens / facts.hidden_size**2), np.log(CORPUS_SIZES), POWERS))
-
-    def speed(layers: int) -> float:
-        spec = DrafterSpec.for_target(replace(drafter, layers=layers), facts, mask_token_id=0)
-        return layers**power / break_even(facts, spec)
-
-    fewer = range(max(FEWEST_LAYERS, drafter.full_layers + 1), drafter.layers)
-    best = max(fewer, key=speed, default=drafter.layers)
-    return best if speed(best) >= CLEAR_GAIN * speed(drafter.layers) else drafter.layers
-
-
-def target_ms(facts: TargetFacts, tokens: int, times: ServerTimes = FITTED) -> float:
-    """The time of the target's pass over that many tokens of one request. A plain step has one token."""
-    pass_ms = _reading_ms(target_weights(facts, tokens), times) + facts.layers * times.target_layer_ms
-    return pass_ms * (1 + (tokens - 1) * times.draft_share)
-
-
-def drafter_ms(spec: DrafterSpec, drafts: int, times: ServerTimes = FITTED) -> float:
-    return _reading_ms(drafter_weights(spec, drafts), times) + len(spec.windows) * times.drafter_layer_ms
+def drafter_ms(spec: DrafterSpec, drafts: int) -> float:
+    return _reading_ms(drafter_weights(spec, drafts)) + len(spec.windows) * DRAFTER_LAYER_MS
 
 
 def target_weights(facts: TargetFacts, tokens: int) -> float:
@@ -106,5 +71,5 @@ def _attention_size(model: TargetFacts | DrafterSpec) -> int:
     return 2 * (model.heads + model.kv_heads) * model.head_size
 
 
-def _reading_ms(weights: float, times: ServerTimes) -> float:
-    return weights * WEIGHT_BYTES / 1e9 * times.gigabyte_ms
+def _reading_ms(weights: float) -> float:
+    return weights * WEIGHT_BYTES / 1e9 * GIGABYTE_MS

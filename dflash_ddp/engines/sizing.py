@@ -10,14 +10,13 @@ import torch
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.console import counted, log
-from dflash_ddp.core.devices import free_memory
+from dflash_ddp.core.devices import GIB, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import base_of, facts_of, load_config
 from dflash_ddp.engines.launcher import last_value
 from dflash_ddp.target.checkpoint_files import fetch, quantization_of
 from dflash_ddp.target.loading import weight_bytes
 
-GIB = 2**30
 FP8_BYTES = 1
 BF16_BYTES = 2
 FLOAT32_BYTES = 4

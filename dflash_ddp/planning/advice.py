@@ -6,7 +6,7 @@ from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, log
-from dflash_ddp.core.devices import free_memory
+from dflash_ddp.core.devices import GIB, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.distributed.job import Job
@@ -15,8 +15,8 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.selection import Selection
 from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, possible_splits
 from dflash_ddp.planning.estimates import Machine, estimated_rates, work_of
-from dflash_ddp.planning.memory import GIB, cache_bytes, history_bytes
-from dflash_ddp.planning.sizes import layers_for_data, planned_spec, step_for_data, total_epochs
+from dflash_ddp.planning.memory import cache_bytes, history_bytes
+from dflash_ddp.planning.sizes import planned_spec, step_for_data, total_epochs
 
 LONG_WAIT = 0.15  # A role that waits for this share of the time is worth advice.
 LISTED_GPUS = (1, 2, 4, 8, 16, 32, 64)
@@ -29,7 +29,6 @@ def log_forecast(job: Job, tokenizer: Any, settings: Settings, selection: Select
         return
     work = work_of(settings, selection, tokenizer)
     split = Split.choose(settings, job.launch.world)
-    settings = settings.with_values({"drafter.layers": layers_for_data(settings, work.tokens)})
     config = load_config(settings.target)
     rates = estimated_rates(settings, config, planned_spec(settings), work, Machine.timed(job.device))
     free_memory()  # vLLM will need nearly all of the GPU's memory.

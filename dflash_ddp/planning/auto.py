@@ -14,14 +14,14 @@ import torch
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import FITTED_TO_DATA, OWN_LOSSES, TrainSettings
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
 from dflash_ddp.drafter.spec import choose_heads, has_plain_heads
 from dflash_ddp.features.host_states import store_folder
 from dflash_ddp.features.state_store import MANIFEST, Manifest
 from dflash_ddp.features.transport import drafter_buffers
-from dflash_ddp.planning.memory import GIB, fitted_sizes, why_not_fp8
+from dflash_ddp.planning.memory import fitted_sizes, why_not_fp8
 from dflash_ddp.planning.sizes import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG, planned_spec, rounded_rate
 from dflash_ddp.target.fast import why_not_fast
 

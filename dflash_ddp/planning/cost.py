@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DECODED_TOKENS, TrainSettings
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.transport import RING, drafter_buffers
-from dflash_ddp.planning.memory import COMMUNICATOR, GIB, optimizer_shards
+from dflash_ddp.planning.memory import COMMUNICATOR, optimizer_shards
 from dflash_ddp.planning.sizes import MOST_PASSES, step_for_data, total_steps
 
 HOUR = 3600

@@ -11,7 +11,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core.devices import NO_FP8, Gpu, why_fp8_is_miscompiled
+from dflash_ddp.core.devices import GIB, NO_FP8, Gpu, why_fp8_is_miscompiled
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.fp8 import ALIGNMENT
 from dflash_ddp.core.pretrained import TargetFacts, facts_of, load_config
@@ -23,7 +23,6 @@ from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.loading import weight_bytes
 
-GIB = 2**30
 CUDA_CONTEXT = GIB  # the memory of CUDA itself and of the links
 COMMUNICATOR = 0.25 * GIB  # NCCL's buffers for one process group. This is an assumption.
 # The anchors and the row are never halved to less than these.

@@ -14,7 +14,6 @@ from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.pretrained import TargetFacts, load_facts
 from dflash_ddp.drafter.importing import read_spec
-from dflash_ddp.drafter.round_cost import fastest_depth
 from dflash_ddp.drafter.spec import DrafterSpec
 
 ENOUGH_STEPS = 2000  # A shorter run gains more from further steps than from larger ones.
@@ -51,11 +50,7 @@ def total_epochs(train: TrainSettings, corpus_rows: float) -> int:
 def for_data(settings: Settings, tokens: float, corpus_rows: int, drafters: int) -> Settings:
     """The settings, fitted to a corpus of that size. No compiled graph depends on the keys that change."""
     step = step_for_data(settings.train, corpus_rows, drafters)
-    chosen = {
-        "drafter.layers": layers_for_data(settings, tokens),
-        "train.rows_per_step": step.rows_per_step,
-        "train.replay_lag": step.replay_lag,
-    }
+    chosen = {"train.rows_per_step": step.rows_per_step, "train.replay_lag": step.replay_lag}
     before = {name: value for name, value, _ in walk(settings)}
     changes = [f"{name}={chosen[name]}" for name in settings.train.fit_to_data if chosen[name] != before[name]]
     if changes:
@@ -76,12 +71,6 @@ def with_choices(settings: Settings, chosen: Mapping[str, Any]) -> Settings:
 def rounded_rate(learning_rate: float) -> float:
     """Rounds a learning rate to two significant digits."""
     return float(f"{learning_rate:.2g}")
-
-
-def layers_for_data(settings: Settings, tokens: float) -> int:
-    if "drafter.layers" not in settings.train.fit_to_data:
-        return settings.drafter.layers
-    return fastest_depth(settings.drafter, load_facts(settings.target), tokens)
 
 
 def step_for_data(train: TrainSettings, corpus_rows: int, drafters: int) -> TrainSettings:

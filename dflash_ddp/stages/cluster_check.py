@@ -18,6 +18,7 @@ import torch
 from dflash_ddp import __version__
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, log
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, try_lock, writing
 from dflash_ddp.distributed.groups import check_links, hides_its_address, make_groups
@@ -25,7 +26,7 @@ from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.planning.memory import GIB, optimizer_bytes
+from dflash_ddp.planning.memory import optimizer_bytes
 from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.training.compile_cache import CompileCache
 

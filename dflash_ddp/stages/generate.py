@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, keep_log, log
-from dflash_ddp.core.devices import free_memory
+from dflash_ddp.core.devices import GIB, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Record, Tally
@@ -25,7 +25,6 @@ from dflash_ddp.generation.regeneration import answer_together, check_engine, ch
 from dflash_ddp.generation.selection import conversations_of, scope_of, trainability_check
 from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
 from dflash_ddp.planning.advice import log_forecast
-from dflash_ddp.planning.memory import GIB
 from dflash_ddp.runs.checkpoints import Generated
 from dflash_ddp.runs.resume import answers_file, reads_own_answers
 

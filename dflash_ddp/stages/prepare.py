@@ -65,8 +65,6 @@ def _plan_new_run(checked: Checked, generated: Generated | None, split: Split, d
         raise UserError(f"The corpus in {corpus.folder} has token ids past the target's {spec.vocab_size} embeddings.")
 
     settings = for_data(settings, corpus.tokens, len(corpus), split.drafters)
-    # The drafter may now have fewer layers. It keeps its taps, since servers may already be supplying them.
-    spec = replace(spec, windows=planned_spec(settings).windows)
     if settings.drafter.mask_token_id is None:
         spec = replace(spec, mask_token_id=choose_mask_token(tokenizer, spec.vocab_size, corpus.used_token_ids))
     elif spec.mask_token_id in corpus.used_token_ids:

@@ -44,13 +44,20 @@ def test_the_estimates_are_within_3_percent_of_the_benchmarks(shape, label):
         assert target_ms(facts, 1) == pytest.approx(step_ms, rel=0.03)
 
 
-def test_the_estimated_speedup_is_within_10_percent_of_the_served_drafters():
+@pytest.mark.parametrize("suite", ["GSM8K", "HumanEval", "MT-Bench"])
+def test_the_estimated_speedup_is_within_15_percent_of_the_served_drafters(suite):
     page = (ROOT / "docs/serving.md").read_text()
-    row = re.search(r"^\| 1 \| \d+ \| (\d+) \| [\d,]+ \| \*\*([\d.]+)x\*\* \| ([\d.]+) \|", page, re.M)
-    plain_rate, speedup, length = map(float, row.groups())
-    facts, spec = timed_pair("1_7b", layers=5)
-    assert length / break_even(facts, spec) == pytest.approx(speedup, rel=0.1)
-    assert 1000 / target_ms(facts, 1) == pytest.approx(plain_rate, rel=0.03)
+    length = float(re.search(rf"^\| {suite} \| \d+ \| ([\d.]+) ±", page, re.M)[1])
+    speedup = float(re.search(rf"^\| {suite} \| 1 \|.*\*\*([\d.]+)x", page, re.M)[1])
+    estimate = length / break_even(*timed_pair("1_7b", layers=5), drafts=7)
+    assert estimate == pytest.approx(speedup, rel=0.15)
+    assert f"{estimate:.2f}x on {suite}" in " ".join((ROOT / "docs/evaluating.md").read_text().split())
+
+
+def test_fewer_layers_save_nothing_where_the_server_waits_for_the_host():
+    small = {break_even(*timed_pair("1_7b", layers), drafts=7) for layers in (2, 5)}
+    large = {break_even(*timed_pair("8b", layers), drafts=7) for layers in (2, 5)}
+    assert (len(small), len(large)) == (1, 2)
 
 
 def matrix_weights(module, unread):

@@ -65,12 +65,11 @@ def test_a_weighted_mix_is_the_same_run_on_another_split_and_after_a_crash(small
         train_here(alone, "data.weights=[1,1]")
 
 
-def test_all_ranks_follow_the_layers_and_rows_that_rank_0_fits_to_the_data(small, tmp_path):
+def test_all_ranks_follow_the_rows_that_rank_0_fits_to_the_data(small, tmp_path):
     run = (*small, "train.epochs=1", "train.steps=null")
-    alone = train_here(tmp_path / "alone", *run, "drafter.target_layer_ids=[1,3]", "train.rows_per_step=2")
-    wide = "drafter.layers=5", "drafter.target_layer_ids=[1,3]", "train.rows_per_step=6"
-    fitted = "train.fit_to_data=[drafter.layers,train.rows_per_step]"
-    Launched(tmp_path / "run", *run, *wide, fitted, "topology.drafters=2", ranks=3).finish()
+    alone = train_here(tmp_path / "alone", *run, "train.rows_per_step=2")
+    fitted = "train.rows_per_step=6", "train.fit_to_data=[train.rows_per_step]"
+    Launched(tmp_path / "run", *run, *fitted, "topology.drafters=2", ranks=3).finish()
     assert column(tmp_path / "run", "loss") == pytest.approx(column(alone, "loss"), rel=1e-4)
 
 

@@ -10,12 +10,12 @@ from server_shapes import PLANNED, SHAPES, estimated_bytes, settings_maker
 
 from dflash_ddp.cli import vllm_launcher
 from dflash_ddp.config import Settings
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.engines.launcher import last_value
 from dflash_ddp.engines.sizing import ServerMemory, StateCache, sized_arguments
 
-GIB = 2**30
 H100 = ServerMemory(int(79.2 * GIB))
 
 

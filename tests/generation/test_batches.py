@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config.sections import RegenerateSettings
 from dflash_ddp.core.console import console
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import batches, local, static_cache, transformers_internals
 from dflash_ddp.generation.batches import Capacity, ContinuousBatch, PaddedBatch, Request, capacity
@@ -25,7 +26,6 @@ from dflash_ddp.target.sampling import Sampler
 PADDED = ("phi3", "gpt_oss", "gemma2", "lfm2")
 STOPS = range(30, 40)
 SIZES = [(20, 19), (1, 5), (7, 1), (33, 4), (2, 18), (14, 3), (9, 20)]  # of each prompt, and its longest answer
-GIB = 2**30
 
 
 def requests_of(sizes):

@@ -7,12 +7,12 @@ from chat_templates import tokenizer_of
 from transformers import AutoConfig
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation import servers
 from dflash_ddp.target.loading import hide_gpu_kernels
 
-GIB = 2**30
 LARGE_HYBRID = {
     "hidden_size": 5120,
     "intermediate_size": 17408,

@@ -152,7 +152,7 @@ def test_the_split_changes_only_the_step_and_the_rate_and_the_corpus_does_not_fo
         "train.rows_per_step": 8,
         "train.lr": 4.3e-3,
     }
-    assert loaded("train.rows_per_step=6") == alone | {"train.fit_to_data": ["drafter.layers", "train.replay_lag"]}
+    assert loaded("train.rows_per_step=6") == alone | {"train.fit_to_data": ["train.replay_lag"]}
     assert all(on_cpu[name] == value for name, value in alone.items() if name.startswith("data."))
 
 
@@ -253,4 +253,4 @@ def test_a_mixture_runs_in_fp8_without_a_bound_on_its_features():
 def test_help_and_the_reference_mark_exactly_the_keys_that_auto_chooses():
     chosen = auto_values(Settings(), [], Qwen3Config(), Gpu((9, 0), 140 * 2**30))
     marked = {name for name, _, declared in walk(Settings()) if declared.metadata["auto"]}
-    assert marked == {*chosen, *chosen["train.fit_to_data"]}
+    assert marked == set(chosen)

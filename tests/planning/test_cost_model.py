@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.transport import RING, FeatureRing
 from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, Footprint, Rates, Work, possible_splits
-from dflash_ddp.planning.memory import COMMUNICATOR, GIB
+from dflash_ddp.planning.memory import COMMUNICATOR
 from dflash_ddp.training.schedule import Schedule
 
 WORK = Work(conversations=6000, tokens=600_000, generated=300_000)

@@ -14,12 +14,12 @@ from dflash_ddp.benchmarks.drafter_speed import DrafterRank
 from dflash_ddp.benchmarks.timing import peak_gib, reset_peak
 from dflash_ddp.benchmarks.workloads import WORKLOADS, Workload, random_row
 from dflash_ddp.config import Settings
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.optimizer import Optimizer
 from dflash_ddp.features.transport import RING, FeatureRing, drafter_buffers
-from dflash_ddp.planning.memory import GIB, cache_bytes, drafter_bytes, history_bytes
+from dflash_ddp.planning.memory import cache_bytes, drafter_bytes, history_bytes
 from dflash_ddp.training.models import new_learner
 
 CPU = torch.device("cpu")

@@ -7,12 +7,12 @@ from pytest import approx
 
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.planning.cost import Work
 from dflash_ddp.planning.estimates import EFFICIENCY, Machine, estimated_rates
-from dflash_ddp.planning.memory import GIB, drafter_bytes
+from dflash_ddp.planning.memory import drafter_bytes
 
 H200 = Gpu((9, 0), 139 * GIB)
 H200_RATES = Machine(torch.device("cpu"), EFFICIENCY * 788e12, EFFICIENCY * 4.3e12, entry_bytes=2, memory=H200.memory)

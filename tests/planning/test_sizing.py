@@ -7,10 +7,10 @@ import torch
 from harness import settings_from, train_here
 from transformers import AutoConfig
 
-from dflash_ddp.core.devices import Gpu
+from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.planning.memory import GIB, check_drafter_fits, check_precision, drafter_bytes
+from dflash_ddp.planning.memory import check_drafter_fits, check_precision, drafter_bytes
 from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.stages.check import check_on_rank_0
 

@@ -1,8 +1,6 @@
 """train.fit_to_data: what a new run chooses for its corpus, and that those choices then stay."""
 
-import json
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -12,17 +10,13 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from dflash_ddp import api
-from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
-from dflash_ddp.config.sections import DrafterSettings, TrainSettings
+from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.drafter.round_cost import fastest_depth
 from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.planning.sizes import for_data, rows_for_data
 
-AUTOS_DRAFTER = DrafterSettings(kind="dflash2", block_size=8, full_layers=0, target_layer_ids=list(range(10)))
 AUTOS_LENGTH = TrainSettings(epochs=1, replay=2, min_steps=2000, fit_to_data=["train.rows_per_step"])
 
 
@@ -41,28 +35,6 @@ def keys(tiny_target, tiny_chats):
 def fitted(keys, tmp_path_factory):
     """A whole run that fits itself to the tiny corpus."""
     return train_here(tmp_path_factory.mktemp("fitted") / "run", *keys)
-
-
-def depth(shape, tokens, **drafter):
-    return fastest_depth(replace(AUTOS_DRAFTER, **drafter), facts_of(WORKLOADS[shape].config()), tokens)
-
-
-@pytest.mark.parametrize(
-    ("shape", "tokens", "layers"), [("1_7b", 3e6, 2), ("1_7b", 8e8, 5), ("8b", 3e6, 5), ("27b", 3e6, 5)]
-)
-def test_only_a_small_target_with_small_data_gets_a_shallow_drafter(shape, tokens, layers):
-    assert depth(shape, tokens) == layers
-
-
-@pytest.mark.parametrize("shape", WORKLOADS)
-def test_more_data_never_gives_fewer_layers(shape):
-    depths = [depth(shape, 2**power) for power in range(40)]
-    assert all(fewer <= more for fewer, more in pairwise(depths)) and depths[-1] == 5
-
-
-def test_a_layer_stays_to_slide_and_none_is_added():
-    assert depth("1_7b", 3e6, sliding_window=64, full_layers=2) == 3
-    assert depth("27b", 1e9, layers=1) == 1
 
 
 @pytest.mark.parametrize(
@@ -91,24 +63,23 @@ def test_a_given_number_of_steps_keeps_the_rows():
     assert rows_for_data(replace(AUTOS_LENGTH, steps=100), 346, 1) == 6
 
 
-def test_a_run_trains_exports_and_records_what_it_chose_and_the_rate_follows_the_rows(keys, fitted):
-    given = "drafter.layers=2", "train.rows_per_step=1"
+def test_a_run_trains_with_and_records_what_it_chose_and_the_rate_follows_the_rows(keys, fitted):
+    given = "train.rows_per_step=1"
     rate = OmegaConf.load(fitted / "config.yaml").train.lr
-    assert "the run takes drafter.layers=2 train.rows_per_step=1." in (fitted / "train.log").read_text()
-    assert rate == pytest.approx(settings_from(*keys, *given).train.lr, rel=0.1)  # Each is rounded to two digits.
-    stated = train_here("stated", *keys, *given, f"train.lr={rate}")
+    assert "the run takes train.rows_per_step=1." in (fitted / "train.log").read_text()
+    assert rate == pytest.approx(settings_from(*keys, given).train.lr, rel=0.1)  # Each is rounded to two digits.
+    stated = train_here("stated", *keys, given, f"train.lr={rate}")
     assert_same_run(fitted, stated, len(column(stated, "step")))
-    assert json.loads((fitted / "drafter/config.json").read_text())["num_hidden_layers"] == 2
     saved = OmegaConf.load(fitted / "config.yaml")
-    assert (saved.drafter.layers, saved.train.rows_per_step, saved.train.fit_to_data) == (2, 1, [])
+    assert (saved.drafter.layers, saved.train.rows_per_step, saved.train.fit_to_data) == (5, 1, [])
 
 
 def test_what_the_user_gives_stays(keys):
-    train_here("shape", *keys, "drafter.layers=5", "train.rows_per_step=6")
+    train_here("shape", *keys, "train.rows_per_step=6")
     train_here("rate", *keys, "train.lr=1e-4")
     shape = OmegaConf.load("shape/config.yaml")
     rate = OmegaConf.load("rate/config.yaml")
-    assert (shape.drafter.layers, shape.train.rows_per_step) == (5, 6)
+    assert shape.train.rows_per_step == 6
     assert (rate.train.lr, rate.train.rows_per_step) == (1e-4, 1)
 
 
@@ -117,7 +88,6 @@ def test_a_run_resumes_with_its_choices_when_a_later_release_would_make_others(k
     before = api.load_settings(*keys, "output_dir=run")
     crash_after(3, "run", *keys, "checkpoint.every=2")
     monkeypatch.setattr("dflash_ddp.planning.sizes.ENOUGH_STEPS", 0)
-    monkeypatch.setattr("dflash_ddp.drafter.round_cost.CLEAR_GAIN", 9.0)
     api.train(api.load_settings(*keys, "output_dir=run") if loads_again else before)
     assert_same_run("run", fitted, len(column(fitted, "step")))
 

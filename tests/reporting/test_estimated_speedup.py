@@ -41,7 +41,7 @@ def report_and_card(run):
 def test_training_ends_with_the_estimate_for_its_own_target_and_drafter(run):
     facts, result = load_facts(settings_from(f"output_dir={run}").target), read_result(run / "evaluation.json")
     costs = [break_even(facts, read_spec(run / "drafter", facts), drafts) for drafts in (1, 3)]
-    assert [each["estimated_break_even"] for each in result["by_drafts"]] == costs and costs[0] < costs[1]
+    assert [each["estimated_break_even"] for each in result["by_drafts"]] == costs
     speedup = f"{result['acceptance_length'] / costs[1]:.2f}x"
     report, card = report_and_card(run)
     for text in ((run / "train.log").read_text(), report, card):
@@ -49,9 +49,12 @@ def test_training_ends_with_the_estimate_for_its_own_target_and_drafter(run):
     assert f"<b>{speedup}</b>estimated speedup" in report and "speedup" not in card.split("---")[1]
 
 
-def test_each_suite_category_and_number_of_drafts_has_its_own_estimate(run, tmp_path):
+def test_each_suite_category_and_number_of_drafts_has_its_own_estimate(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_ddp.drafter.round_cost.HOST_ROUND_MS", 0)  # For a tiny target it hides all else.
     evaluate(run, *KEYS, "evaluate.suites=[gsm8k,math500]", f"evaluate.suite_dir={write_stand_ins(tmp_path / 's')}")
     result = read_result(run / "evaluation.json") | {"estimated_break_even": 1.25}
+    one_draft, three_drafts = (each["estimated_break_even"] for each in result["by_drafts"])
+    assert one_draft < three_drafts
     for suite, length in zip(result["suites"], (3.0, None), strict=True):
         suite["acceptance_length"] = length
     for category, length in zip(result["suites"][1]["by_category"], (2.0, 5.0), strict=True):
