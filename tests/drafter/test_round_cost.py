@@ -54,6 +54,17 @@ def test_the_estimated_speedup_is_within_15_percent_of_the_served_drafters(suite
     assert f"{estimate:.2f}x on {suite}" in " ".join((ROOT / "docs/evaluating.md").read_text().split())
 
 
+def test_on_the_timed_prompts_the_estimated_speedup_is_within_10_percent():
+    page = (ROOT / "docs/serving.md").read_text()
+    rows = re.findall(r"^\| [\w-]+ \| 1 \|.*\*\*([\d.]+)x\*\* \| ([\d.]+) \|", page, re.M)
+    facts, spec = timed_pair("1_7b", layers=5)
+    assert len(rows) == 3
+    for speedup, length in rows:
+        assert float(length) / break_even(facts, spec, drafts=7) == pytest.approx(float(speedup), rel=0.1)
+    rate_on_the_fast_host = float(re.search(r"machine decoded (\d+) tokens/s", page)[1])
+    assert 1000 / target_ms(facts, 1) == pytest.approx(rate_on_the_fast_host, rel=0.03)
+
+
 def test_fewer_layers_save_nothing_where_the_server_waits_for_the_host():
     small = {break_even(*timed_pair("1_7b", layers), drafts=7) for layers in (2, 5)}
     large = {break_even(*timed_pair("8b", layers), drafts=7) for layers in (2, 5)}
