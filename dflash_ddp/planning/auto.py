@@ -13,7 +13,7 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.keys import walk
-from dflash_ddp.config.sections import FITTED_TO_DATA, OWN_LOSSES, TrainSettings
+from dflash_ddp.config.sections import FITTED_TO_DATA, OWN_LOSSES, DrafterSettings, TrainSettings
 from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.distributed.topology import Split, usual_drafters
@@ -54,12 +54,15 @@ LONGEST_ROW = 16384  # A longer conversation comes in chunks.
 FEWEST_ROWS = 6  # in a step
 REPLAY_MEMORY = 0.15  # the share of a GPU that the rows held for replay may take, if there were only one drafter
 
-# RATE is the best learning rate for a drafter of this width, with this many anchors in a step and this many steps.
+# RATE is the best learning rate for a drafter of this width and depth, with this many anchors in a step and this many
+# steps.
 RATE = 6.6e-3
 AT_WIDTH = 576
+AT_LAYERS = 5
 AT_ANCHORS = 2048
 AT_STEPS = 1000
 WIDTH_POWER = 0.75
+DEPTH_POWER = 0.5
 FINE_TUNING = 0.25  # A drafter that is already trained gets this share of the learning rate.
 
 
@@ -91,7 +94,7 @@ def auto_values(
     chosen.setdefault("train.rows_per_step", _rows_per_step(settings, world))
     if "train.lr" not in stated:  # A learning rate that is given is the peak, however long the run is.
         anchors_per_step = chosen["train.rows_per_step"] * chosen["train.anchors_per_row"]
-        chosen["train.lr"] = _learning_rate(facts, anchors_per_step, settings.drafter.init)
+        chosen["train.lr"] = _learning_rate(facts, settings.drafter, anchors_per_step)
         chosen.setdefault("train.lr_steps", AT_STEPS)
     return {name: value for name, value in chosen.items() if name not in stated}
 
@@ -178,10 +181,12 @@ def _rows_per_step(settings: Settings, world: int) -> int:
     return math.ceil(FEWEST_ROWS / drafters) * drafters
 
 
-def _learning_rate(facts: TargetFacts, anchors_per_step: int, init: str | None) -> float:
+def _learning_rate(facts: TargetFacts, drafter: DrafterSettings, anchors_per_step: int) -> float:
     """The peak for a run of up to AT_STEPS steps. docs/recipes.md explains the powers."""
     narrowness = AT_WIDTH / max(AT_WIDTH, facts.hidden_size)
-    rate = RATE * narrowness**WIDTH_POWER * (anchors_per_step / AT_ANCHORS) ** BATCH_POWER
-    if init:
+    rate = RATE * narrowness**WIDTH_POWER
+    rate *= (AT_LAYERS / drafter.layers) ** DEPTH_POWER
+    rate *= (anchors_per_step / AT_ANCHORS) ** BATCH_POWER
+    if drafter.init:
         rate *= FINE_TUNING
     return rounded_rate(rate)

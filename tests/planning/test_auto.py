@@ -107,11 +107,13 @@ def test_fp8_is_left_off_where_the_target_does_not_allow_it():
     assert (odd["target.precision"], odd["train.precision"]) == ("bf16", "bf16")
 
 
-def test_the_rate_falls_with_the_width_and_rises_with_the_batch():
+def test_the_rate_falls_with_the_width_and_the_depth_and_rises_with_the_batch():
     small = LlamaConfig(**SMOLLM2)
     assert chosen("train.rows_per_step=1", config=small)["train.lr"] == 6.6e-3
     assert chosen("train.rows_per_step=4", config=small)["train.lr"] == 1.3e-2
+    assert chosen("train.rows_per_step=1", "drafter.layers=2", config=small)["train.lr"] == 1e-2
     assert chosen()["train.lr"] == 3.7e-3
+    assert chosen("train.rows_per_step=1", "drafter.layers=20", config=small)["train.lr"] == 3.3e-3
 
 
 @pytest.mark.parametrize(("overrides", "peak"), [([], 3.7e-3 / 4), (["train.lr=0.0001"], 1e-4)])
@@ -234,7 +236,8 @@ def test_it_takes_the_architecture_and_the_weights_of_drafter_init(small, unbrok
 
 def test_a_trained_drafter_gets_a_quarter_of_the_rate_and_no_feature_loss(small, unbroken):
     keys = "recipe=auto", *(key for key in small if key.startswith(("target.", "device"))), "drafter.block_size=4"
-    new, trained = settings_from(*keys).train, settings_from(*keys, f"drafter.init={unbroken / 'drafter'}").train
+    new = settings_from(*keys, "drafter.layers=2").train  # The trained drafter has two layers too.
+    trained = settings_from(*keys, f"drafter.init={unbroken / 'drafter'}").train
     assert trained.lr == pytest.approx(new.lr / 4, rel=0.05) and (new.feature_loss, trained.feature_loss) == (5, 0)
 
 
