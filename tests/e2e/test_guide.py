@@ -53,11 +53,12 @@ def follow_the_guide(give):
         with ExitStack() as servers:
             for address, drafts in {"http://localhost:8000": 7, "http://localhost:8001": 0}.items():
                 if address in command:
-                    url, _ = servers.enter_context(engine("vllm", RUN, drafts))
+                    shares = held_out_shares()[:drafts]
+                    url, _ = servers.enter_context(engine("vllm", RUN, drafts, shares=shares))
                     command = command.replace(address, url)
             give(command)
 
-    results = [json.loads(path.read_text()) for path in RUN.glob("evaluations/*.json")]
+    results = evaluations()
     suites = {suite["name"] for result in results for suite in result["suites"]}
     assert suites == {"held_out", "gsm8k", "humaneval", "mt_bench", "new-prompts.jsonl"}
     assert [result["trained_on"] for result in results] == [0, 0] and any(result["speedups"] for result in results)
@@ -65,6 +66,16 @@ def follow_the_guide(give):
     assert len(asked) > 10 and not asked & trained_questions(RUN)
     assert json.loads(Path("runs/tuned/evaluation.json").read_text())["versus"]
     assert (RUN / "report.html").exists() and "recipe: auto" in (RUN / "config.yaml").read_text()
+
+
+def evaluations():
+    return [json.loads(path.read_text()) for path in RUN.glob("evaluations/*.json")]
+
+
+def held_out_shares():
+    """A server that holds the drafter keeps each draft in these shares of its rounds. Any other gets no credit."""
+    (result,) = (each for each in evaluations() if each["suites"][0]["name"] == "held_out")
+    return result["by_drafts"][-1]["by_position"]
 
 
 def questions_in(text):

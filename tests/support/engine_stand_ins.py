@@ -36,10 +36,11 @@ def page(name, rounds, kept, verified):
 
 
 @contextmanager
-def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifies=None):
+def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifies=None, shares=None):
     """It gives the target's answers, and keeps `accepts` drafts in each round: a number, or one for each prompt.
 
-    With `verifies` it checks only so many drafts of a round, and counts those as vLLM 0.36 does.
+    With `verifies` it checks only so many drafts of a round, and counts those as vLLM 0.36 does. With `shares`,
+    its metrics say that these shares of its rounds kept each draft.
     """
     answers = {tuple(prompt): answer for turns in kept_ids(run) for prompt, answer in turns}
     asked, histogram, counting = [], [0] * (drafts + 1), threading.Lock()
@@ -47,7 +48,10 @@ def engine(name, run, drafts=3, accepts=0, status=200, tick=lambda: None, verifi
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             verified = [] if verifies is None else [sum(histogram) * (at < verifies) for at in range(drafts)]
-            counts = page(name, sum(histogram), [sum(histogram[at + 1 :]) for at in range(drafts)], verified)
+            kept = [sum(histogram[at + 1 :]) for at in range(drafts)]
+            if shares:
+                kept = [round(share * sum(histogram)) for share in shares]
+            counts = page(name, sum(histogram), kept, verified)
             self.answer(counts if self.path == "/metrics" else json.dumps({"data": [{"id": "it", "owned_by": name}]}))
 
         def do_POST(self):
