@@ -40,7 +40,7 @@ test-fast: $(READY)
 # Where we use the internals of torch, transformers, peft, datasets and accelerate. The first is a compiled torchrun job.
 INTERNALS := e2e/test_warm_up generation/test_batches generation/test_local target/test_prefill target/test_fast \
 	target/test_loading target/test_quantized target/test_adapters drafter/test_blocks_and_masks drafter/test_fp8 \
-	evaluation/test_decoding training/test_compile_cache core/test_process_state core/test_assembler \
+	evaluation/test_decoding core/test_compile_cache core/test_process_state core/test_assembler \
 	data/test_files data/test_template_dates \
 	reporting/test_tracker_threads
 

@@ -1,4 +1,4 @@
-"""Run the documented benchmarks. All but `preparation` and `acceptance` need a GPU, and most need one of 80 GB.
+"""Run the documented benchmarks. Most need a GPU of 80 GB, and a few need none.
 
 python -m dflash_ddp.bench
 python -m dflash_ddp.bench 'bench.only=[drafter_27b,saving]'

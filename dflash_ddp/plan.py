@@ -5,6 +5,7 @@ python -m dflash_ddp.plan recipe=qwen3_6_27b plan.nodes=2 plan.tokens=1e9 target
 """
 
 from dataclasses import replace
+from functools import cache, partial
 
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.command import run
@@ -19,11 +20,13 @@ def main(settings: Settings) -> None:
     """`benchmarks` measures the data and the GPU, and `planning` says what follows from the measurements."""
     from dflash_ddp.benchmarks.rates import gpu_gib, measure_data, measure_generation_rate, measure_rates
     from dflash_ddp.core.console import log
+    from dflash_ddp.core.devices import GIB
     from dflash_ddp.core.pretrained import load_config
     from dflash_ddp.distributed.topology import Launch, claim_device
+    from dflash_ddp.generation.division import segments_for
     from dflash_ddp.planning import advice
     from dflash_ddp.planning.cost import CostModel
-    from dflash_ddp.planning.memory import check_precision
+    from dflash_ddp.planning.memory import both_roles_fit, check_precision
     from dflash_ddp.planning.sizes import planned_spec
 
     device = claim_device(settings, Launch())
@@ -33,7 +36,10 @@ def main(settings: Settings) -> None:
     check_precision(settings, spec, device, ["train"] if settings.features.url else ["target", "train"])
 
     data = measure_data(settings, spec.vocab_size)
-    model = CostModel(settings, data.work, measure_rates(settings, config, spec, data, device))
+    rates = measure_rates(settings, config, spec, data, device)
+    segments = segments_for(settings, data.work.tokens / data.tokens_per_row) if data.work.generated else 1
+    fit = partial(both_roles_fit, settings, spec, memory=GIB * gpu_gib(device))
+    model = CostModel(settings, data.work, rates, segments, both_roles_fit=cache(fit))
     log.info(advice.describe_splits(model, gpus, gpu_gib(device), data.size_is_known))
     if settings.data.in_chunks:
         log.info(advice.describe_long_conversations(settings, config, spec, data.row.tokens))

@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(config, items):
 
 def order_for_gpu(items):
     """`make test-gpu` deals the tests out in this order, twelve at a time."""
-    slowest = ["families_over_ranks", "clusters", "warm_up", "splits", "one_command", "history"]
+    slowest = ["overlap", "families_over_ranks", "clusters", "warm_up", "splits", "one_command", "history"]
     # The jobs of test_faults follow the first to end, so that all fit on 80 GB. Quick tests wait behind the rest.
     following = ["faults", "scoring", "normuon", "process_state"]
     places = {f"test_{name}.py": place for place, name in enumerate(slowest + following)}

@@ -18,6 +18,7 @@ from dflash_ddp.benchmarks.drafter_speed import (
     measure_saving,
     measure_shards,
 )
+from dflash_ddp.benchmarks.eight_gpus import measure_eight_ranks, measure_projections
 from dflash_ddp.benchmarks.engine_speed import measure_generation, measure_rounds, measure_vllm
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.preparation import measure_preparation
@@ -75,6 +76,9 @@ ANYWHERE: dict[str, Benchmark] = {
     "preparation": lambda settings, _: measure_preparation(settings),
     "acceptance": measure_acceptance,
     "intake": measure_intake,
+    "eight_gpus": measure_projections,
+    "eight_ranks_27b": partial(measure_eight_ranks, shape="27b"),
+    "eight_ranks_8b": partial(measure_eight_ranks, shape="8b"),
 }
 
 

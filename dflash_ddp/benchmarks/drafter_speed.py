@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, profile, reset_peak, seconds
 from dflash_ddp.benchmarks.workloads import LONG_CONVERSATION, WORKLOADS, random_row
 from dflash_ddp.config import Settings
+from dflash_ddp.core.compile_cache import compiling, graphs_traced
 from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.records import Row
 from dflash_ddp.core.run_dir import RunDir
@@ -35,7 +36,6 @@ from dflash_ddp.features.served import PROBE, ServedStates
 from dflash_ddp.features.transport import RING, drafter_buffers
 from dflash_ddp.planning.memory import drafter_bytes
 from dflash_ddp.runs.checkpoints import RunState, Saver
-from dflash_ddp.training.compile_cache import compiling, graphs_traced
 from dflash_ddp.training.models import blank_vocabulary, new_learner
 from dflash_ddp.training.warmup import warm_up
 
@@ -185,7 +185,7 @@ def measure_saving(settings: Settings, device: torch.device) -> dict[str, Any]:
     state = RunState(rank.learner.spec, {}, "")
     with tempfile.TemporaryDirectory() as folder:
         saver = Saver(RunDir(Path(folder)), optimizer.parameters, optimizer.state_shapes, keep=1)
-        copy_s = seconds(lambda: saver.save(state, optimizer.state().items()))
+        copy_s = seconds(lambda: saver.save(state, (), optimizer.state().items()))
         rows_while_writing_s = []
         while saver.is_writing():
             rows_while_writing_s.append(seconds(rank.learn))

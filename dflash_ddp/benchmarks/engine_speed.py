@@ -34,8 +34,8 @@ from dflash_ddp.engines.endpoints import client_options, quoted
 from dflash_ddp.engines.launcher import server_environment, target_arguments, vllm_server
 from dflash_ddp.engines.serving import ONE_STATE, Deployment, serving_commands
 from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
-from dflash_ddp.generation.batches import BURST, Request
-from dflash_ddp.generation.local import new_batch
+from dflash_ddp.generation.batches import BURST, Batch, Request
+from dflash_ddp.generation.local import fastest_batch
 from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.training.models import random_model
 
@@ -55,35 +55,41 @@ def measure_generation(settings: Settings, device: torch.device, shape: str, pre
     """Times generation through transformers."""
     reset_peak()
     config = WORKLOADS[shape].config()
-    regenerate = replace(settings.regenerate, precision=precision)
-    steady = SteadyBatch(random_model(config, config.num_hidden_layers, device), regenerate, PROMPT, ANSWER)
-    return {
-        "tokens_per_second": steady.tokens_per_second(),
-        "batch_size": steady.batch.size,
-        "peak_gib": peak_gib(),
-        "profile": profile(steady.advance),
-    }
+    with steady_batch(settings.with_values({"regenerate.precision": precision}), config, device) as steady:
+        return {
+            "tokens_per_second": steady.tokens_per_second(),
+            "batch_size": steady.batch.size,
+            "peak_gib": peak_gib(),
+            "profile": profile(steady.advance),
+        }
+
+
+@contextmanager
+def steady_batch(
+    settings: Settings, config: Any, device: torch.device, prompt: float = PROMPT, answer: float = ANSWER
+) -> Iterator["SteadyBatch"]:
+    """A model with random weights samples a stop token at random, so the answers vary in length."""
+    model = random_model(config, config.get_text_config().num_hidden_layers, device)
+    stop_tokens = range(0, model.config.vocab_size, max(1, round(answer)))
+    with fastest_batch(model, settings.with_values({"regenerate.temperature": 1.0}), stop_tokens) as batch:
+        yield SteadyBatch(batch, model.config, settings.regenerate.max_new_tokens, prompt, answer)
 
 
 class SteadyBatch:
-    """A continuous batch whose prompts never run out. `prompt` and `answer` are their mean lengths.
+    """A continuous batch whose prompts never run out. `prompt` and `answer` are their mean lengths."""
 
-    A model with random weights samples a stop token at random, so the answers vary in length.
-    """
-
-    def __init__(self, model: Any, regenerate: RegenerateSettings, prompt: float, answer: float) -> None:
+    def __init__(self, batch: Batch, config: Any, max_new_tokens: int, prompt: float, answer: float) -> None:
         self._random = np.random.default_rng(0)
         self._prompt = prompt
-        self._vocab_size = model.config.vocab_size
-        self._context = model.config.max_position_embeddings
-        self._max_new_tokens = regenerate.max_new_tokens
-        stop_tokens = range(0, self._vocab_size, max(1, round(answer)))
-        self.batch = new_batch(model, replace(regenerate, temperature=1.0), stop_tokens, seed=0)
+        self._vocab_size = config.vocab_size
+        self._context = config.max_position_embeddings
+        self._max_new_tokens = max_new_tokens
+        self.batch = batch
         # The first prompts are longer, as if their answers were under way.
         under_way = np.minimum(self._random.exponential(answer, self.batch.size), self._max_new_tokens - 1)
         self._requests = [self._request(int(tokens)) for tokens in under_way]
         self._waiting = deque(self._requests)
-        self.advance(3)
+        self.advance(4)
 
     def advance(self, bursts: int = 1) -> None:
         for _ in range(bursts):

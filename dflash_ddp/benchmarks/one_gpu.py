@@ -18,9 +18,10 @@ from dflash_ddp.features.transport import FeatureRing, OwnTarget
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target
+from dflash_ddp.training.exchange import Exchange
 from dflash_ddp.training.models import new_learner, random_model
 from dflash_ddp.training.schedule import Schedule
-from dflash_ddp.training.trainer import GradientSync, Trainer
+from dflash_ddp.training.trainer import Trainer
 
 
 def measure_one_gpu(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def measure_one_gpu(settings: Settings, device: torch.device, shape: str) -> dic
             ring=FeatureRing(source, partial(learner.layout.buffer, row.tokens, device), settings.train, split),
             learner=learner,
             optimizer=Optimizer(learner.drafter, settings.train),
-            sync=GradientSync(None),
+            exchange=Exchange(None),
             learning_rate=lambda _: 1e-6,
         )
         steps = map(trainer.step, trainer.schedule.steps)

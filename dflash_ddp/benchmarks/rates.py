@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from dflash_ddp.benchmarks.drafter_speed import DrafterRank
-from dflash_ddp.benchmarks.engine_speed import SteadyBatch, measure_generation, measure_vllm
+from dflash_ddp.benchmarks.engine_speed import measure_generation, measure_vllm, steady_batch
 from dflash_ddp.benchmarks.timing import peak_gib, reset_peak, sustained_seconds
 from dflash_ddp.benchmarks.workloads import ANSWER, PROMPT, WORKLOADS, row_of
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DEFAULT_TARGET
+from dflash_ddp.core.compile_cache import compiling, forgetting_graphs
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import GIB, Gpu
 from dflash_ddp.core.errors import UserError
@@ -26,11 +27,10 @@ from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.planning.cost import CostModel, Costs, Footprint, Rates, Work
 from dflash_ddp.planning.estimates import LAYER_S, Machine, assumed_work, estimated_rates, work_of
 from dflash_ddp.planning.memory import cache_bytes, optimizer_bytes, trained_parameters
-from dflash_ddp.stages.generate import check_something_is_trainable, needs_answers, with_answers_as_output
+from dflash_ddp.stages.answer_checks import check_something_is_trainable, needs_answers, with_answers_as_output
 from dflash_ddp.target.checkpoint_files import quantization_of
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.training.compile_cache import compiling, forgetting_graphs
 from dflash_ddp.training.models import random_model
 
 LAYERS_TIMED = 12  # This is a whole number of periods of every hybrid's pattern. Further layers count as much each.
@@ -194,23 +194,25 @@ def measure_generation_rate(model: CostModel, config: Any, device: torch.device)
     if footprint.target_weights + footprint.target_rest >= 0.9 * gpu_gib(device) or why_no_static_cache(config, device):
         return None
     reset_peak()
-    target = random_model(config, config.get_text_config().num_hidden_layers, device)
-    return SteadyBatch(target, settings.regenerate, model.work.prompt, model.work.answer).tokens_per_second()
+    with steady_batch(settings, config, device, model.work.prompt, model.work.answer) as steady:
+        return steady.tokens_per_second()
 
 
 def measure_job(settings: Settings, device: torch.device, shape: str) -> dict[str, Any]:
     """The GPU-hours of the paper's recipe and of recipe=auto, with the fastest installed engine for generation."""
     workload = WORKLOADS[shape]
-    generation = {"transformers": measure_generation(settings, device, shape)}
-    if has_vllm():
-        generation["vllm"] = measure_vllm(settings, device, shape)
-    generation_rate = max(result["tokens_per_second"] for result in generation.values())
+    engines = {"transformers": measure_generation} | ({"vllm": measure_vllm} if has_vllm() else {})
+    generation = {
+        precision: {name: measure(settings, device, shape, precision) for name, measure in engines.items()}
+        for precision in ("bf16", "fp8")
+    }
     decoding_s = LAYER_S * workload.target["num_hidden_layers"]
 
     def measured(recipe: Settings, spec: DrafterSpec) -> CostModel:
         row = row_of(recipe.data.row_tokens, PROMPT + ANSWER, spec.vocab_size)
         with forgetting_graphs(recipe.compile):
             roles = measure_roles(recipe, workload.config(), spec, row, device)
+        generation_rate = max(each["tokens_per_second"] for each in generation[recipe.regenerate.precision].values())
         rates = Rates(roles.costs, recipe.data.row_tokens, generation_rate, decoding_s, roles.footprint)
         return CostModel(recipe, PAPER_WORK, rates)
 
@@ -221,17 +223,17 @@ def measure_job(settings: Settings, device: torch.device, shape: str) -> dict[st
     return {
         "generation": generation,
         "seconds": {recipe: asdict(model.rates.costs) for recipe, model in models.items()},
-        "gpu_hours_by_gpus": {gpus: job_bills(models, gpus) for gpus in (1, 8)},
+        "gpu_hours": job_bills(models),
     }
 
 
-def job_bills(models: dict[str, CostModel], gpus: int) -> dict[str, Any]:
-    """The GPU-hours of each of JOBS on its own fastest split, and their share of the paper's."""
+def job_bills(models: dict[str, CostModel]) -> dict[str, Any]:
+    """The GPU-hours of each of JOBS on one GPU, and their share of the paper's."""
     bills: dict[str, dict[str, Any]] = {}
     for name, (recipe, replay) in JOBS.items():
         model = models[recipe]
-        projection = replace(model, settings=model.settings.with_values({"train.replay": replay})).fastest(gpus)
-        bills[name] = asdict(projection.bill) | {"total": projection.bill.total, "drafters": projection.split.drafters}
+        projection = replace(model, settings=model.settings.with_values({"train.replay": replay})).fastest(1)
+        bills[name] = asdict(projection.bill) | {"total": projection.bill.total}
     for bill in bills.values():
         bill["share"] = bill["total"] / bills["paper"]["total"]
     return bills

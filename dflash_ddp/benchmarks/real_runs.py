@@ -17,6 +17,7 @@ from dflash_ddp.benchmarks.timing import peak_gib, reset_peak
 from dflash_ddp.benchmarks.workloads import WORKLOADS
 from dflash_ddp.config import Settings
 from dflash_ddp.core.command_lines import overrides
+from dflash_ddp.core.compile_cache import CompileCache
 from dflash_ddp.core.devices import Gpu
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import load_tokenizer
@@ -27,7 +28,6 @@ from dflash_ddp.planning.auto import auto_values
 from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.stages.capture import capture
 from dflash_ddp.stages.pipeline import train
-from dflash_ddp.training.compile_cache import CompileCache
 from dflash_ddp.training.models import random_model
 
 SMALL_GPU = Gpu((8, 9), int(23.5 * 2**30))
@@ -72,7 +72,7 @@ def measure_two_stages(given: Settings, device: torch.device) -> dict[str, Any]:
             "evaluate.prompts": 0,
         }
         settings = settings.with_values(changes)
-        _write_random_target(settings.target.name, config, device)
+        write_random_target(settings.target.name, config, device)
         _write_random_conversations(Path(settings.data.path))
 
         results: dict[str, Any] = {"row_tokens": settings.data.row_tokens, "anchors": settings.train.anchors_per_row}
@@ -88,7 +88,7 @@ def measure_two_stages(given: Settings, device: torch.device) -> dict[str, Any]:
     return results
 
 
-def _write_random_target(folder: str, config: Any, device: torch.device) -> None:
+def write_random_target(folder: str, config: Any, device: torch.device) -> None:
     """Writes a model with random weights, and a tokenizer that has one token for each ASCII character."""
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast

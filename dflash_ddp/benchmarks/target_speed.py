@@ -10,11 +10,11 @@ import torch
 from dflash_ddp.benchmarks.timing import matmul_tflops, milliseconds, peak_gib, profile, reset_peak
 from dflash_ddp.benchmarks.workloads import LONG_CONVERSATION, WORKLOADS, Workload, random_row
 from dflash_ddp.config import Settings
+from dflash_ddp.core.compile_cache import compiling, graphs_traced
 from dflash_ddp.core.pretrained import active_experts, facts_of
 from dflash_ddp.features.transport import RING
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.self_check import checked_target
-from dflash_ddp.training.compile_cache import compiling, graphs_traced
 from dflash_ddp.training.models import random_model
 
 # Of transformers' other implementations, batched_mm copies an expert for each token, and the rest download kernels.

@@ -18,6 +18,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import SignOfLife, console, framed, log, log_file, one_run, printable, speak
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.process_state import environment_restored
+from dflash_ddp.distributed.gpu_order import count_gpus, order_gpus
 from dflash_ddp.distributed.stop_requests import Torchrun
 
 Command = Callable[[Settings], object]
@@ -43,6 +44,8 @@ def run(
     several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1
     with environment_restored(), console():
         _set_up_process(first_rank)
+        if several_ranks:
+            order_gpus(int(os.environ.get("LOCAL_RANK", 0)), count_gpus())
         speak(first_rank)
         try:
             _dispatch(command, arguments, reads, first_rank, several_ranks)

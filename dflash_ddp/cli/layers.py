@@ -98,6 +98,8 @@ def _implied_values(layer: Layer, below: dict[str, Any], merged: dict[str, Any])
     if "train.epochs" in layer.values:
         implied["train.steps"] = None
         implied["train.min_steps"] = 0
+    if layer.values.get("train.gpu_hours") is not None:
+        implied["train.steps"] = None
     if layer.values.get("regenerate.share") is not None:
         implied["regenerate.in_train"] = True
     if layer.values.get("features.url") is not None:

@@ -28,6 +28,7 @@ from dflash_ddp.core.run_dir import ExportDir, RunDir
 NEVER_INHERITED = (
     "output_dir",
     "drafter.path",
+    "topology.generators",
     "evaluate.name",
     "evaluate.url",
     "evaluate.variant",

@@ -50,7 +50,7 @@ def main(settings: Settings) -> None:
 
 def _check_before_starting(settings: Settings) -> None:
     """Refuse the mistakes that the job would otherwise find only once the servers have started."""
-    from dflash_ddp.stages.generate import check_can_answer, needs_answers
+    from dflash_ddp.stages.answer_checks import check_can_answer, needs_answers
 
     if COMMAND not in ("train", "capture", "evaluate"):
         raise UserError(f"COMMAND={COMMAND} is not possible: it must be train, capture or evaluate.")
@@ -92,7 +92,7 @@ def _usable_gpus(settings: Settings) -> list[str]:
     """Return NPROC names of GPUs. A shared GPU is named several times, and on a CPU every name is empty."""
     import torch
 
-    from dflash_ddp.distributed.topology import visible_gpus
+    from dflash_ddp.distributed.gpu_order import visible_gpus
 
     visible = [] if settings.device == "cpu" else visible_gpus(torch.cuda.device_count())
     count = int(os.environ.get("NPROC") or len(visible) or 2)
@@ -110,9 +110,13 @@ def _usable_gpus(settings: Settings) -> list[str]:
     return [visible[index % len(visible)] for index in range(count)]
 
 
-def _drafters_per_node(drafters: int | None, gpus: int) -> int | None:
+def _drafters_per_node(drafters: int | str | None, gpus: int) -> int | None:
     """Divide topology.drafters among the nodes, since it counts the drafter ranks of the whole job."""
     nodes = os.environ.get("NODES") or "1"
+    if isinstance(drafters, str):
+        raise UserError(
+            f"topology.drafters={drafters} cannot divide GPUs between a job and its servers; give a number."
+        )
     if not drafters or nodes == "1":
         return drafters
     if not nodes.isdecimal() or int(nodes) == 0:

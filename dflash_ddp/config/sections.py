@@ -310,7 +310,16 @@ class TrainSettings:
         least=0,
         auto=True,
     )
-    steps: int | None = key(None, "The number of optimizer steps. If set, it overrides train.epochs.", least=1)
+    steps: int | None = key(
+        None, "The number of optimizer steps. If set, it overrides train.epochs and train.gpu_hours.", least=1
+    )
+    gpu_hours: float | None = key(
+        None,
+        "A budget for the whole job, in hours times ranks. The run measures its speed, and then chooses how many "
+        "prompts to answer and how many steps to make. If set, it overrides train.epochs.",
+        above=0,
+        fixed=True,
+    )
     rows_per_step: int = key(
         6,
         "The global batch size: the number of packed rows in one optimizer step, over all drafter ranks. Each row has "
@@ -450,6 +459,11 @@ class TrainSettings:
     )
     guard: bool = key(True, "Whether to stop a run that diverges or learns nothing during its first half.")
 
+    @property
+    def budget(self) -> float | None:
+        """The GPU-hours that decide the run's length, if any do."""
+        return None if self.steps else self.gpu_hours
+
     def check(self) -> None:
         if unknown := set(self.fit_to_data) - set(FITTED_TO_DATA):
             raise UserError(f"train.fit_to_data cannot hold {min(unknown)}; it takes {', '.join(FITTED_TO_DATA)}.")
@@ -476,13 +490,29 @@ class MonitorSettings:
 
 @dataclass
 class TopologySettings:
-    drafters: int | None = key(
+    drafters: Any = key(
         None,
-        "The number of ranks that train the drafter. The other ranks run the target. If unset, three of every eight "
-        "ranks train the drafter.",
-        least=1,
+        "The number of ranks that train the drafter, while the others run the target. all gives every rank both roles, "
+        "and auto takes the fastest layout. If unset, it is 3 on eight GPUs, and auto on any other number.",
+    )
+    generators: int | None = key(
+        None,
+        "The number of the target's ranks that go on generating answers while the others train. With 0, all answers "
+        "are generated first. If unset, the fastest number is chosen.",
+        least=0,
     )
     shard_optimizer: bool = key(True, "Whether to divide the optimizer's state and work among the drafter ranks.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.drafters, str) and self.drafters.isdecimal():  # An environment variable gives text.
+            self.drafters = int(self.drafters)
+
+    def check(self) -> None:
+        is_a_count = type(self.drafters) is int and self.drafters >= 1
+        if not is_a_count and self.drafters not in (None, "auto", "all"):
+            raise UserError(
+                f"topology.drafters={self.drafters} is not possible: it must be at least 1, or auto, or all."
+            )
 
 
 @dataclass
@@ -551,7 +581,10 @@ class RegenerateSettings:
         among=("auto", "transformers", "vllm"),
     )
     precision: str = key(
-        "bf16", "The precision of the target's weights and KV cache while it generates answers.", among=("bf16", "fp8")
+        "bf16",
+        "The precision of the target's weights and KV cache while it generates answers.",
+        among=("bf16", "fp8"),
+        auto=True,
     )
     vllm_args: list[str] = key(
         [], "Extra arguments for each vLLM server that is started to generate answers. They override ours."

@@ -50,6 +50,8 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "train.dpace_alpha": 0.5,
     "train.feature_loss": 0.0,
     "train.guard": False,
+    "train.gpu_hours": None,
+    "topology.generators": None,
     "topology.shard_optimizer": True,
     "distributed.idle_s": 1800.0,
     "regenerate.share": None,

@@ -203,5 +203,9 @@ class Progress:
             line += f", {note}"
         if self.total and self._done_at_start < self.done < self.total:
             seconds_each = (now - self._started) / (self.done - self._done_at_start)
-            line += f", {duration(seconds_each * (self.total - self.done))} left"
+            line += f", {self.ending(seconds_each * (self.total - self.done))}"
         log.info(line)
+
+    def ending(self, left_s: float) -> str:
+        """Return the end of the line, given the time that the rest of this work will take at its pace so far."""
+        return f"{duration(left_s)} left"

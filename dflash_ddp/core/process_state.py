@@ -5,6 +5,7 @@ Every command imports this module before its first line of output, so it does no
 
 import os
 import random
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -28,6 +29,12 @@ _RANK_VARIABLES = {
 }
 _TORCHRUN_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 _saved_environments: list[dict[str, str]] = []  # One for each call that has not returned, the outermost first.
+_process_start = [time.monotonic()]  # The first job takes it.
+
+
+def start_of_job(owns_process: bool) -> float:
+    """Return when a job that begins now started to cost time. A command's first job also pays for its imports."""
+    return _process_start.pop() if owns_process and _process_start else time.monotonic()
 
 
 @contextmanager

@@ -49,6 +49,16 @@ def causal_mask_at_end(queries: int, keys: int) -> Tensor:
     return mask
 
 
+def of_any_length(tensor: Tensor) -> Tensor:
+    """Return the tensor, marked so that a graph which is compiled for it serves any size of its first axis.
+
+    The public `dynamic=True` would make every size of every input a variable, those of the weights too.
+    """
+    marked = tensor.detach()  # A graph would otherwise depend on the tensor that this one is a view of.
+    torch._dynamo.maybe_mark_dynamic(marked, 0)
+    return marked
+
+
 def stop_compile_workers() -> None:
     """End inductor's worker processes, so that the next ones see the present environment. No public call does this."""
     from torch._inductor.async_compile import shutdown_compile_workers

@@ -21,7 +21,7 @@ from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST, p
 from dflash_ddp.data.encoding import Batch
 from dflash_ddp.data.readers.paths import data_path, source_labels
 from dflash_ddp.data.readers.sources import records_of
-from dflash_ddp.data.selection import Candidates, Group, hold_out, mix, repeated_answers
+from dflash_ddp.data.selection import Candidates, Group, hold_out, marked_groups, mix, repeated_answers
 from dflash_ddp.data.templates.passages import NO_ANSWER
 from dflash_ddp.data.workers import encode_all, worker_count
 
@@ -70,8 +70,13 @@ class Index:
         return np.concatenate([[0], np.cumsum(self.sequences["length"], dtype=np.int64)])
 
 
-def build(folder: Path, files: list[list[Path]], tokenizer: Any, settings: Settings, date: str | None) -> None:
-    """Write a corpus from the `files` of each source. `date` is what the template sees if it asks for the time."""
+def build(
+    folder: Path, files: list[list[Path]], tokenizer: Any, settings: Settings, date: str | None, is_segment: bool
+) -> None:
+    """Write a corpus from the `files` of each source. `date` is what the template sees if it asks for the time.
+
+    A segment holds out exactly the conversations that are marked, since those were chosen among all segments.
+    """
     data = settings.data
     input_bytes = sum(file.stat().st_size for source in files for file in source)
     batches = encode_all(records_of(files, data), tokenizer, settings, date, worker_count(data, input_bytes))
@@ -84,7 +89,7 @@ def build(folder: Path, files: list[list[Path]], tokenizer: Any, settings: Setti
         index = _remove_repeats(folder, index)
     weights = _checked_weights(index, settings)
 
-    held = _write_held_out(folder, index, data.holdout, weights)
+    held = _write_held_out(folder, index, None if is_segment else data.holdout, weights)
     is_held_sequence = held[index.conversation_of_sequence]
     source = index.source_of_sequence
     epoch = np.flatnonzero(~is_held_sequence)  # the numbers of the training sequences
@@ -214,11 +219,11 @@ def _checked_weights(index: Index, settings: Settings) -> list[float] | None:
     return list(weights)
 
 
-def _write_held_out(folder: Path, index: Index, wanted: int, weights: list[float] | None) -> np.ndarray:
-    """Choose the held-out conversations, write their prompts, and return their mask."""
+def _write_held_out(folder: Path, index: Index, wanted: int | None, weights: list[float] | None) -> np.ndarray:
+    """Choose the held-out conversations, or take the marked ones. Write their prompts, and return their mask."""
     conversations = index.conversations
     candidates = Candidates(index.questions, conversations["questions"], index.source, conversations["marked"])
-    groups = hold_out(candidates, wanted, weights)
+    groups = marked_groups(candidates) if wanted is None else hold_out(candidates, wanted, weights)
     (folder / HELD_OUT).write_text(json.dumps(_serving_prompts(folder, index, groups)))
     held = np.zeros(len(conversations), bool)
     for group in groups:

@@ -53,10 +53,11 @@ class Corpus:
             self.row_tokens: int = self.manifest["row_tokens"]
             self._token_ids = self._map("token_ids")
             self._loss_mask = self._map("loss_mask")
-            self._starts = self._map("starts")
-            self._packed = self._map("packed")
-            self._row_starts = self._map("row_starts")
-            self._used_ids = self._map("used_ids")
+            # Each map holds a file open, and a run may have dozens of segments. So the small arrays are copied.
+            self._starts = np.array(self._map("starts"))
+            self._packed = np.array(self._map("packed"))
+            self._row_starts = np.array(self._map("row_starts"))
+            self._used_ids = np.array(self._map("used_ids"))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged() from error
 

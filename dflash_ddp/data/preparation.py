@@ -76,13 +76,23 @@ def prepare_corpus(
     inputs = inputs or survey(settings, tokenizer)
     if expected is None:  # A run that has begun stays on the data that it began with.
         refuse_unfinished((file for file, _ in inputs.files), settings.data.max_length)
-    folder = _cache_dir(settings) / _cache_key(inputs, tokenizer, settings.data)
+    corpus = cached_corpus(settings, tokenizer, inputs, expected)
+    log_report(corpus)
+    return corpus
+
+
+def cached_corpus(
+    settings: Settings, tokenizer: Any, inputs: DataInputs, expected: str | None = None, is_segment: bool = False
+) -> Corpus:
+    """Reuse or build the corpus, without the checks and the report of `prepare_corpus`."""
+    key = _cache_key(inputs, tokenizer, settings.data)
+    folder = _cache_dir(settings) / (digest([key, "segment"]) if is_segment else key)
     corpus = _reuse(folder)
     if not corpus:
         with _build_lock(folder):  # Another process may have built the corpus while we waited for the lock.
-            corpus = _reuse(folder, remove_damaged=True) or _build(folder, inputs, tokenizer, settings, expected)
+            corpus = _reuse(folder, remove_damaged=True)
+            corpus = corpus or _build(folder, inputs, tokenizer, settings, expected, is_segment)
     _check_fingerprint(corpus, expected)
-    _log_report(corpus)
     return corpus
 
 
@@ -149,14 +159,16 @@ def _build_lock(folder: Path) -> Iterator[None]:
             yield
 
 
-def _build(folder: Path, inputs: DataInputs, tokenizer: Any, settings: Settings, expected: str | None) -> Corpus:
+def _build(
+    folder: Path, inputs: DataInputs, tokenizer: Any, settings: Settings, expected: str | None, is_segment: bool
+) -> Corpus:
     log.info(f"Preparing {data_path(settings)} in {folder}")
     date = inputs.date
     if not date and "strftime_now" in str(tokenizer.chat_template):
         date = datetime.now().isoformat()
     files = [list(map(Path, source.files)) for source in inputs.sources]
     with atomic_folder(folder) as scratch:
-        build(scratch, files, tokenizer, settings, date)
+        build(scratch, files, tokenizer, settings, date, is_segment)
         if any(checksum(file) != content for file, content in inputs.files):
             raise UserError(DATA_CHANGED)
         _check_fingerprint(Corpus(scratch), expected)
@@ -168,7 +180,7 @@ def _check_fingerprint(corpus: Corpus, expected: str | None) -> None:
         raise AnotherCorpus(corpus.fingerprint)
 
 
-def _log_report(corpus: Corpus) -> None:
+def log_report(corpus: Corpus) -> None:
     report = corpus.manifest["report"]
     _log_conversations(report)
     if lost := report.get("answer_tokens_lost"):

@@ -86,6 +86,34 @@ def hold_out(candidates: Candidates, wanted: int, weights: list[float] | None = 
     return chosen or too_large[:1]
 
 
+def marked_groups(candidates: Candidates) -> list[Group]:
+    """Return the groups of the marked conversations, for a corpus whose held-out ones were chosen before it."""
+    places = np.flatnonzero(candidates.marked)
+    if not len(places):
+        return []
+    questions = candidates.questions[np.repeat(candidates.marked, candidates.counts)]
+    group_of, passed_over = _group_by_question(
+        Candidates(questions, *(each[places] for each in candidates[1:])), largest=max(1, len(places) // _MARGIN)
+    )
+    members = (np.flatnonzero(group_of == number) for number in np.unique(group_of))
+    return [Group(places[each], bool(passed_over[each[0]])) for each in members]
+
+
+def key_questions(questions: np.ndarray, counts: np.ndarray, largest: int) -> np.ndarray:
+    """Return the place in `questions` of each conversation's key. The arguments are as in `Candidates`.
+
+    The key is its first question that does not open more than `largest` conversations, as "Hi" or a worked example may.
+    """
+    ends = np.cumsum(counts, dtype=np.int64)
+    keys = ends - counts
+    while True:
+        _, group_of, sizes = np.unique(questions[keys], return_inverse=True, return_counts=True)
+        is_too_common = (sizes[group_of] > largest) & (keys + 1 < ends)
+        if not is_too_common.any():
+            return keys
+        keys[is_too_common] += 1
+
+
 def _groups_by_source(candidates: Candidates, largest: int, count: int) -> dict[int, deque[Group]]:
     """Return up to `count` groups of each source. They are chosen by hash, so the order of the data does not matter."""
     group_of, passed_over = _group_by_question(candidates, largest)
@@ -116,19 +144,13 @@ def _groups_by_source(candidates: Candidates, largest: int, count: int) -> dict[
 def _group_by_question(candidates: Candidates, largest: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each conversation's group, numbered in the order of the hashes, and how many questions it passed over.
 
-    A conversation's key is its first question that does not open more than `largest` conversations, as "Hi" or a worked
-    example may. It is grouped with the conversations that have the same key, and with those whose key it asks later.
+    A conversation is grouped with the conversations that have the same key, and with those whose key it asks later.
     """
     questions = candidates.questions
     counts = candidates.counts
     first = np.cumsum(counts, dtype=np.int64) - counts
-    passed_over = np.zeros(len(counts), np.int64)
-    while True:
-        keys, group_of, sizes = np.unique(questions[first + passed_over], return_inverse=True, return_counts=True)
-        is_too_common = (sizes[group_of] > largest) & (passed_over + 1 < counts)
-        if not is_too_common.any():
-            break
-        passed_over[is_too_common] += 1
+    passed_over = key_questions(questions, counts, largest) - first
+    keys, group_of, sizes = np.unique(questions[first + passed_over], return_inverse=True, return_counts=True)
 
     asker = np.repeat(np.arange(len(counts)), counts)  # the conversation of each question
     is_after_key = np.arange(len(questions)) > (first + passed_over)[asker]

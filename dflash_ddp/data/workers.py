@@ -5,9 +5,10 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from typing import Any
 
 import psutil
@@ -42,10 +43,9 @@ def encode_all(
     if workers == 1:
         yield from map(Encoder(tokenizer, settings, date).encode, _batches(records))
         return
-    # This process may have threads and CUDA, so it cannot fork. A fresh process imports once and forks the workers.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, type(tokenizer).__module__])
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, settings, date))
+    pool = worker_pool(
+        workers, [__name__, type(tokenizer).__module__], partial(_start_encoder, tokenizer, settings, date)
+    )
     pending: deque[Future[Batch]] = deque()
     try:
         for batch in _batches(records):
@@ -62,6 +62,14 @@ def encode_all(
         pool.shutdown(cancel_futures=True)
 
 
+def worker_pool(workers: int, modules: list[str], start: Callable[[], None] | None = None) -> ProcessPoolExecutor:
+    """Return workers that have imported these modules, and that end when this process does."""
+    # This process may have threads and CUDA, so it cannot fork. A fresh process imports once and forks the workers.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(modules)
+    return ProcessPoolExecutor(workers, context, _start_worker, (start,))
+
+
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     batch = []
     size = 0
@@ -76,11 +84,16 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield batch
 
 
-def _start_worker(tokenizer: Any, settings: Settings, date: str | None) -> None:
-    global _encoder
+def _start_worker(start: Callable[[], None] | None) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if start:
+        start()
+
+
+def _start_encoder(tokenizer: Any, settings: Settings, date: str | None) -> None:
+    global _encoder
     _encoder = Encoder(tokenizer, settings, date)
 
 

@@ -6,11 +6,12 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
@@ -38,12 +39,14 @@ class Speeds(NamedTuple):
     all_reduce: float | None  # It counts the bytes of the tensor that is summed.
 
 
-def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
-    """Create the groups of the drafter ranks, of each replica and of each link. Every rank must call this."""
+def connect_ranks(job: Job) -> str:
+    """Start torch's backend if that has not been done, and return its name. Every rank must call this."""
     if job.launch.world == 1:
-        return Groups("none", {}, None, None)
+        return "none"
     backend = "nccl" if job.device.type == "cuda" else "gloo"
     job.watchdog.enter("connecting to the other ranks", "waiting")
+    if dist.is_initialized():
+        return backend
     if backend == "gloo" and len(set(job.hosts)) > 1 and "GLOO_SOCKET_IFNAME" not in os.environ and hides_its_address():
         raise UserError(
             f"The name of node {job.launch.node}, {socket.gethostname()}, does not resolve there to an address that "
@@ -51,7 +54,13 @@ def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
         )
     # Nothing is ever sent over the group of all ranks. NCCL then connects nothing for it; gloo connects every pair.
     store = dist.PrefixStore("groups", job.store)
-    dist.init_process_group(backend, store=store, rank=job.rank, world_size=split.world, timeout=BACKSTOP)
+    dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.launch.world, timeout=BACKSTOP)
+    return backend
+
+
+def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
+    """Create the groups of the drafter ranks, of each replica and of each link. Every rank must call this."""
+    backend = connect_ranks(job)
 
     def new_group(ranks: Sequence[int]) -> dist.ProcessGroup | None:
         """Every rank creates every group in the same order, and keeps only those that it belongs to."""
@@ -62,8 +71,8 @@ def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
 
     drafters = new_group(split.drafter_ranks)
     replica = None
-    for sender in split.senders:
-        group = new_group(split.replica_of(sender))
+    for first in split.replicas:
+        group = new_group(split.replica_of(first))
         if group:
             replica = group
     links = {}
@@ -73,6 +82,23 @@ def make_groups(job: Job, split: Split, pairs: Sequence[Pair] = ()) -> Groups:
             peer = receiver if job.rank == sender else sender
             links[peer] = group
     return Groups(backend, links, drafters, replica)
+
+
+def watch_collectives(job: Job, decoder: nn.Module, replica: dist.ProcessGroup | None) -> None:
+    """Let the watchdog time each pass of a tensor-parallel target, since even the slowest phase must not hang in it."""
+    if replica is None:
+        return
+    ranks = dist.get_process_group_ranks(replica)
+    forward = decoder.forward
+
+    @wraps(forward)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        with job.watchdog.in_collectives(ranks):
+            output = forward(*arguments, **options)
+            synchronize(job.device)
+        return output
+
+    decoder.forward = watched  # type: ignore[method-assign]
 
 
 def hides_its_address() -> bool:
@@ -90,8 +116,8 @@ def finish(work: dist.Work, device: torch.device) -> None:
     synchronize(device)
 
 
-def check_links(job: Job, split: Split, groups: Groups, pairs: Sequence[Pair], row_bytes: int) -> Speeds:
-    """Pass a test pattern over each link in turn, and then all-reduce it among the drafter ranks.
+def check_links(job: Job, groups: Groups, pairs: Sequence[Pair], row_bytes: int) -> Speeds:
+    """Pass a test pattern over each link in turn, and then all-reduce it in each replica and among the drafter ranks.
 
     Every rank must call this, before it allocates anything large.
     """
@@ -101,14 +127,17 @@ def check_links(job: Job, split: Split, groups: Groups, pairs: Sequence[Pair], r
         if job.rank not in (sender, receiver):
             continue
         # The watchdog blames a stall on the lowest row. Rising rows below zero make that the first link still waiting.
-        row = index - len(pairs) - 1
+        row = index - len(pairs) - 2
         job.watchdog.enter(f"checking the link from rank {sender} to rank {receiver}", "waiting", row)
         peer = receiver if job.rank == sender else sender
         speeds[peer] = _check_link(job, sender, receiver, groups.links[peer], pattern)
+    if groups.replica:
+        job.watchdog.enter("checking the target's all-reduce", "waiting", -2)
+        _check_all_reduce(job, "target's", groups.replica, pattern)
     all_reduce_speed = None
     if groups.drafters:
         job.watchdog.enter("checking the drafters' all-reduce", "waiting", -1)
-        all_reduce_speed = _check_all_reduce(job, split.drafters, groups.drafters, pattern)
+        all_reduce_speed = _check_all_reduce(job, "drafters'", groups.drafters, pattern)
     job.watchdog.enter("checking links", "busy", 0)
     reports = job.gather("the link check", {"links": speeds, "all_reduce": all_reduce_speed})
     # The reports have passed through JSON, which turns their keys into text.
@@ -128,14 +157,14 @@ def _check_link(job: Job, sender: int, receiver: int, group: dist.ProcessGroup, 
     return speed
 
 
-def _check_all_reduce(job: Job, drafters: int, group: dist.ProcessGroup, pattern: Tensor) -> float:
+def _check_all_reduce(job: Job, whose: str, group: dist.ProcessGroup, pattern: Tensor) -> float:
     for _ in range(2):
         total = pattern.clone()
         started = time.perf_counter()
         finish(dist.all_reduce(total, group=group, async_op=True), job.device)
     speed = _gigabytes_per_second(pattern, started)
-    if not torch.equal(total, pattern * drafters):
-        raise UserError("The drafters' all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1.")
+    if not torch.equal(total, pattern * group.size()):
+        raise UserError(f"The {whose} all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1.")
     return speed
 
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,10 @@ import torch.distributed as dist
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Stopped, UserError
-from dflash_ddp.distributed.store import agree_on_attempt, break_when_cut, connect
+from dflash_ddp.core.process_state import start_of_job
+from dflash_ddp.distributed.store import agree_on_attempt, break_when_cut, connect, wait_for
 from dflash_ddp.distributed.topology import Launch, claim_device
-from dflash_ddp.distributed.watchdog import Watchdog
+from dflash_ddp.distributed.watchdog import ALL_RANKS, Watchdog
 
 
 @dataclass
@@ -32,10 +34,16 @@ class Job:
     node_of: list[int] = field(default_factory=lambda: [0])  # by rank
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])  # by rank
     roles: Sequence[str] = ()  # by rank, where they differ
+    started: float = field(default_factory=time.monotonic)
 
     @property
     def rank(self) -> int:
         return self.launch.rank
+
+    @property
+    def gpu_hours(self) -> float:
+        """What this attempt has cost so far. Each rank counts as a GPU."""
+        return self.launch.world * (time.monotonic() - self.started) / 3600
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -53,6 +61,10 @@ class Job:
         self.roles = roles
         self.role = roles[self.rank]
         self.watchdog.take_role(self.role)
+        # Generators are always at work, which must not hide a stall among the ranks that train.
+        is_beside_generators = "generator" in roles and self.role != "generator"
+        training = tuple(rank for rank, role in enumerate(roles) if role != "generator")
+        self.watchdog.usually_awaits = training if is_beside_generators else ALL_RANKS
 
     def at_first_attempt(self, topic: str, value: Any) -> Any:
         """Return the first value that was given for this topic since torchrun started, through any restarts."""
@@ -65,12 +77,16 @@ class Job:
         reports a rank as "waiting for" it.
         """
         if self.rank == source:
-            self._post(topic, value)
+            self.post(topic, value)
         return self._read(topic, [source])[0]
+
+    def has_broadcast(self, topic: str, source: int = 0) -> bool:
+        """Whether `broadcast` would return without waiting."""
+        return self.store.check([f"{topic}/{source}"])
 
     def gather(self, topic: str, value: Any = None, among: Sequence[int] | None = None) -> list[Any]:
         """Wait until all ranks, or those `among`, have called this, and return the values that they gave."""
-        self._post(topic, value)
+        self.post(topic, value)
         return self._read(topic, range(self.launch.world) if among is None else among)
 
     @contextmanager
@@ -79,15 +95,16 @@ class Job:
         if self.rank != first:
             self._read(topic, [first])
         yield
-        self._post(topic)
+        self.post(topic)
 
-    def _post(self, topic: str, value: Any = None) -> None:
+    def post(self, topic: str, value: Any = None) -> None:
+        """Give this rank's value to a `broadcast` or a `gather`, without waiting for the other ranks."""
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def _read(self, topic: str, ranks: Sequence[int]) -> list[Any]:
         """Return what these ranks posted, once they all have."""
-        self.watchdog.enter(f"waiting for {topic}", "waiting")
-        values = [json.loads(self.store.get(f"{topic}/{rank}")) for rank in ranks]
+        self.watchdog.enter(f"waiting for {topic}", "waiting", awaits=ALL_RANKS)
+        values = [json.loads(wait_for(self.store, f"{topic}/{rank}")) for rank in ranks]
         # If the rank still counted as waiting, the watchdog would take any long work that follows for a stalled link.
         self.watchdog.enter(f"going on after {topic}", "slow")
         return values
@@ -101,7 +118,9 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
     raising.
     """
     assert owns_process or launch.world == 1
+    started = start_of_job(owns_process)
     job = _connect(settings, launch, role, to_save_memory)
+    job.started = started
     with job.watchdog.guarding() if owns_process else nullcontext():
         try:
             if launch.world > 1:

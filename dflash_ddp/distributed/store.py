@@ -16,7 +16,7 @@ import torch.distributed as dist
 from dflash_ddp.core.errors import Outage
 from dflash_ddp.distributed.topology import Launch
 
-# Waits that the watchdog guards need no deadline of their own, so this timeout is only a backstop.
+# Waits that the watchdog guards need no deadline of their own, but torch wants one. `wait_for` outlasts it.
 BACKSTOP = timedelta(days=2)
 PIECE = 4 * 2**20  # The bytes in one piece of a message. The store drops a connection that sends over 8 MiB at once.
 
@@ -28,6 +28,13 @@ def connect(launch: Launch, timeout: timedelta = BACKSTOP) -> dist.Store:
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
     return store
+
+
+def wait_for(store: dist.Store, key: str) -> bytes:
+    """Return a key's value, however long it takes to come. A lost connection raises another error than a timeout."""
+    while True:
+        with suppress(dist.DistStoreError):
+            return store.get(key)
 
 
 def stay_on_loopback(torchrun: Namespace) -> dist.TCPStore:
@@ -129,6 +136,6 @@ class Mailbox:
     def _take_piece(self, number: int, index: int) -> tuple[int, bytes]:
         """Return the number of pieces in the message, and the text of this piece."""
         key = f"{number}/{index}"
-        count, _, text = self._store.get(key).partition(b" ")
+        count, _, text = wait_for(self._store, key).partition(b" ")
         self._store.delete_key(key)
         return int(count), text

@@ -13,6 +13,7 @@ import torch
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.distributed.gpu_order import order_gpus
 
 
 @dataclass(frozen=True)
@@ -38,71 +39,108 @@ class Launch:
 
 @dataclass(frozen=True)
 class Split:
-    """The division of ranks into drafter ranks and target ranks.
+    """The division of ranks into roles.
 
     A node's first ranks are its drafter ranks, if it has any. The rest form replicas of the target, each of
-    `target_gpus` consecutive ranks. The first rank of a replica is its sender, which sends features to drafter ranks.
+    `target_gpus` consecutive ranks. The last replicas may be generators, which answer prompts. In each of the others,
+    the first rank is the sender, which sends features to drafter ranks. If all ranks are drafter ranks, each runs the
+    target too.
     """
 
     world: int
     drafters: int
     target_gpus: int = 1
-    has_target: bool = True  # Without a target, every rank is a drafter rank.
+    has_target: bool = True  # Without a target, every rank is only a drafter rank.
     nodes: tuple[int, ...] = ()  # The number of ranks on each node. An empty tuple means one node.
+    generators: int = 0  # This counts ranks, and not replicas.
 
     @classmethod
     def choose(cls, settings: Settings, world: int, nodes: tuple[int, ...] = ()) -> "Split":
-        if settings.features.external:
-            return cls(world, world, has_target=False)
+        """Return the split that topology.drafters states, or else the usual one. Refuse keys that no split can meet.
+
+        It has no generators. Whether a run needs them, and which split is fastest, is for `planning` to say.
+        """
         asked = settings.topology.drafters
-        if asked and asked >= max(world, 2):
-            raise UserError(
-                f"topology.drafters={asked} leaves no rank for the target among {world}; "
-                "lower it, or start more processes with torchrun --nproc_per_node."
-            )
+        generators = settings.topology.generators or 0
         gpus = settings.target.gpus
-        drafters = asked or usual_drafters(settings, world)
-        target_ranks = world - drafters
-        one_rank_does_both = world == 1 and gpus == 1
-        forms_whole_replicas = target_ranks > 0 and target_ranks % gpus == 0
-        if not one_rank_does_both and not forms_whole_replicas:
+        if settings.features.external:
+            split = cls(world, world, has_target=False)
+        elif asked == "all":
+            if gpus > 1:
+                raise UserError(f"topology.drafters=all puts a whole target on each GPU, but target.gpus={gpus}.")
+            split = cls(world, world, nodes=nodes)
+        elif isinstance(asked, int):
+            split = cls(world, asked, gpus, nodes=nodes)
+            if asked >= max(world, 2):
+                raise UserError(
+                    f"topology.drafters={asked} leaves no rank for the target among {world}; lower it, set it to all, "
+                    "or start more processes with torchrun --nproc_per_node."
+                )
+        else:
+            drafters = usual_drafters(settings, world)
+            if generators and generators % gpus == 0 and world > generators + gpus:
+                drafters = min(drafters, world - generators - gpus)
+            split = cls(world, drafters, gpus, nodes=nodes)
+
+        target_ranks = world - split.drafters
+        if split.has_target and gpus > 1 and (target_ranks <= 0 or target_ranks % gpus):
             raise UserError(
                 f"target.gpus={gpus} does not fit in {counted(world, 'rank')}: at least one rank is a drafter, and the "
                 f"rest must be a multiple of {gpus}. Change topology.drafters, target.gpus or the number of processes."
             )
-        return cls(world, drafters, gpus, nodes=nodes)
+        if generators not in split.possible_generators:
+            raise UserError(
+                f"topology.generators={generators} does not fit: {counted(split.drafters, 'drafter rank')} of {world} "
+                f"and one copy of the target leave room for {' or '.join(map(str, split.possible_generators))}. "
+                "Change topology.generators, topology.drafters or the number of processes."
+            )
+        return split
+
+    @property
+    def has_both_roles(self) -> bool:
+        """Whether every rank runs the target and the drafter in turn."""
+        return self.has_target and self.world in (1, self.drafters)
+
+    @property
+    def possible_generators(self) -> range:
+        """The numbers of generators that leave at least one replica to send features."""
+        return range(0, max(1, self.world - self.drafters), self.target_gpus)
 
     @cached_property
-    def senders(self) -> Sequence[int]:
-        """The first rank of each replica of the target. Every node gives about the same share of its ranks to them."""
-        if self.world == 1:
-            return [0] if self.has_target else []
+    def replicas(self) -> Sequence[int]:
+        """The first rank of each replica, in the order of placing. Any first few are spread evenly over the nodes."""
+        if self.has_both_roles:
+            return range(self.world)
         sizes = self.nodes or (self.world,)
         free = list(sizes)
         reserved = [0] * len(sizes)
         if self.drafters:
             reserved[0] = 1  # Rank 0 must be a drafter rank.
-        senders = []
-        replicas = (self.world - self.drafters) // self.target_gpus
-        for _ in range(replicas):
+        firsts = []
+        for _ in range((self.world - self.drafters) // self.target_gpus):
             with_room = [node for node in range(len(sizes)) if free[node] - reserved[node] >= self.target_gpus]
             if not with_room:  # A replica has to span nodes, so all replicas simply follow the drafter ranks.
-                return list(range(self.drafters, self.world, self.target_gpus))
+                return range(self.drafters, self.world, self.target_gpus)[::-1]
             # The replica takes the last free ranks of the emptiest node. A later node wins a tie.
             node = max(with_room, key=lambda node: (free[node] / sizes[node], node))
             free[node] -= self.target_gpus
             first_rank_of_node = sum(sizes[:node])
-            senders.append(first_rank_of_node + free[node])
-        return sorted(senders)
+            firsts.append(first_rank_of_node + free[node])
+        return firsts
+
+    @cached_property
+    def senders(self) -> Sequence[int]:
+        """The first rank of each replica that computes features."""
+        return sorted(self.replicas[self.generators // self.target_gpus :])
+
+    @cached_property
+    def generator_ranks(self) -> list[int]:
+        return self._ranks_of(self.replicas[: self.generators // self.target_gpus])
 
     @cached_property
     def drafter_ranks(self) -> list[int]:
         """The drafter ranks in order. Rank 0 is always the first."""
-        if self.world == 1:
-            return [0]
-        target_ranks: set[int] = set()
-        for sender in self.senders:
-            target_ranks.update(self.replica_of(sender))
+        target_ranks = set() if self.has_both_roles else set(self._ranks_of(self.replicas))
         return [rank for rank in range(self.world) if rank not in target_ranks]
 
     def node_of(self, rank: int) -> int:
@@ -110,18 +148,23 @@ class Split:
         return bisect_right(node_ends, rank)
 
     def replica_of(self, rank: int) -> range:
-        """Return the ranks that hold one replica of the target together with this target rank."""
-        first = max(sender for sender in self.senders if sender <= rank)
+        """Return the ranks that hold one replica of the target together with this rank."""
+        first = max(first for first in self.replicas if first <= rank)
         return range(first, first + self.target_gpus)
 
     def role(self, rank: int) -> str:
-        if self.world == 1 and self.has_target:
+        if self.has_both_roles:
             return "both"
-        return "drafter" if rank in self.drafter_ranks else "target"
+        if rank in self.drafter_ranks:
+            return "drafter"
+        return "generator" if rank in self.generator_ranks else "target"
+
+    def _ranks_of(self, replicas: Sequence[int]) -> list[int]:
+        return [first + place for first in sorted(replicas) for place in range(self.target_gpus)]
 
 
 def usual_drafters(settings: Settings, world: int) -> int:
-    """Return the default number of drafter ranks: three in eight, and those that are too few for another replica."""
+    """Return the usual number of drafter ranks: three in eight, and those that are too few for another replica."""
     if settings.features.external:
         return world
     gpus = settings.target.gpus
@@ -132,7 +175,7 @@ def usual_drafters(settings: Settings, world: int) -> int:
 
 
 def claim_device(settings: Settings, launch: Launch) -> torch.device:
-    """Make this rank's GPU `cuda:0`, since the index is part of inductor's cache key. Call it before CUDA starts."""
+    """Return this rank's device, which is `cuda:0` on a GPU, and set NCCL's defaults."""
     if settings.device == "cpu":
         return torch.device("cpu")
     gpus = torch.cuda.device_count()  # This asks the driver's management library, and does not start CUDA.
@@ -151,9 +194,7 @@ def claim_device(settings: Settings, launch: Launch) -> torch.device:
         )
     if launch.world == 1:
         return torch.device("cuda", 0)
-    visible = visible_gpus(gpus)
-    own = launch.local_rank % gpus
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[own:] + visible[:own])  # NCCL needs the peers to be visible.
+    order_gpus(launch.local_rank, gpus)  # A command has done this already, unless the GPUs are not NVIDIA's.
     os.environ["LOCAL_RANK"] = "0"  # accelerate, transformers and DeviceMesh all move to the GPU of this number.
     # A send that waits for its receive slows the sender's matmuls, and more so with more channels.
     os.environ.setdefault("NCCL_MAX_P2P_NCHANNELS", "4")
@@ -161,14 +202,6 @@ def claim_device(settings: Settings, launch: Launch) -> torch.device:
     if launch.local_world > gpus:  # NCCL accepts two ranks on one GPU only if it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{launch.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     return torch.device("cuda", 0)
-
-
-def visible_gpus(count: int) -> list[str]:
-    """Return the names that CUDA_VISIBLE_DEVICES uses for the first `count` GPUs."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed:
-        return listed.split(",")[:count]
-    return [str(gpu) for gpu in range(count)]
 
 
 def _machine_has_gpu() -> bool:

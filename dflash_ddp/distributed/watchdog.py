@@ -6,6 +6,7 @@ NCCL's own watchdog cannot do this job: it takes back-pressure for a hang, and i
 """
 
 import json
+import math
 import os
 import resource
 import sys
@@ -36,6 +37,7 @@ NOTICEABLE = 0.1  # The least work that counts as effort, in seconds of CPU time
 #   busy:     It must end within the timeout.
 #   waiting:  It waits for another rank.
 Pace = Literal["slow", "patient", "busy", "waiting"]
+ALL_RANKS = ()  # A phase awaits these unless it names some.
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class Heartbeat:
     pid: int
     phase: str = "starting"
     pace: Pace = "busy"
+    awaits: Sequence[int] = ALL_RANKS  # While one of these ranks gets on, this phase is not stalled.
     row: int = -1  # The place in the schedule that the rank has reached.
+    answered: float = 0.0  # The share of the prompts that are answered, on the rank that writes the answers.
     phases: int = 0  # How many phases it has entered.
     efforts: int = 0  # How many heartbeats in slow phases found that it had worked.
     entered: float = 0.0  # When this phase began.
@@ -79,6 +83,8 @@ class Watchdog:
         self.stop: Stop | None = None  # Setting this on any rank asks all ranks to stop.
         self.saves_on_stop = False  # While rank 0 has this set, its main thread ends the job when asked to stop.
         self.after_stop = ""  # What a user should know who stops the job in its present stage.
+        self.usually_awaits: Sequence[int] = ALL_RANKS
+        self.answered = 0.0
         self.heartbeats: list[Heartbeat] = []  # The latest of each rank.
         self._store = store
         self._launch = launch
@@ -109,7 +115,7 @@ class Watchdog:
             signals.close()
             SignOfLife.activity = ""
 
-    def enter(self, phase: str, pace: Pace, row: int | None = None) -> None:
+    def enter(self, phase: str, pace: Pace, row: int | None = None, awaits: Sequence[int] | None = None) -> None:
         """Record that this rank begins a new phase."""
         now = time.monotonic()
         last = self._own
@@ -117,11 +123,23 @@ class Watchdog:
             last,
             phase=phase,
             pace=pace,
+            awaits=self.usually_awaits if awaits is None else awaits,
             row=last.row if row is None else row,
             phases=last.phases + 1,
             entered=now,
             waited_s=replace(last, clock=now).total_wait_s,
         )
+
+    @contextmanager
+    def in_collectives(self, ranks: Sequence[int]) -> Iterator[None]:
+        """Give the timeout to work that holds collectives among `ranks`, inside a phase that may take any time."""
+        outer = self._own
+        if outer.pace not in ("slow", "patient"):
+            yield
+            return
+        self.enter(outer.phase, "busy", awaits=tuple(ranks))
+        yield
+        self.enter(outer.phase, outer.pace)
 
     def take_role(self, role: str) -> None:
         self._own = replace(self._own, role=role)
@@ -193,7 +211,7 @@ class Watchdog:
     def _new_heartbeat(self) -> Heartbeat:
         if self._own.pace == "slow" and self._effort.has_grown():
             self._efforts += 1
-        return replace(self._own, clock=time.monotonic(), efforts=self._efforts)
+        return replace(self._own, clock=time.monotonic(), efforts=self._efforts, answered=self.answered)
 
     def _new_health(self) -> "Health":
         return Health(self._settings.timeout_s, self._launch.node, _is_alive, self._settings.idle_s)
@@ -261,7 +279,7 @@ class Health:
 
     def __init__(self, timeout_s: float, node: int, is_alive: Callable[[int], bool], idle_s: float) -> None:
         """`is_alive` takes the id of a process on this `node`."""
-        self.timeout_s = timeout_s  # How long the whole job may go without entering a new phase.
+        self.timeout_s = timeout_s  # How long a rank and all that it awaits may go without entering a new phase.
         self.silence_s = timeout_s  # How long a rank may go without a heartbeat.
         self.idle_s = idle_s  # How long a rank in a slow phase may go without effort.
         self._node = node
@@ -270,7 +288,7 @@ class Health:
         self._last_time = 0.0
         self._silent_for_s: dict[int, float] = defaultdict(float)  # by rank
         self._idle_for_s: dict[int, float] = defaultdict(float)  # by rank
-        self._stalled_for_s = 0.0
+        self._stalled_for_s: dict[int, float] = defaultdict(float)  # by rank
 
     def fault(self, heartbeats: Sequence[Heartbeat], now: float) -> str | None:
         """Return a message if the job must end. Call it at every beat, with the latest heartbeat of each rank."""
@@ -283,12 +301,14 @@ class Health:
             fault = self._fault_of_rank(old, new, passed_s)
             if fault:
                 return fault
-        is_moving = any(new.pace in ("slow", "patient") or new.phases != old.phases for old, new in pairs)
-        self._stalled_for_s = 0 if is_moving else self._stalled_for_s + passed_s
+        moving = {new.rank for old, new in pairs if new.pace in ("slow", "patient") or new.phases != old.phases}
+        unstalled = _awaiting_any(heartbeats, moving)
+        for each in heartbeats:
+            self._stalled_for_s[each.rank] = 0 if each.rank in unstalled else self._stalled_for_s[each.rank] + passed_s
         # A rank that has gone silent stalls the others too, and it is the better one to name.
         all_are_heard = max(self._silent_for_s.values()) < self.timeout_s / 2
-        if self._stalled_for_s > self.timeout_s and all_are_heard:
-            return self._cause_of_stall(heartbeats)
+        if max(self._stalled_for_s.values()) > self.timeout_s and all_are_heard:
+            return self._cause_of_stall([each for each in heartbeats if each.rank not in unstalled])
         return None
 
     def _fault_of_rank(self, old: Heartbeat, new: Heartbeat, passed_s: float) -> str | None:
@@ -317,11 +337,24 @@ class Health:
                 f"{working[0]} has been stuck for {self.timeout_s:g} s. "
                 "If that work is healthy but slow, raise distributed.timeout_s."
             )
-        ends_of_link = " and ".join(str(each) for each in oldest_first[:2])
+        # The fewer ranks that a rank awaits, the nearer it is to the link.
+        nearest_first = sorted(oldest_first, key=lambda each: len(each.awaits) or math.inf)
+        ends_of_link = " and ".join(str(each) for each in nearest_first[:2])
         return (
             f"{ends_of_link} have waited {self.timeout_s:g} s with no rank at work, so a link has stalled. "
             "Some PCIe machines need NCCL_P2P_DISABLE=1; between nodes, check NCCL_SOCKET_IFNAME."
         )
+
+
+def _awaiting_any(heartbeats: Sequence[Heartbeat], ranks: set[int]) -> set[int]:
+    """Return these ranks, and all that await one of them, directly or through others."""
+    found = set(ranks)
+    while found:
+        awaiting = {each.rank for each in heartbeats if not each.awaits or not found.isdisjoint(each.awaits)}
+        if awaiting <= found:
+            break
+        found |= awaiting
+    return found
 
 
 class Effort:

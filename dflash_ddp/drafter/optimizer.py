@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dflash_ddp.config.sections import TrainSettings
+from dflash_ddp.core.devices import compute_dtype
 from dflash_ddp.drafter.model import Drafter
+from dflash_ddp.drafter.projection import Projection
 
 WSD_FLOOR = 0.1  # The wsd schedule ends at this share of the peak rate.
 UPDATE_RMS = 0.2  # NorMuon's updates have the size of AdamW's, so that one learning rate suits both.
@@ -59,6 +63,7 @@ class Optimizer:
         self.shard = shard
         self.shards = shards
         self._kind = drafter.spec.rules
+        self._matrices = {f"{name}.weight" for name, each in drafter.named_modules() if isinstance(each, Projection)}
         self.owners = self._choose_owners()
         self._own = {name: weight for name, weight in self.parameters.items() if self.owners[name] == shard}
 
@@ -74,7 +79,24 @@ class Optimizer:
                 optimizer.state.update({weight: self._state[weight] for weight in group["params"]})
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(_gradients(self.parameters))
+        """The norm of the gradients that this shard owns."""
+        return torch.nn.utils.get_total_norm(_gradients(self._own))
+
+    def parts_by_owner(self, gradient: Tensor) -> list[tuple[int, Tensor]]:
+        """Cuts one of `flat_gradients` into stretches that have one owner each."""
+        storage = gradient.untyped_storage().data_ptr()
+        inside = sorted(
+            (weight.grad.storage_offset(), weight.numel(), self.owners[name])
+            for name, weight in self.parameters.items()
+            if weight.grad is not None and weight.grad.untyped_storage().data_ptr() == storage
+        )
+        stretches = [(owner, sum(size for _, size, _ in group)) for owner, group in groupby(inside, itemgetter(2))]
+        owners, sizes = zip(*stretches, strict=True)
+        return list(zip(owners, gradient.split(sizes), strict=True))
+
+    def dtype_in_use(self, name: str) -> torch.dtype:
+        """The precision in which the ranks that do not own a parameter need it. A matmul casts its matrix anyway."""
+        return compute_dtype(self.device) if name in self._matrices else torch.float32
 
     def step(self, lr: float, weight: float, norm: float) -> None:
         """Divides the summed gradient by `weight`, clips it, and applies it. `norm` is the norm of that quotient."""

@@ -25,6 +25,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.data.templates.chat_template import template_of
+from dflash_ddp.distributed.groups import watch_collectives
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.store import Mailbox
 from dflash_ddp.distributed.topology import Split
@@ -48,6 +49,7 @@ from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
 from dflash_ddp.features.host_states import HostStates, open_states
 from dflash_ddp.target.loading import load_model, read_vocabulary, vocabulary_of
 from dflash_ddp.target.self_check import SAMPLES, Sample
+from dflash_ddp.target.taps import decoder_of
 
 
 def evaluate_together(
@@ -78,6 +80,7 @@ def evaluate_together(
     own_cases = _deal(job, split, "the prompts to evaluate on", cases_of(suites))
     if own_cases:
         model = load_model(settings.target, job.device, replica)
+        watch_collectives(job, decoder_of(model), replica)
         own_cases = answer_with_model(settings, model, own_cases)
     shares = _collect(job, split, "the answers to evaluate on", [vars(case) for case in own_cases])
     answered = [Case.from_json(case) for case in _interleave(shares)]

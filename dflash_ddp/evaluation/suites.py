@@ -3,7 +3,7 @@
 import heapq
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -31,6 +31,7 @@ from dflash_ddp.evaluation.trained_prompts import (
     prompts_of_run,
     prompts_trained_on,
     record_prompts,
+    record_segments,
     run_of_drafter,
 )
 
@@ -116,9 +117,16 @@ BENCHMARKS = {
 Categorized = tuple[Conversation, str | None]  # a conversation and its category
 
 
-def prepare_evaluation(settings: Settings, corpus: Corpus) -> list[Suite]:
-    """Record the prompts of a run that is starting, and return the suites that its export will be evaluated on."""
+def prepare_evaluation(settings: Settings, corpus: Corpus, new_segments: Sequence[Corpus] = ()) -> list[Suite]:
+    """Record the prompts of a run that is starting, and return the suites that its export will be evaluated on.
+
+    `corpus` may be a first segment, and `new_segments` are then the later ones that no checkpoint has yet.
+    """
     recorded = record_prompts(settings, corpus)
+    return suites_of_run(settings, record_segments(settings, new_segments) if new_segments else recorded)
+
+
+def suites_of_run(settings: Settings, recorded: RunPrompts) -> list[Suite]:
     if settings.evaluate.prompts == 0:
         return []
     if on_held_out(settings):

@@ -7,9 +7,9 @@ counts. The record lies in the run's folder and never in the export, which gets 
 
 import base64
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,6 +96,17 @@ def record_prompts(settings: Settings, corpus: Corpus) -> RunPrompts:
     return prompts
 
 
+def record_segments(settings: Settings, segments: Sequence[Corpus]) -> RunPrompts:
+    """Add the prompts of a run's later segments to its record. That must be done before they are trained on."""
+    recorded = _read_record(settings.run_dir)
+    if recorded is None:
+        raise UserError(f"{settings.run_dir.run_prompts} is gone. The same command writes it again, and resumes.")
+    if segments:
+        recorded = _with_segments(settings, recorded, segments)
+        _write_record(settings.run_dir, recorded)
+    return recorded
+
+
 def prompts_trained_on(settings: Settings, drafter: str | Path, visited: tuple[Path, ...] = ()) -> TrainedPrompts:
     """Return what is known of a drafter's training prompts. `visited` ends a circular chain of drafter.init."""
     if run := run_of_drafter(settings, drafter):
@@ -173,11 +184,22 @@ def _prompts_of_corpus(settings: Settings, corpus: Corpus) -> RunPrompts:
     return RunPrompts(corpus.fingerprint, corpus.held_out_prompts(), trained)
 
 
+def _with_segments(settings: Settings, prompts: RunPrompts, segments: Sequence[Corpus]) -> RunPrompts:
+    template = template_of(load_tokenizer(settings.target), settings.data)
+    added = TrainedPrompts.of_sequences(template, chain.from_iterable(segment.trained() for segment in segments))
+    return replace(prompts, trained=prompts.trained.joined(added, prompts.trained.known))
+
+
 def _prompts_of_unrecorded_run(
     settings: Settings, run: RunDir, corpus: Corpus, visited: tuple[Path, ...]
 ) -> RunPrompts:
     """Such a run knew its drafter.init only by a path, which may hold another drafter by now. So not all is known."""
     prompts = _prompts_of_corpus(settings, corpus)
+    if later := newest_state(run).get("segments", [])[1:]:
+        found = [segment for each in later for segment in islice(stored_corpora(settings, run, each), 1)]
+        prompts = _with_segments(settings, prompts, found)
+        if len(found) < len(later):
+            prompts = replace(prompts, trained=replace(prompts.trained, known="some"))
     init = newest_state(run).get("init") or read_config(run).get("drafter", {}).get("init")
     if not init:
         return prompts

@@ -45,6 +45,7 @@ class Routing:
     split: Split
 
     def sender(self, batch: MicroBatch) -> int:
+        """If all ranks have both roles, the two lines are the same, and each rank feeds itself."""
         turn, drafter = divmod(batch.place, self.split.drafters)
         common = math.gcd(len(self.split.senders), self.split.drafters)
         drafter_length = len(self.split.senders) // common
@@ -58,7 +59,7 @@ class Routing:
 
     def pairs(self) -> list[tuple[int, int]]:
         """Returns every sender and receiver that features ever pass between."""
-        if self.split.world <= 1:
+        if self.split.has_both_roles:
             return []
         cycle = (MicroBatch(place, row=0) for place in range(len(self.split.senders) * self.split.drafters))
         return sorted({(self.sender(batch), self.receiver(batch)) for batch in cycle})

@@ -33,16 +33,18 @@ Links = Mapping[int, dist.ProcessGroup]  # The key is the rank at the other end.
 class Sender:
     """A target rank's ring of buffers. When it is full the rank waits, which is all the back-pressure there is."""
 
-    def __init__(self, job: Job, links: Links, routing: Routing, new_buffer: Callable[[], Tensor]) -> None:
+    def __init__(
+        self, job: Job, links: Links, routing: Routing, new_buffer: Callable[[], Tensor], train: TrainSettings
+    ) -> None:
         self._job = job
         self._links = links
         self._routing = routing
-        self._buffers = deque(new_buffer() for _ in range(RING))
+        self._buffers = deque(new_buffer() for _ in range(target_buffers(train, routing.split)))
         self._sends: deque[tuple[MicroBatch, dist.Work]] = deque()
 
     def free_buffer(self) -> Tensor:
         """Waits until a buffer may be filled, and returns it."""
-        self.drain(leave=RING - 1)
+        self.drain(leave=len(self._buffers) - 1)
         return self._buffers[0]
 
     def send(self, batch: MicroBatch) -> None:
@@ -165,12 +167,23 @@ class FeatureRing:
         return self.buffers[turn % (len(self.buffers) - 1)]
 
 
+def target_buffers(train: TrainSettings, split: Split) -> int:
+    """Returns how many feature buffers a target rank has: one for each row that it owes at once, and one to fill.
+
+    With replay, the drafter ranks take a whole batch in one step, and nothing in the next few.
+    """
+    if split.target_gpus > 1:  # Such a replica sends each row before it starts the next.
+        return 1
+    at_once = train.rows_per_step if train.replay > 1 else min(train.rows_per_step, split.drafters)
+    return math.ceil(at_once / len(split.senders)) + 1
+
+
 def drafter_buffers(train: TrainSettings, split: Split) -> int:
     """Returns how many feature buffers a drafter rank has.
 
     With replay it holds each row between its uses, and has one more buffer for held-out and long rows.
     """
     if train.replay == 1:
-        return 1 if split.role(0) == "both" else RING
+        return 1 if split.has_both_roles else RING
     steps_held = (train.replay - 1) * train.replay_lag + 1
     return math.ceil(steps_held * train.rows_per_step / split.drafters) + 1

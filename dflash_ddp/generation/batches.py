@@ -26,7 +26,7 @@ MOST_SLOTS = 256  # Past this, a step's time grows with its tokens.
 USUAL_PROMPT = 512  # The cache has at least this many tokens for each slot's prompt.
 LONG_PROMPT = 2048  # It has this many if the memory allows.
 CACHE_SHARE = 0.85  # The cache may take this share of the GPU's free memory. The rest is for activations.
-PREFILL_TOKENS = 4096  # One forward pass reads at most this many, unless a single prompt has more.
+PREFILL_TOKENS = 8192  # One forward pass reads at most this many, unless a single prompt has more.
 BURST = 16  # The GPU makes this many steps while the host reads prompts and writes answers.
 WIDTHS = 32  # Slots are decoded in multiples of this, with a CUDA graph for each multiple.
 
@@ -104,7 +104,8 @@ class ContinuousBatch:
         self.running: dict[Request, Span] = {}
         # The CUDA graphs read each slot's token, position and start in the cache from here.
         self._inputs = torch.zeros(3, room.slots, dtype=torch.int64, device=self.device)
-        self._new_tokens: list[Tensor] = []  # Each step that is under way gives one [width].
+        self._in_burst: list[Request] = []  # The steps that are under way are for these.
+        self._new_tokens: list[Tensor] = []  # Each of those steps gives one [width].
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # Each width has a graph and its output.
         # Only Hopper's and Blackwell's grouped matmul keeps the experts' token counts on the GPU.
         self._graphed = self.device.type == "cuda" and (
@@ -114,17 +115,19 @@ class ContinuousBatch:
 
     @torch.no_grad()
     def advance(self, waiting: deque[Request]) -> list[Request]:
-        """Collects the last burst of steps, admits new requests, and returns with the next burst under way."""
+        """Collects the last burst of steps, and returns with the next burst under way, and new prompts behind it.
+
+        The host takes a while to launch a prefill, which the GPU spends on the burst.
+        """
         new_tokens = torch.stack(self._new_tokens, 1).tolist() if self._new_tokens else []  # [width, steps]
-        ended = []
-        for request, span in list(self.running.items()):
-            if request.extend(new_tokens[span.slot], self.stops):
-                ended.append(request)
-                del self.running[request]
-        while admitted := self._admit(waiting):
-            # A prompt's last token is left to the first step.
-            self.cache.prefill([each.prompt[:-1] for each in admitted], [self.running[each] for each in admitted])
+        ended = [each for each in self._in_burst if each.extend(new_tokens[self.running[each].slot], self.stops)]
+        for request in ended:
+            del self.running[request]
+        self._in_burst = list(self.running)
         self._new_tokens = self._burst() if self.running else []
+        while admitted := self._admit(waiting):
+            # A prompt's last token is left to its first step.
+            self.cache.prefill([each.prompt[:-1] for each in admitted], [self.running[each] for each in admitted])
         return ended
 
     def _admit(self, waiting: deque[Request]) -> list[Request]:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from dflash_ddp.core.records import Row
-from dflash_ddp.generation.fp8_layers import change_to_fp8
 from dflash_ddp.generation.static_cache import Span, StaticCache
 from dflash_ddp.target import layer_check
 from dflash_ddp.target.layer_check import LongReading, MixtureReading, Routing, layer_tolerance, mixture_fault
@@ -19,16 +18,16 @@ from dflash_ddp.target.self_check import relative_error, tolerance
 from dflash_ddp.target.taps import any_length_attention, mlp_of, watched
 
 TOKENS = 16  # Each of the two test sequences has this many.
-Check = Callable[[Any], str | None]  # A check returns the model's fault in words, or None.
+Check = Callable[..., str | None]  # A check returns the model's fault in words, or None.
 
 
 def _exceptions_as_faults(check: Check) -> Check:
     """Lets an unsuitable release of transformers or of a kernel fail the check. A full GPU still ends the job."""
 
     @wraps(check)
-    def guarded(model: Any) -> str | None:
+    def guarded(*arguments: Any) -> str | None:
         try:
-            return check(model)
+            return check(*arguments)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or _says_out_of_memory(error):
                 raise
@@ -116,8 +115,8 @@ def decoding_fault(model: Any) -> str | None:
 
 @_exceptions_as_faults
 @torch.no_grad()
-def checked_change_to_fp8(model: Any) -> str | None:
-    """Changes the model's layers to FP8, and compares each layer by itself with what it gave before.
+def checked_change(model: Any, change: Callable[[Any], None], in_fp8: bool) -> str | None:
+    """Lets `change` replace the decoder's layers, and compares each layer by itself with what it gave before.
 
     Over many layers FP8's rounding can grow as large as a fault's error, so the last hidden states would tell nothing.
     """
@@ -126,8 +125,8 @@ def checked_change_to_fp8(model: Any) -> str | None:
     token_ids = np.random.default_rng(0).integers(decoder.config.vocab_size, size=layer_check.TOKENS)
     reference = LongReading(decoder, len(decoder.layers), token_ids[:TOKENS], room=2 * TOKENS)
     mixtures = MixtureReading(decoder, len(decoder.layers), token_ids) if reference.mixture else None
-    change_to_fp8(decoder)
-    cache = StaticCache(decoder, 1, TOKENS, device, in_fp8=True)
+    change(decoder)
+    cache = StaticCache(decoder, 1, TOKENS, device, in_fp8)
 
     def read(row: Row, after_layer: Callable[[int, Tensor], None]) -> None:
         """The first sequence is decoded token by token, and the second is read as a prompt."""
@@ -143,6 +142,6 @@ def checked_change_to_fp8(model: Any) -> str | None:
         return None, mlp_of(layer).experts(layer.post_attention_layernorm(stream), *routing)
 
     for layer, error in enumerate(reference.errors(read)):
-        if not error <= layer_tolerance(model.dtype, in_fp8=True):
+        if not error <= layer_tolerance(model.dtype, in_fp8):
             return f"its layer {layer} differs from the reference model's by {error:.2%}"
-    return mixture_fault(mixtures.errors(run_experts), model.dtype, in_fp8=True) if mixtures else None
+    return mixture_fault(mixtures.errors(run_experts), model.dtype, in_fp8) if mixtures else None

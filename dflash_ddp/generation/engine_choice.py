@@ -13,16 +13,21 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config
 from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.engines.launcher import last_value, vllm_program
+from dflash_ddp.generation.batches import MOST_SLOTS, capacity
+from dflash_ddp.generation.fused_layers import can_fuse
 from dflash_ddp.generation.local import fp8_refusal
 from dflash_ddp.generation.servers import reads_calls
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.target.checkpoint_files import quantization_of
-from dflash_ddp.target.loading import check_loadable, weight_bytes
+from dflash_ddp.target.loading import check_loadable, empty_decoder, weight_bytes
 
 # We assume that with fewer tokens than this on each GPU, even padded batches end before vLLM has started.
 FEWEST_TOKENS = 50_000
-# The next two compare vLLM with our continuous batches, by docs/benchmarks.md. With fewer bytes of weights than this,
-# vLLM's GPU waits for its host.
+# The fused layers are as fast as vLLM while the GPU holds this many answers. vLLM reserves no room, so it holds more.
+ENOUGH_SLOTS = MOST_SLOTS // 2
+MOST_TURNS = 2  # With more in a mean conversation, vLLM gains much, since it does not read the earlier turns again.
+# The next two compare vLLM with our continuous batches on transformers' own layers. With fewer bytes of weights than
+# this, vLLM's GPU waits for its host.
 FEWEST_BYTES = 12 * 2**30
 # Work is the tokens on each GPU times the bytes of weights. At 8B, this much saves as long as vLLM takes to start.
 LEAST_WORK = 1e17
@@ -39,9 +44,11 @@ class Circumstances:
     """The facts about a job, apart from its settings, that decide its engine."""
 
     device: torch.device
+    memory: int  # This is the GPU's, in bytes.
     has_vllm: bool  # This is true only if every node has it.
     shares_gpus: bool
     has_tools: bool
+    turns: float  # The user has this many in a mean conversation.
     tokens_per_rank: float  # This is an estimate for the whole file, so that a job which resumes makes the same choice.
 
 
@@ -81,6 +88,8 @@ def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
         return None
     if settings.regenerate.batch_size:
         return "regenerate.batch_size is set"
+    if job.turns <= MOST_TURNS and _fused_slots(settings, job) >= ENOUGH_SLOTS:
+        return "its fused layers are as fast as vLLM here"
     fewest_tokens: float = FEWEST_TOKENS
     if not why_no_static_cache(load_config(settings.target), job.device):
         weights = weight_bytes(settings.target)
@@ -88,6 +97,15 @@ def _why_not_vllm(settings: Settings, job: Circumstances) -> str | None:
             return "vLLM is no faster for so small a target"
         fewest_tokens = LEAST_WORK / weights
     return "the job is too small to repay vLLM's start" if job.tokens_per_rank < fewest_tokens else None
+
+
+def _fused_slots(settings: Settings, job: Circumstances) -> int:
+    """Returns how many answers the fused layers would generate at once, which is none if the target has none."""
+    if not can_fuse(load_config(settings.target), settings, job.device):
+        return 0
+    free_bytes = job.memory - weight_bytes(settings.target, in_fp8=settings.regenerate.precision == "fp8")
+    room = capacity(settings.regenerate, empty_decoder(settings.target), free_bytes)
+    return room.slots if room else 0
 
 
 def has_vllm() -> bool:

@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -116,28 +116,42 @@ class AnswerFile:
 
         A conversation that gets no answer this time keeps the answers that it had.
         """
-        with closing(AnswerFile(self._scratch)) as new:
-            new.begin(self.header() or {})
-            self._count_afresh()
-            for entry, line in self._entries_and_lines():
+
+        def redone() -> Iterator[tuple[dict, bytes]]:
+            for entry, line in self.entries_and_lines():
                 if self._is_to_redo(entry):
                     new_entry, new_line = self._entry_and_line(next(answered))
                     if new_line or not line:
                         entry = new_entry
                         line = new_line
+                yield entry, line
+
+        self.rewrite(self.header() or {}, redone())
+
+    def rewrite(self, header: dict[str, Any], entries_and_lines: Iterable[tuple[dict, bytes]]) -> None:
+        """Replaces all that both files hold, atomically."""
+        with closing(AnswerFile(self._scratch)) as new:
+            new.begin(header)
+            self._count_afresh()
+            for entry, line in entries_and_lines:
                 new._add(entry, line)
                 self._count(entry)
             with writing(self.path):
-                new._sync()
+                new.sync()
                 new.journal_path.replace(self.journal_path)
                 new.path.replace(self.path)
             # We go on with the new files, and closing `new` closes the old ones.
             self._file, new._file = new._file, self._file
             self._journal, new._journal = new._journal, self._journal
 
+    def sync(self) -> None:
+        with writing(self.path):
+            for file in (self._journal, self._file):
+                os.fsync(file.fileno())
+
     def close(self) -> None:
         with writing(self.path), self._file, self._journal:
-            self._sync()
+            self.sync()
 
     def _replace_header(self, header: bytes) -> None:
         """Replaces the journal's first line atomically, and holds the lock throughout."""
@@ -153,10 +167,6 @@ class AnswerFile:
         self._journal.close()
         self._journal = new
 
-    def _sync(self) -> None:
-        for file in (self._journal, self._file):
-            os.fsync(file.fileno())
-
     def _append(self, file: BinaryIO, line: bytes) -> None:
         with writing(self.path):
             file.write(line)
@@ -167,7 +177,8 @@ class AnswerFile:
         self._append(self._file, line)
         self._count(entry)
 
-    def _entries_and_lines(self) -> Iterator[tuple[dict, bytes]]:
+    def entries_and_lines(self) -> Iterator[tuple[dict, bytes]]:
+        """Yields each entry of the journal with its record, which is empty if the conversation was skipped."""
         self._file.seek(0)
         self._journal.seek(0)
         for entry in map(self._parse, islice(self._journal, 1, None)):

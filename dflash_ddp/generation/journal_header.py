@@ -20,7 +20,8 @@ from dflash_ddp.target.identity import TargetIdentity, difference, identify, pin
 
 FORMAT = 3
 SHARE = "regenerate.share"
-BEFORE_FORMAT_3 = {"regenerate.precision": "bf16"}
+PRECISION = "regenerate.precision"
+BEFORE_FORMAT_3 = {PRECISION: "bf16"}
 SHARE_OF_AUTO = 0.5  # recipe=auto chose this share while journals had format 1.
 
 
@@ -48,7 +49,7 @@ class Author:
 @dataclass(frozen=True)
 class JournalHeader:
     target: Author
-    settings: dict[str, Any]  # A file is continued only under the same values.
+    settings: dict[str, Any]  # A file is continued only under the same values, but for the precision.
     conversations: int | None  # The data has this many. The file is finished when the journal has an entry for each.
     data: Any = None  # This is data.path, for messages.
     keeps_plain: bool = False  # If this is true, records of text or tokens are copied as they are.
@@ -81,7 +82,7 @@ def stored_header(answers: Path, target: TargetSettings) -> JournalHeader | None
 
 def what_decides_answers(settings: Settings, share: float) -> dict[str, Any]:
     """Returns the generation keys that decide the answers. The keys for where and how fast to generate may change."""
-    names = ("max_new_tokens", "temperature", "top_p", "top_k", "precision")
+    names = ("max_new_tokens", "temperature", "top_p", "top_k")
     return {f"regenerate.{name}": getattr(settings.regenerate, name) for name in names} | {SHARE: share}
 
 
@@ -89,6 +90,7 @@ def recorded_settings(settings: Settings, share: float) -> dict[str, Any]:
     return {
         "data.thinking and data.template_kwargs": template_variables(settings.data),
         **what_decides_answers(settings, share),
+        PRECISION: settings.regenerate.precision,
         "seed": settings.seed,
     }
 
@@ -97,6 +99,8 @@ def continued(then: JournalHeader, now: JournalHeader, answers: Path, target: Ta
     """Returns the header with which a file goes on. It refuses to mix answers, or to pass old ones off as new."""
     if change := change_of_author(then.target, now.target, target):
         raise refusal(answers, f"was begun with another target, {then.target.name}, than {now.target.name}: {change}")
+    # The precision may change like the engine, since the next GPU or server may have no FP8.
+    now = replace(now, settings=now.settings | {PRECISION: then.settings[PRECISION]})
     for name, value in now.settings.items():
         if then.settings.get(name) != value:
             raise refusal(answers, f"was begun with {name}={then.settings.get(name)}, not {value}")

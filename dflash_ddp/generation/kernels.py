@@ -13,14 +13,26 @@ TILE_ENTRIES = 8192  # This many entries of the keys are read at a time.
 LEAST = 16  # A product on the tensor cores has at least this many rows and columns.
 WARP_ENTRIES = 1024  # The cast gives each warp about this many entries of a row.
 MOST_WARPS = 16
+STATE_BYTES = 128  # One program updates this much of each row of a recurrent state, with so many warps.
+STATE_WARPS = 8
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float) -> Tensor:
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    scale: float,
+    order: Tensor | None = None,
+) -> Tensor:
     """Attends from one new token of each sequence to that sequence's span of the cache, at the speed of the memory.
 
     `query` and the result are [slots, kv heads, group, head size], and the cache is [tokens, kv heads, head size].
     torch's FlashAttention takes spans too, but it works on 128 queries at a time, and a key head here has about four.
+    The slots are begun in `order`. With the longest first, the GPU is not left waiting for a few long ones at the end.
     """
+    order = lengths.argsort(descending=True) if order is None else order
     query = query.contiguous()
     slots, heads, group, size = query.shape
     rows = max(LEAST, triton.next_power_of_2(group))
@@ -28,7 +40,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths:
     tile = min(128, max(LEAST, TILE_ENTRIES // columns))
     output = torch.empty_like(query)
     kernel: Any = _attend[slots * heads,]
-    kernel(query, keys, values, starts, lengths, output, scale, heads, group, size, rows, columns, tile)
+    kernel(query, keys, values, starts, lengths, order, output, scale, heads, group, size, rows, columns, tile)
     return output
 
 
@@ -39,6 +51,7 @@ def _attend(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
     values,
     starts,
     lengths,
+    order,
     output,
     scale,
     heads: tl.constexpr,
@@ -49,13 +62,13 @@ def _attend(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
     tile: tl.constexpr,
 ):
     """Each program handles one key head of one slot, with a running softmax."""
-    slot = tl.program_id(0) // heads
+    slot = tl.load(order + tl.program_id(0) // heads)
     head = tl.program_id(0) % heads
     start = tl.load(starts + slot)
     length = tl.load(lengths + slot).to(tl.int32)
     row = tl.arange(0, rows)[:, None]
     column = tl.arange(0, columns)[None, :]
-    own = (tl.program_id(0) * group + row) * size + column
+    own = ((slot * heads + head) * group + row) * size + column
     real = (row < group) & (column < size)
     # An FP8 cache is multiplied in float16, which the GPU converts it to in one instruction for each pair.
     dtype: tl.constexpr = tl.float16 if keys.dtype.element_ty == tl.float8e4nv else keys.dtype.element_ty
@@ -76,6 +89,58 @@ def _attend(  # type: ignore[no-untyped-def]  # Triton reads annotations as its 
         peak = higher
         total = total * faded + tl.sum(weights, 1)
     tl.store(output + own, (summed / total[:, None]).to(output.dtype.element_ty), real)
+
+
+def delta_step(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, step_size: Tensor
+) -> Tensor:
+    """Applies the gated delta rule to one new token in each slot, and returns the output [slots, heads, value size].
+
+    `state` is [slots, heads, key size, value size]. It is read and written once, in place, which is nearly all of a
+    hybrid's traffic while it decodes. fla's kernel writes a new state, which would have to be copied back.
+    """
+    slots, heads, key_size, value_size = state.shape
+    output = torch.empty_like(value)
+    rows = triton.next_power_of_2(key_size)
+    columns = min(STATE_BYTES // state.itemsize, triton.next_power_of_2(value_size))
+    group = heads // key.shape[1]
+    kernel: Any = _delta_step[slots * heads, triton.cdiv(value_size, columns)]
+    sizes = group, key_size, value_size, rows, columns
+    kernel(state, query, key, value, log_decay, step_size, output, *sizes, num_warps=STATE_WARPS)
+    return output
+
+
+@triton.jit
+def _delta_step(  # type: ignore[no-untyped-def]
+    states,
+    queries,
+    keys,
+    values,
+    log_decays,
+    step_sizes,
+    output,
+    group: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+):
+    """Each program updates some columns of one head's state in one slot."""
+    head = tl.program_id(0).to(tl.int64)
+    row = tl.arange(0, rows)[:, None]
+    column = tl.program_id(1) * columns + tl.arange(0, columns)[None, :]
+    in_state = (head * key_size + row) * value_size + column
+    in_key = head // group * key_size + row
+    in_value = head * value_size + column
+    real = (row < key_size) & (column < value_size)
+    state = tl.load(states + in_state, real, 0.0).to(tl.float32) * tl.exp(tl.load(log_decays + head))
+    key = tl.load(keys + in_key, row < key_size, 0.0).to(tl.float32)
+    query = tl.load(queries + in_key, row < key_size, 0.0).to(tl.float32) * key_size**-0.5
+    value = tl.load(values + in_value, column < value_size, 0.0).to(tl.float32)
+    state += key * ((value - tl.sum(key * state, 0, keep_dims=True)) * tl.load(step_sizes + head).to(tl.float32))
+    tl.store(states + in_state, state.to(states.dtype.element_ty), real)
+    read = tl.sum(query * state, 0, keep_dims=True)
+    tl.store(output + in_value, read.to(output.dtype.element_ty), column < value_size)
 
 
 def cast_rows(x: Tensor) -> Scaled:

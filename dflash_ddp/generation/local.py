@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-import xxhash
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import RegenerateSettings
+from dflash_ddp.core.compile_cache import compiling, forgetting_graphs
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.devices import free_memory
 from dflash_ddp.core.errors import UserError
@@ -27,7 +30,9 @@ from dflash_ddp.generation.batches import (
     Request,
     capacity,
 )
-from dflash_ddp.generation.decoding_check import checked_change_to_fp8, decoding_fault
+from dflash_ddp.generation.decoding_check import checked_change, decoding_fault
+from dflash_ddp.generation.fp8_layers import change_to_fp8
+from dflash_ddp.generation.fused_layers import can_fuse, fuse_layers
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.transformers_internals import response_template_of
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
@@ -43,12 +48,28 @@ def answer_locally(
     first = next(dialogues, None)
     if first is None:
         return
-    dialogues = chain([first], dialogues)
     model = load_model(settings.target, device)
     chat = Chat(settings, model)
-    # The seed depends on the first dialogue, so no two replicas draw the same random numbers.
-    seed = xxhash.xxh32_intdigest(f"{settings.seed}/{first.place}".encode())
-    batch = new_batch(model, settings.regenerate, chat.stops, seed)
+    with fastest_batch(model, settings, chat.stops) as batch:
+        yield from _answer_in(batch, chat, check_stop, chain([first], dialogues))
+
+
+@contextmanager
+def fastest_batch(model: Any, settings: Settings, stops: Collection[int]) -> Iterator[Batch]:
+    """Yields a batch on fused layers if the target has them, and otherwise on transformers' own."""
+    if not can_fuse(model.config, settings, model.device):
+        yield new_batch(model, settings.regenerate, stops, settings.seed)
+        return
+    with forgetting_graphs(settings.compile):
+        with compiling(settings.compile, "target"):
+            batch = new_batch(model, settings.regenerate, stops, settings.seed, fuse_layers)
+        yield batch
+
+
+def _answer_in(
+    batch: Batch, chat: "Chat", check_stop: Callable[[], None], dialogues: Iterator[Dialogue]
+) -> Iterator[Dialogue]:
+    settings = chat.settings
     window: deque[Dialogue] = deque()  # These have been taken, but not yet yielded.
     waiting: deque[Request] = deque()  # These have no place in the batch yet.
     asked: dict[Request, tuple[Dialogue, Question]] = {}
@@ -62,6 +83,9 @@ def answer_locally(
         except Unusable as refusal:
             dialogue.hear(refusal)
             return None
+        if settings.regenerate.temperature:  # With its own random numbers, an answer is the same on any rank.
+            random = np.random.default_rng([settings.seed, dialogue.place, len(question.messages)])
+            request.draws = random.random(request.most).tolist()
         asked[request] = (dialogue, question)
         return request
 
@@ -85,10 +109,20 @@ def answer_locally(
             yield window.popleft()
 
 
-def new_batch(model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int) -> Batch:
-    """Returns a continuous batch if possible, and otherwise a padded one. In FP8, `model` loses its bf16 weights."""
+def new_batch(
+    model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int, fuse: Callable[..., None] | None = None
+) -> Batch:
+    """Returns a continuous batch if possible, and otherwise a padded one.
+
+    In FP8, or if `fuse` is given to make fused layers, `model` loses its own layers.
+    """
     sampler = Sampler(asked.temperature, asked.top_p, asked.top_k, torch.Generator(model.device).manual_seed(seed))
-    room = room_to_batch(model, asked)
+    # A padded batch needs transformers' layers, so they stay if the GPU has no room for a continuous one.
+    if fuse and (asked.precision == "fp8" or capacity(asked, model.get_decoder(), free_bytes(model.device))):
+        _change_to_fused_layers(model, fuse, asked.precision == "fp8")
+        room = _room(model, asked)
+    else:
+        room = room_to_batch(model, asked)
     if isinstance(room, Capacity):
         rounded = " The layers' weights and the cache are in FP8." if room.in_fp8 else ""
         answers = counted(room.slots, "answer")
@@ -114,11 +148,22 @@ def room_to_batch(
         return reason
     if fault := decoding_fault(model):
         return f"it failed the self-check on this target ({fault})"
-    fault = checked_change_to_fp8(model) if asked.precision == "fp8" else None
+    fault = checked_change(model, change_to_fp8, True) if asked.precision == "fp8" else None
     if fault:
         return f"it failed the self-check in FP8 ({fault})"
+    return _room(model, asked, most, section)
+
+
+def _room(model: Any, asked: RegenerateSettings, most: int = MOST_SLOTS, section: str = "regenerate") -> Capacity | str:
     room = capacity(asked, model.get_decoder(), free_bytes(model.device), most)
     return room or f"the GPU has no room to reserve {section}.max_new_tokens={asked.max_new_tokens}"
+
+
+def _change_to_fused_layers(model: Any, fuse: Callable[..., None], in_fp8: bool) -> None:
+    """There is no way back to transformers' layers, so a failure here ends the job."""
+    if fault := checked_change(model, partial(fuse, in_fp8=in_fp8), in_fp8):
+        remedy = "regenerate.precision=bf16, or else target.fast=false" if in_fp8 else "target.fast=false"
+        raise UserError(f"The self-check failed for generation on the fast path: {fault}. Set {remedy}.")
 
 
 def free_bytes(device: torch.device) -> int | None:

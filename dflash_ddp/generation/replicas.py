@@ -1,12 +1,11 @@
 """Has a set of ranks answer a set of conversations. Each copy of the target, or replica, works at its own pace.
 
-Conversation n goes to replica n modulo their number, so a sampled run can be repeated. A replica waits for another
-only when it is a whole window ahead.
+Conversation n goes to replica n modulo their number. A replica waits for another only when it is a whole window ahead.
 """
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, count, islice
 
@@ -25,6 +24,10 @@ from dflash_ddp.generation.turns import WINDOW, Check, Dialogue, Engine
 _SENT_FIELDS = ("messages", "tools", "origin", "held_out", "variables", "generated")
 
 
+class _Dismissed(Exception):
+    """The first rank wants no more answers."""
+
+
 class Replicas:
     """Each of the ranks makes one of these. The first rank then calls `answer`, and the others call `serve`."""
 
@@ -39,7 +42,8 @@ class Replicas:
     ) -> None:
         """`ranks` are all of the job's by default, and every target.gpus of them in a row form a replica.
 
-        With `may_fall_back`, a replica whose vLLM does not start uses transformers.
+        With `may_fall_back`, a replica whose vLLM does not start uses transformers. In one job, no rank may be the
+        first of two such sets.
         """
         ranks = range(job.launch.world) if ranks is None else ranks
         keys = settings.regenerate
@@ -49,16 +53,23 @@ class Replicas:
         self._check = check
         self._replicas = max(1, len(ranks) // gpus)
         self._own_replica = replica if place_in_replica == 0 else None  # The other ranks only lend their GPUs.
-        self._questions = Mailbox(job.store, "questions")
-        self._answers = Mailbox(job.store, "answers")
+        self._questions = Mailbox(job.store, f"questions of rank {ranks[0]}")
+        self._answers = Mailbox(job.store, f"answers for rank {ranks[0]}")
+        self._dismissal = f"dismissal by rank {ranks[0]}"
+        self._dealt = 0
+        self._has_dealt_all = False
 
-        check_stop = job.watchdog.check_stop
+        def check_stop() -> None:
+            if job.store.check([self._dismissal]):
+                raise _Dismissed
+            heed_stop(job)
+
         local = partial(answer_locally, settings, job.device, check_stop)
         local_window = WINDOW * (keys.batch_size or MOST_SLOTS)
         self._engine: Engine = local
         window = local_window
         if keys.engine == "vllm":
-            memory = _least_memory(job, ranks[replica * gpus : (replica + 1) * gpus])
+            memory = _least_memory(job, ranks[replica * gpus : (replica + 1) * gpus], ranks[0])
             served = partial(answer_through_vllm, settings, memory, job.rank, has_tools, check_stop)
             self._engine = served
             window = SERVED_WINDOW * keys.vllm_concurrency
@@ -91,19 +102,31 @@ class Replicas:
                 dialogue.conclude(messages, Unusable(*failure) if failure else None)
                 yield dialogue
 
+    def dismiss(self) -> None:
+        """The first rank calls this to end the others' work at once. Answers that it has not taken are dropped."""
+        self._job.store.set(self._dismissal, "")
+        self._end_dealing()
+
     def serve(self) -> None:
-        """Answers this rank's share, until the first rank has nothing left to deal out."""
-        for _ in self._work():
-            pass
+        """Answers this rank's share, until the first rank has nothing left to deal out, or dismisses it."""
+        with suppress(_Dismissed):
+            for _ in self._work():
+                pass
 
     def _deal(self, dialogues: Iterator[Dialogue]) -> Iterator[Dialogue]:
-        numbers = count()
         for dialogue in dialogues:
             fields = {name: getattr(dialogue.source, name) for name in _SENT_FIELDS}
-            self._questions.put(next(numbers), [fields, dialogue.place, dialogue.keeps_answers])
+            self._questions.put(self._dealt, [fields, dialogue.place, dialogue.keeps_answers])
+            self._dealt += 1
             yield dialogue
-        for _ in range(self._replicas):
-            self._questions.put(next(numbers), None)  # This tells one replica that nothing is left.
+        self._end_dealing()
+
+    def _end_dealing(self) -> None:
+        """Each of these messages tells one replica that nothing is left."""
+        if not self._has_dealt_all:
+            for number in range(self._dealt, self._dealt + self._replicas):
+                self._questions.put(number, None)
+        self._has_dealt_all = True
 
     def _work(self) -> Generator[None, None, None]:
         """Yields once for each conversation that this rank finishes. The target is loaded only if it gets one."""
@@ -130,12 +153,20 @@ class Replicas:
             yield Dialogue(Conversation(**fields), place, keeps_answers, self._check)
 
 
-def _least_memory(job: Job, ranks: Sequence[int]) -> GpuMemory | None:
+def heed_stop(job: Job) -> None:
+    """Raises if the job was asked to stop. Beside training it does not, since rank 0 must first save a checkpoint."""
+    if not job.roles or job.roles[0] == job.role:
+        job.watchdog.check_stop()
+
+
+def _least_memory(job: Job, ranks: Sequence[int], leader: int) -> GpuMemory | None:
     """Returns the memory of the fullest GPU of a replica. The self-check leaves NCCL's buffers on some GPUs."""
     own = GpuMemory.of(job.device)
     if own is None:
         return None
-    least = min(GpuMemory(*each) for each in job.gather("the free memory", own, among=ranks))
+    least = min(
+        GpuMemory(*each) for each in job.gather(f"the free memory for the answers of rank {leader}", own, among=ranks)
+    )
     job.watchdog.enter("starting its engine", "slow")
     return least
 

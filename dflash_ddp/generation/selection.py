@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,14 @@ from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable, answer_hashes, questions_of
 from dflash_ddp.data.readers.paths import data_path
 from dflash_ddp.data.readers.sources import read_conversations
-from dflash_ddp.data.selection import Candidates, hold_out
+from dflash_ddp.data.selection import Candidates, hold_out, key_questions
 from dflash_ddp.data.templates.chat_template import Template, is_chat, template_of, tokenize_start
 from dflash_ddp.data.templates.passages import NO_ANSWER, by_markers
 from dflash_ddp.generation.journal_header import stored_header
 from dflash_ddp.generation.turns import NO_ROOM, Check, Dialogue, Question, has_answers, lacks_an_answer
 
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over any stretch of the data, and follow no period in it.
+COMMON_QUESTION = 512  # A question that opens more conversations than this does not say which belong together.
 EARLIER_STAGE = "it is an earlier stage of another conversation (data.deduplicate)"
 
 
@@ -42,6 +44,19 @@ class Scope:
         return self.max_length is not None
 
 
+class Task(NamedTuple):
+    """One conversation, and what is to happen to it. The flags are as in `Selection`."""
+
+    conversation: Conversation
+    place: int
+    asked: bool
+    anew: bool
+    earlier_stage: bool
+
+    def dialogue(self, check: Check | None) -> Dialogue:
+        return Dialogue(self.conversation, self.place, keeps_answers=not self.anew, check=check)
+
+
 @dataclass(frozen=True)
 class Selection:
     """What happens to each conversation of the data."""
@@ -51,40 +66,35 @@ class Selection:
     anew: np.ndarray  # [conversations] bool, false where the recorded answers stay
     held_out: np.ndarray  # [conversations] bool
     earlier_stage: np.ndarray  # [conversations] bool, true where it is dropped, since a later stage has its turns
-    has_tools: bool
-    untrainable: Tally = field(default_factory=Tally)  # Training could not use the answers to these prompts.
-    check: Check | None = None
+    survey: "Survey"
 
-    def dialogue(self, conversation: Conversation, place: int) -> Dialogue:
-        marked = replace(conversation, held_out=bool(self.held_out[place]))
-        return Dialogue(marked, place, keeps_answers=not self.anew[place], check=self.check)
+    def tasks(self, settings: Settings) -> Iterator[Task]:
+        """Reads the data again."""
+        conversations = islice(conversations_of(settings, self.scope.keeps_plain, extras=True), len(self.asked))
+        for place, conversation in enumerate(conversations):
+            marked = replace(conversation, held_out=bool(self.held_out[place]))
+            yield Task(marked, place, *(bool(flags[place]) for flags in (self.asked, self.anew, self.earlier_stage)))
 
 
 def select(conversations: Iterable[Conversation], settings: Settings, scope: Scope | None = None) -> Selection:
     """Reads all the conversations, and decides about each. The default `scope` is the `regenerate` command's."""
     scope = scope or scope_of(settings, for_training=False)
-    check = trainability_check(settings, scope.max_length)
-    survey = _Survey(scope, check, settings.data.deduplicate)
+    survey = Survey(scope, trainability_check(settings, scope.max_length), settings.data.deduplicate)
     for place, conversation in enumerate(conversations):
         survey.add(conversation, place)
 
     anew = np.array(survey.anew, bool)
-    earlier_stage = anew & np.isin(survey.last_answers, survey.continued_answers)
-    can_ask = np.array(survey.can_ask, bool) & ~earlier_stage
     held_out = np.zeros_like(anew)
     # Marks tell the corpus which answers are greedy. It needs none if all are, or if no answer may be replaced.
     keeps_some_answers = scope.share is not None and not anew.all()
-    if can_ask.any() and (settings.regenerate.temperature or keeps_some_answers):
-        held_out = survey.hold_out(can_ask, settings.data)
+    if settings.regenerate.temperature or keeps_some_answers:
+        held_out = survey.hold_out(settings.data)
     if scope.share is None:
         held_out |= np.array(survey.was_held_out, bool) & ~anew
-    else:
-        anew |= held_out
-    asked = (np.array(survey.lacks_an_answer, bool) | anew) & can_ask
-    return Selection(scope, asked, anew, held_out, earlier_stage, survey.has_tools, survey.untrainable, check)
+    return survey.selection(held_out)
 
 
-class _Survey:
+class Survey:
     """Keeps a few numbers about each conversation, in packed arrays, since there may be millions."""
 
     def __init__(self, scope: Scope, check: Check | None, deduplicate: bool) -> None:
@@ -92,7 +102,7 @@ class _Survey:
         self._check = check
         self._deduplicate = deduplicate
         self.has_tools = False
-        self.untrainable = Tally()
+        self.untrainable = Tally()  # Training could not use the answers to these prompts.
         # These have one entry for each conversation.
         self.anew = bytearray()
         self.lacks_an_answer = bytearray()
@@ -134,28 +144,58 @@ class _Survey:
         self.last_answers.append(hashes[-1].said ^ source if hashes and hashes[-1].last else 0)
         self.continued_answers.extend(each.said ^ source for each in hashes if not each.last)
 
-    def hold_out(self, eligible: np.ndarray, data: DataSettings) -> np.ndarray:
-        """Chooses the held-out conversations. `eligible` and the result are [conversations] bool."""
+    def selection(self, held_out: np.ndarray) -> Selection:
+        """Decides about each conversation, given the held-out ones as [conversations] bool."""
+        anew = np.array(self.anew, bool)
+        if self._scope.share is not None:
+            anew |= held_out
+        asked = (np.array(self.lacks_an_answer, bool) | anew) & self._eligible()
+        return Selection(self._scope, asked, anew, held_out, self._earlier_stages(), self)
+
+    def hold_out(self, data: DataSettings) -> np.ndarray:
+        """Chooses the held-out conversations, as [conversations] bool."""
+        eligible = self._eligible()
+        held_out = np.zeros_like(eligible)
+        if not eligible.any():
+            return held_out
         counts = np.array(self.question_counts)
         sources = np.array(self.sources)
         places = np.flatnonzero(eligible)
         questions = np.array(self.questions)[np.repeat(eligible, counts)]
         candidates = Candidates(questions, counts[places], sources[places], np.zeros(len(places), bool))
         weights = data.weights if data.weights and sources.max() < len(data.weights) else None
-        held_out = np.zeros_like(eligible)
         for group in hold_out(candidates, data.holdout, weights):
             held_out[places[group.members]] = True
         return held_out
 
+    def lots(self) -> np.ndarray:
+        """Returns a number in [0, 1) for each conversation, which looks random and follows no order in the data.
 
-def out_of(settings: Settings) -> Path:
-    return Path(str(settings.regenerate.out)).expanduser()
+        It is a hash of the question, so repeats and the stages of one conversation all draw the same number.
+        """
+        counts = np.array(self.question_counts)
+        questions = np.array(self.questions)
+        lots = np.arange(len(counts)) * GOLDEN % 1  # Records of text or tokens have no question.
+        keys = questions[key_questions(questions, counts[counts > 0], COMMON_QUESTION)]
+        lots[counts > 0] = keys % 2**32 / 2**32  # The held-out questions are those with the lowest high bits.
+        return lots
+
+    def _earlier_stages(self) -> np.ndarray:
+        return np.array(self.anew, bool) & np.isin(self.last_answers, self.continued_answers)
+
+    def _eligible(self) -> np.ndarray:
+        return np.array(self.can_ask, bool) & ~self._earlier_stages()
+
+
+def answers_file(settings: Settings) -> Path:
+    """The file for the generated answers. Only a run has one without regenerate.out."""
+    return Path(settings.regenerate.out).expanduser() if settings.regenerate.out else settings.run_dir.answers
 
 
 def scope_of(settings: Settings, for_training: bool) -> Scope:
     """Where the user has not chosen otherwise, a file that has been begun goes on with the scope that it began with."""
     share = settings.regenerate.share
-    stored = stored_header(out_of(settings), settings.target) if settings.regenerate.out else None
+    stored = stored_header(answers_file(settings), settings.target) if settings.regenerate.out else None
     if share is None and stored:
         share = stored.unset_share
     if not for_training:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.generation.transformers_internals import new_delta_net_states, run_delta_net, using_attention
+from dflash_ddp.target.kernels import Bounds
 from dflash_ddp.target.prefill import packed_attention, rope_follows_length
 from dflash_ddp.target.taps import any_length_attention
 
@@ -56,10 +57,12 @@ class StaticCache:
         self.keys_values: dict[nn.Module, Tensor] = {}  # [2, tokens, kv heads, head size]
         self.states: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # Each DeltaNet has two, each [slots, ...].
         dtype = torch.float8_e4m3fn if in_fp8 else decoder.dtype
+        # Recurrent states are most of a hybrid's traffic, and float16 rounds them far less than FP8 rounds all else.
+        state_dtype = torch.float16 if in_fp8 else torch.float32
         with device:
             for layer in decoder.layers:
                 if net := getattr(layer, "linear_attn", None):
-                    self.states[net] = new_delta_net_states(net, slots, decoder.dtype)
+                    self.states[net] = new_delta_net_states(net, slots, decoder.dtype, state_dtype)
                 else:
                     attention = layer.self_attn
                     heads = decoder.config.num_attention_heads // attention.num_key_value_groups
@@ -67,9 +70,10 @@ class StaticCache:
 
     def prefill(self, prompts: Sequence[list[int]], spans: Sequence[Span]) -> None:
         """Starts a sequence in each span. All the prompts are read in one packed row."""
-        for span in spans:
+        if self.states:
+            taken = to_device(torch.tensor([span.slot for span in spans]), self.device)
             for state in chain.from_iterable(self.states.values()):
-                state[span.slot].zero_()
+                state.index_fill_(0, taken, 0)
         tokens = []  # Each has its id, its position and its place in the cache.
         lengths = []
         slots = []
@@ -81,15 +85,18 @@ class StaticCache:
         if not tokens:
             return
         token_ids, positions, places = to_device(torch.tensor(tokens).T.contiguous(), self.device)
+        work = Prefill(
+            self, places, positions, Bounds.of(lengths, self.device), to_device(torch.tensor(slots), self.device)
+        )
         with any_length_attention():
-            self._forward(token_ids[None], positions[None], _Prefill(self, places, tuple(lengths), slots))
+            self._forward(token_ids[None], positions[None], work)
 
     def decode(self, token_ids: Tensor, position: Tensor, start: Tensor) -> Tensor:
         """Reads one more token in each of the first slots. It takes tensors [slots], and returns [slots, hidden]."""
-        step = _Step(self, start + position, start, position + 1)
+        step = Step(self, start + position, start, position + 1, position.argsort(descending=True))
         return self._forward(token_ids[:, None], position[:, None], step)[:, 0]
 
-    def _forward(self, token_ids: Tensor, position: Tensor, work: "_Prefill | _Step") -> Tensor:
+    def _forward(self, token_ids: Tensor, position: Tensor, work: "Prefill | Step") -> Tensor:
         with using_attention(self.decoder, "static_spans", _attend), _using_our_states(self.decoder):
             return self.decoder(token_ids, position_ids=position, use_cache=False, work=work).last_hidden_state
 
@@ -101,22 +108,28 @@ def cache_bytes(decoder: Any, in_fp8: bool = False) -> tuple[int, int]:
     return sum(each.nbytes for each in least.keys_values.values()), sum(each.nbytes for each in states)
 
 
-class _Prefill(NamedTuple):
+class Prefill(NamedTuple):
     """Tells the layers where a packed row of prompts belongs in the cache."""
 
     cache: StaticCache
     places: Tensor  # [tokens]
-    lengths: tuple[int, ...]
-    slots: list[int]
+    positions: Tensor  # [tokens]
+    bounds: Bounds
+    slots: Tensor  # [prompts]
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(self.bounds.starts_on_host.diff().tolist())
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """Tells the layers where each slot's new token and earlier tokens are in the cache. The tensors are [slots]."""
 
     cache: StaticCache
     places: Tensor
     starts: Tensor
     lengths: Tensor
+    longest_first: Tensor  # These are the numbers of the slots.
 
 
 @contextmanager
@@ -132,13 +145,16 @@ def _using_our_states(decoder: Any) -> Iterator[None]:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, work: _Prefill | _Step, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, work: Prefill | Step, **options: Any
 ) -> tuple[Tensor, None]:
     """As transformers expects, it takes [batch, heads, tokens, size] and returns [batch, tokens, heads, size]."""
     keys, values = work.cache.keys_values[module]
-    key = _store(key, keys, work.places)
-    value = _store(value, values, work.places)
-    if isinstance(work, _Prefill):
+    if keys.dtype == torch.float8_e4m3fn:
+        key = fp8.saturated(key)
+        value = fp8.saturated(value)
+    store(key.transpose(1, 2), keys, work.places)
+    store(value.transpose(1, 2), values, work.places)
+    if isinstance(work, Prefill):
         # These are rounded as in the cache, so a prompt sees itself as its answer will see it.
         key = key.to(query.dtype)
         value = value.to(query.dtype)
@@ -150,29 +166,25 @@ def _attend(
         lengths = lengths.clamp_max(window)
     # Heads that share a key head stand in for positions, so that its keys are read once.
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
-    return _spans_attention(grouped, keys, values, starts, lengths, options["scaling"]).flatten(1, 2)[:, None], None
+    step = work._replace(starts=starts, lengths=lengths)
+    return spans_attention(grouped, keys, values, step, options["scaling"]).flatten(1, 2)[:, None], None
 
 
-def _store(new: Tensor, cached: Tensor, places: Tensor) -> Tensor:
-    """Writes new keys or values to the cache, and returns them in the cache's dtype."""
-    if cached.dtype == torch.float8_e4m3fn:
-        new = fp8.saturated(new)
+def store(new: Tensor, cached: Tensor, places: Tensor) -> None:
+    """Writes new keys or values, [..., kv heads, head size], to their places in the cache."""
     # FP8 is moved as bytes, since not every indexing kernel takes it.
     moved = torch.uint8 if cached.itemsize == 1 else cached.dtype
-    cached.view(moved)[places] = new.view(moved).transpose(1, 2).flatten(0, 1)
-    return new
+    cached.view(moved)[places] = new.view(moved).flatten(0, -3)
 
 
-def _spans_attention(
-    query: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lengths: Tensor, scale: float
-) -> Tensor:
+def spans_attention(query: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float) -> Tensor:
     """`query` and the result are [slots, kv heads, group, head size]."""
     if query.is_cuda:
         from dflash_ddp.generation.kernels import attend
 
-        return attend(query, keys, values, starts, lengths, scale)
+        return attend(query, keys, values, step.starts, step.lengths, scale, step.longest_first)
     outputs = []
-    for slot_query, start, length in zip(query.split(1), starts.tolist(), lengths.tolist(), strict=True):
+    for slot_query, start, length in zip(query.split(1), step.starts.tolist(), step.lengths.tolist(), strict=True):
         slot_keys = keys[None, start : start + length].to(query.dtype).transpose(1, 2)
         slot_values = values[None, start : start + length].to(query.dtype).transpose(1, 2)
         outputs.append(F.scaled_dot_product_attention(slot_query, slot_keys, slot_values, scale=scale))
@@ -186,10 +198,15 @@ class _LinearAttention(nn.Module):
         super().__init__()
         self.net = net
 
-    def forward(self, hidden_states: Tensor, work: _Prefill | _Step, **_: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, work: Prefill | Step, **_: Any) -> Tensor:
         convolution, recurrent = work.cache.states[self.net]
-        if isinstance(work, _Step):
+        if isinstance(work, Step):
             slots = len(hidden_states)
             return run_delta_net(self.net, hidden_states, [(convolution[:slots], recurrent[:slots])])
-        states = [(convolution[slot : slot + 1], recurrent[slot : slot + 1]) for slot in work.slots]
-        return run_delta_net(self.net, hidden_states, states, work.lengths)
+        convolutions = convolution[work.slots]
+        recurrents = recurrent[work.slots]
+        states = list(zip(convolutions.split(1), recurrents.split(1), strict=True))
+        output = run_delta_net(self.net, hidden_states, states, work.lengths)
+        convolution[work.slots] = convolutions
+        recurrent[work.slots] = recurrents
+        return output

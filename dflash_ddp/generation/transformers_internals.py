@@ -44,10 +44,10 @@ def using_attention(decoder: Any, name: str, attend: Callable[..., Any]) -> Iter
         decoder.config._attn_implementation = usual
 
 
-def new_delta_net_states(net: Any, slots: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def new_delta_net_states(net: Any, slots: int, dtype: torch.dtype, state_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the zeroed states of a DeltaNet's convolution and of its delta rule, each [slots, ...]."""
     convolution = torch.zeros(slots, net.conv_dim, net.conv_kernel_size - 1, dtype=dtype)
-    recurrent = torch.zeros(slots, net.num_v_heads, net.head_k_dim, net.head_v_dim, dtype=torch.float32)
+    recurrent = torch.zeros(slots, net.num_v_heads, net.head_k_dim, net.head_v_dim, dtype=state_dtype)
     return convolution, recurrent
 
 
@@ -101,7 +101,7 @@ def _recur(net: Any, projected: Tensor, log_decay: Tensor, step_size: Tensor, ea
         value.unflatten(2, (net.num_v_heads, -1)),
         g=log_decay,
         beta=step_size,
-        initial_state=state,
+        initial_state=state.float(),
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )

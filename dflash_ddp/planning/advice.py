@@ -1,54 +1,55 @@
 """What the cost model tells the user: before generation, during training, and in the `plan` command."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import counted, log
-from dflash_ddp.core.devices import GIB, free_memory
+from dflash_ddp.core.console import counted
+from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import load_config
-from dflash_ddp.distributed.job import Job
-from dflash_ddp.distributed.topology import Split
+from dflash_ddp.distributed.topology import Split, usual_drafters
 from dflash_ddp.drafter.spec import DrafterSpec
-from dflash_ddp.generation.selection import Selection
-from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, possible_splits
-from dflash_ddp.planning.estimates import Machine, estimated_rates, work_of
+from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, Projection, Work, possible_splits
 from dflash_ddp.planning.memory import cache_bytes, history_bytes
-from dflash_ddp.planning.sizes import planned_spec, step_for_data, total_epochs
+from dflash_ddp.planning.planner import USUAL_GPUS
+from dflash_ddp.planning.sizes import step_for_data, total_epochs
 
 LONG_WAIT = 0.15  # A role that waits for this share of the time is worth advice.
+CLEARLY_FASTER = 0.9  # Another split is worth advice if it takes less than this share of the time.
 LISTED_GPUS = (1, 2, 4, 8, 16, 32, 64)
 PLENTY = 10**8  # A budget may buy this many conversations if the size of the data is unknown.
 
 
-def log_forecast(job: Job, tokenizer: Any, settings: Settings, selection: Selection) -> None:
-    """Logs the job's estimated GPU-hours before its answers are generated, and a much cheaper split if there is one."""
-    if not selection.asked.any() or settings.features.external:
-        return
-    work = work_of(settings, selection, tokenizer)
-    split = Split.choose(settings, job.launch.world)
-    config = load_config(settings.target)
-    rates = estimated_rates(settings, config, planned_spec(settings), work, Machine.timed(job.device))
-    free_memory()  # vLLM will need nearly all of the GPU's memory.
-    log.info(describe_forecast(CostModel(settings, work, rates), split))
-
-
-def describe_forecast(model: CostModel, split: Split) -> str:
-    work = model.work
-    bill = model.project(split).bill
+def describe_forecast(work: Work, choice: Projection, of_auto: Projection) -> str:
+    """The job's estimated GPU-hours, before its answers are generated."""
     lines = [
         f"This is an estimate for {counted(work.generated, 'token')} to generate and {work.tokens:,.0f} to train on, "
         f"if an answer has {counted(work.answer, 'token')} (plan.answer_tokens):",
-        _bill_table(bill, split.world),
+        _bill_table(choice.bill, choice.split.world),
+        advice_on_split(choice, of_auto),
+        "To measure the rates instead, run python -m dflash_ddp.plan with the same keys.",
     ]
-    projections = [model.project(other) for other in possible_splits(split.world, split.target_gpus)]
-    best = min(projections, key=lambda projection: projection.bill.total)
-    if best.bill.total < 0.9 * bill.total:
-        lines.append(f"topology.drafters={best.split.drafters} should bring that to {best.bill.total:.3g} GPU-hours.")
-    lines.append("To measure the rates instead, run python -m dflash_ddp.plan with the same keys.")
-    return "\n".join(lines)
+    return "\n".join(filter(None, lines))
+
+
+def advice_on_split(choice: Projection, of_auto: Projection) -> str | None:
+    """The key to give, if another split would be clearly faster than the one that the job has."""
+    if of_auto.bill.total >= CLEARLY_FASTER * choice.bill.total:
+        return None
+    return (
+        f"topology.drafters=auto would take {describe_split(of_auto.split)}. That should save "
+        f"{(choice.seconds - of_auto.seconds) / HOUR:.3g} of the {choice.seconds / HOUR:.3g} hours that are left, or "
+        f"{choice.bill.total - of_auto.bill.total:.3g} GPU-hours."
+    )
+
+
+def describe_split(split: Split) -> str:
+    if split.has_both_roles:
+        return "one process with both roles" if split.world == 1 else f"{split.world} ranks with both roles"
+    targets = counted(split.world - split.drafters - split.generators, "target rank")
+    generators = f"{counted(split.generators, 'generator')}, " if split.generators else ""
+    return f"{generators}{targets} and {counted(split.drafters, 'drafter rank')}"
 
 
 def advice_on_waits(split: Split, rows: int, replay: int, drafter_wait: float, target_wait: float) -> str | None:
@@ -58,7 +59,7 @@ def advice_on_waits(split: Split, rows: int, replay: int, drafter_wait: float, t
             f"Drafters wait {drafter_wait:.0%} of the time for hidden states. More servers or a faster disk would "
             f"help, and so would a higher features.rows_ahead. A new run could also take train.replay={replay + 1}."
         )
-    if split.world == 1 or max(drafter_wait, target_wait) < LONG_WAIT:
+    if split.has_both_roles or split.generators or max(drafter_wait, target_wait) < LONG_WAIT:
         return None
     # The waits give each role's cost of a row, in units of the present cycle.
     costs = Costs(
@@ -89,6 +90,7 @@ def planned_gpus(settings: Settings) -> int:
 
 def describe_splits(model: CostModel, gpus: int, gpu_gib: float, size_is_known: bool) -> str:
     """A table of the fastest split of each number of GPUs, for reading the same tokens. It marks the line of `gpus`."""
+    model = _without_generation(model)
     settings = model.settings
     costs = model.rates.costs
     train = step_for_data(settings.train, model.corpus_rows, model.fastest(gpus).split.drafters)
@@ -121,9 +123,9 @@ def describe_splits(model: CostModel, gpus: int, gpu_gib: float, size_is_known: 
 def _split_line(model: CostModel, gpus: int, tokens: float, gpu_gib: float) -> str:
     projection = model.fastest(gpus)
     target_gib, drafter_gib = model.memory_gib(projection)
-    if gpus == 1:
+    if projection.split.has_both_roles:
         roles = "both"
-        needed_gib = target_gib + drafter_gib
+        needed_gib = target_gib + drafter_gib if gpus == 1 else 0  # Several have both roles only if that fits.
     else:
         roles = f"{gpus - projection.split.drafters}+{projection.split.drafters}"
         needed_gib = max(target_gib, drafter_gib)
@@ -146,6 +148,7 @@ def describe_long_conversations(settings: Settings, config: Any, spec: DrafterSp
 
 def describe_sources(model: CostModel, spec: DrafterSpec, gpus: int) -> str:
     """The GPU-hours of the target and the drafters together, for each source of hidden states and the same rows."""
+    model = _without_generation(model)
     taps = len(spec.target_layer_ids)
     state_bytes = 2 * spec.hidden_size
     # In FP8 each tap has a float32 scale, and the final state stays in bf16.
@@ -160,7 +163,7 @@ def describe_sources(model: CostModel, spec: DrafterSpec, gpus: int) -> str:
     verdict = "Streaming is cheaper than storing"
     lines = [
         f"{'Projected, by the source of hidden states:':<44} GPU-hours",
-        line("target ranks", least_gpu_hours, f"topology.drafters={streamed.split.drafters}"),
+        line("target ranks", least_gpu_hours, _key_of(streamed.split)),
     ]
     if gpus > model.settings.target.gpus:
         served = model.served(token_bytes["bf16"]).fastest(gpus)
@@ -198,14 +201,21 @@ def describe_job(model: CostModel, gpus: int, size_is_known: bool) -> str:
     train = model.settings.train
     work = model.work
     projection = model.fastest(gpus)
-    overrides = [f"topology.drafters={projection.split.drafters}"]
+    overrides = [_key_of(projection.split)]
     if "train.rows_per_step" not in train.fit_to_data:  # Otherwise the run itself gives each drafter its rows.
         overrides.append(f"train.rows_per_step={projection.train.rows_per_step}")
     lines = [
         f"The whole job, for {counted(round(work.conversations), 'conversation')} and "
         f"{counted(round(work.generated), 'generated token')}:",
         _bill_table(projection.bill, gpus),
+        f"That is with {describe_split(projection.split)}.",
     ]
+    if gpus == USUAL_GPUS:
+        usual = usual_job(model, gpus)
+        lines.append(
+            f"Without topology.drafters, the job has {describe_split(usual.split)}, and takes "
+            f"{usual.seconds / HOUR:.3g} hours, or {usual.bill.total:.3g} GPU-hours."
+        )
     budget = model.settings.plan.gpu_hours
     if budget:
         available = round(work.conversations) if size_is_known else PLENTY
@@ -224,6 +234,20 @@ def describe_job(model: CostModel, gpus: int, size_is_known: bool) -> str:
                 overrides.append("train.steps=null")
     lines.append(f"For {counted(gpus, 'GPU')}, add: {' '.join(overrides)}")
     return "\n".join(lines)
+
+
+def usual_job(model: CostModel, gpus: int) -> Projection:
+    """The job with the usual number of drafter ranks."""
+    split = Split(gpus, usual_drafters(model.settings, gpus), model.settings.target.gpus, nodes=model.nodes_of(gpus))
+    return model.fastest_of(model.with_generators(split) or [split])
+
+
+def _key_of(split: Split) -> str:
+    return f"topology.drafters={'all' if split.has_both_roles and split.world > 1 else split.drafters}"
+
+
+def _without_generation(model: CostModel) -> CostModel:
+    return replace(model, work=replace(model.work, generated=0), segments=1)
 
 
 def _bill_table(bill: Bill, gpus: int) -> str:

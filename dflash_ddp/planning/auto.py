@@ -21,6 +21,10 @@ from dflash_ddp.drafter.spec import choose_heads, has_plain_heads
 from dflash_ddp.features.host_states import store_folder
 from dflash_ddp.features.state_store import MANIFEST, Manifest
 from dflash_ddp.features.transport import drafter_buffers
+from dflash_ddp.generation.division import earlier_answers
+from dflash_ddp.generation.fused_layers import has_fused_layers
+from dflash_ddp.generation.journal_header import PRECISION
+from dflash_ddp.generation.selection import answers_file
 from dflash_ddp.planning.memory import fitted_sizes, why_not_fp8
 from dflash_ddp.planning.sizes import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG, planned_spec, rounded_rate
 from dflash_ddp.target.fast import why_not_fast
@@ -169,14 +173,22 @@ def _choose_precision(chosen: dict[str, Any], settings: Settings, config: Any, g
     if why_not_fp8(facts_of(config), gpu):
         return
     chosen.setdefault("train.precision", "fp8")
-    if not why_not_fast(config, settings, torch.device("cuda")):
-        chosen.setdefault("target.precision", "fp8")
+    if why_not_fast(config, settings, torch.device("cuda")):
+        return
+    is_in_fp8 = chosen.setdefault("target.precision", "fp8") == "fp8"
+    # FP8 answers have been measured only for a dense target, and are fast only on the fused layers.
+    if is_in_fp8 and settings.regenerate.url is None and has_fused_layers(config):
+        _, begun = earlier_answers(answers_file(settings), settings.target) or (None, None)
+        chosen.setdefault(PRECISION, begun.settings[PRECISION] if begun else "fp8")
 
 
 def _rows_per_step(settings: Settings, world: int) -> int:
-    """The fewest rows, from FEWEST_ROWS on, that give every drafter the same number."""
+    """The fewest rows, from FEWEST_ROWS on, that give every drafter the same number.
+
+    A run that takes another split than the usual one fits its step to that split when it starts.
+    """
     drafters = settings.topology.drafters
-    if settings.features.external or not drafters:
+    if settings.features.external or not isinstance(drafters, int):
         drafters = usual_drafters(settings, world)
     return math.ceil(FEWEST_ROWS / drafters) * drafters
 

@@ -6,21 +6,23 @@ rates are estimated from shapes (`planning/estimates.py`) or measured (`benchmar
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DECODED_TOKENS, TrainSettings
 from dflash_ddp.core.devices import GIB
-from dflash_ddp.distributed.topology import Split
+from dflash_ddp.distributed.topology import Split, usual_drafters
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.features.transport import RING, drafter_buffers
+from dflash_ddp.features.transport import drafter_buffers, target_buffers
 from dflash_ddp.planning.memory import COMMUNICATOR, optimizer_shards
-from dflash_ddp.planning.sizes import MOST_PASSES, step_for_data, total_steps
+from dflash_ddp.planning.sizes import ENOUGH_STEPS, MOST_PASSES, step_for_data, total_steps
 
 HOUR = 3600
 EVALUATION_BATCH = 64  # This many answers are assumed to be generated and scored in the time of a single one.
 MOST_SHARDS = 8  # The largest matrix is never divided, and is about an eighth of the optimizer's work.
+LAST_STAGE = 0.15  # This share of the gradient is complete only when the backward pass has ended.
 WORTH_OF_PASSES = 0.5  # Twice the passes gain about half as much as twice the data: see docs/recipes.md.
 
 
@@ -54,15 +56,18 @@ class Costs:
 
     def cycle_s(self, split: Split, rows: int, replay: int) -> float:
         """The time of a cycle, in which the target prefills `rows` rows and the drafters make `replay` steps."""
+        training_s = self.training_s(split.drafters, rows, replay)
+        if split.has_both_roles:
+            uses = replay if self.in_chunks else 1
+            return math.ceil(rows / split.drafters) * self.target_row * uses + training_s
+        if not split.has_target:
+            return training_s
         if self.in_chunks:
             # All chunks of a row come from one target, so a drafter keeps only one target busy. No drafter holds a
             # long row for replay, so the target prefills it for each use.
             prefill_s = rows * self.target_row / min(len(split.senders), split.drafters) * replay
         else:
             prefill_s = rows * self.target_row / len(split.senders)
-        training_s = self.training_s(split.drafters, rows, replay)
-        if split.world == 1:
-            return prefill_s + training_s
         return max(prefill_s, training_s)
 
     def training_s(self, drafters: int, rows: int, replay: int) -> float:
@@ -73,7 +78,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Footprint:
-    """The GiB that each role was measured to take. Feature buffers count apart, since the split sets their number."""
+    """The GiB that each role takes. Feature buffers count apart, since the split sets their number."""
 
     target_weights: float  # the target's layers
     target_rest: float  # all else on a target rank
@@ -91,7 +96,7 @@ class Rates:
     tokens_per_row: float
     generation: float  # tokens of answers a second
     decoding_s: float  # for one token of a single sequence, as evaluation decodes it
-    footprint: Footprint | None = None  # Estimated rates have none, and then transfers count as free.
+    footprint: Footprint | None = None  # Without one, transfers count as free.
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,18 @@ class Projection:
     rows_read: float  # by the target, over the whole run
     tokens_per_second: float  # that the target reads
     bill: Bill
+    first_segments: int = 1  # that all ranks generate before training starts
+
+    @property
+    def seconds(self) -> float:
+        return self.bill.total * HOUR / self.split.world
+
+
+class Reached(NamedTuple):
+    """How far a job has come. Only the rest is projected."""
+
+    segments: int = 0  # that have their answers
+    steps: int = 0
 
 
 class Spending(NamedTuple):
@@ -142,6 +159,14 @@ class CostModel:
     settings: Settings
     work: Work
     rates: Rates
+    segments: int = 1  # in which the answers are generated. With one, training cannot start before generation ends.
+    reached: Reached = field(default_factory=Reached)
+    both_roles_fit: Callable[[int], bool] = lambda _: False  # on each of that many GPUs
+
+    @property
+    def generation_s(self) -> float:
+        """The GPU-seconds that the answers take which are still missing."""
+        return self.work.generated * (1 - self.reached.segments / self.segments) / self.rates.generation
 
     @property
     def corpus_rows(self) -> int:
@@ -151,35 +176,62 @@ class CostModel:
         train = step_for_data(self.settings.train, self.corpus_rows, split.drafters)
         costs = self._costs_on(split)
         steps = total_steps(train, self.corpus_rows)
-        cycles = steps / train.replay
+        cycles = max(0, steps - self.reached.steps) / train.replay
         cycle_s = costs.cycle_s(split, train.rows_per_step, train.replay)
-        if split.world == 1:
-            target_s = train.rows_per_step * costs.target_row
+        if split.has_both_roles:
+            target_s = split.world * (cycle_s - costs.training_s(split.drafters, train.rows_per_step, train.replay))
         else:
-            target_s = cycle_s * (split.world - split.drafters)
+            target_s = cycle_s * (split.world - split.drafters - split.generators)
+        first_segments = self._first_segments(split, train, cycles, cycle_s)
+        first_s = self.work.generated * (first_segments - self.reached.segments) / self.segments / self.rates.generation
         bill = Bill(
-            generation=self.work.generated / self.rates.generation / HOUR,
+            generation=(first_s + split.generators * cycles * cycle_s) / HOUR,
             target=cycles * target_s / HOUR,
-            drafter=cycles * (cycle_s * split.world - target_s) / HOUR,
+            drafter=cycles * (cycle_s * (split.world - split.generators) - target_s) / HOUR,
             evaluation=split.world * self._evaluation_s(split) / HOUR,
         )
         tokens_per_second = train.rows_per_step * self.rates.tokens_per_row / cycle_s
-        return Projection(split, train, costs, steps, cycles * train.rows_per_step, tokens_per_second, bill)
+        rows_read = cycles * train.rows_per_step
+        return Projection(split, train, costs, steps, rows_read, tokens_per_second, bill, first_segments)
 
     def fastest(self, gpus: int) -> Projection:
         """The job on the fastest split of that many GPUs. Its step grows only as far as to give each drafter a row."""
+        # `plan` also lists sizes that have no room for the generators that the user asks for.
+        splits = self.every_split(gpus, self.nodes_of(gpus)) or possible_splits(gpus, self.settings.target.gpus)
+        return self._fastest([(self._with_row_for_each_drafter(split), split) for split in splits])
+
+    def fastest_of(self, splits: Sequence[Split]) -> Projection:
+        """The job on the fastest of these splits. Its step changes only if the run may fit it to the data."""
+        return self._fastest([(self, split) for split in splits])
+
+    def every_split(self, world: int, nodes: tuple[int, ...]) -> list[Split]:
+        """All that topology.drafters=auto chooses among."""
+        gpus = self.settings.target.gpus
+        splits = possible_splits(world, gpus)
+        if world > 1 and gpus == 1 and self.both_roles_fit(world):
+            splits.append(Split(world, world))
+        return [each for split in splits for each in self.with_generators(replace(split, nodes=nodes))]
+
+    def with_generators(self, split: Split) -> list[Split]:
+        """The split with each number of generators that topology.generators and the work that is left allow."""
+        counts: Sequence[int] = split.possible_generators
+        if self.segments <= max(1, self.reached.segments):
+            return [split]
+        if self.settings.topology.generators is not None:
+            counts = [count for count in counts if count == self.settings.topology.generators]
+        elif self.settings.regenerate.url is not None:
+            counts = counts[:2]  # One rank drives all servers.
+        return [replace(split, generators=count) for count in counts]
+
+    def nodes_of(self, gpus: int) -> tuple[int, ...]:
+        """The ranks on each node, in a job that `plan` is asked about."""
         full_nodes, rest = divmod(gpus, self.settings.plan.gpus_per_node)
-        nodes = (self.settings.plan.gpus_per_node,) * full_nodes
-        if rest:
-            nodes += (rest,)
-        splits = [replace(split, nodes=nodes) for split in possible_splits(gpus, self.settings.target.gpus)]
-        projections = [self._with_row_for_each_drafter(split).project(split) for split in splits]
-        return max(projections, key=lambda projection: projection.tokens_per_second)
+        return (self.settings.plan.gpus_per_node,) * full_nodes + ((rest,) if rest else ())
 
     def memory_gib(self, projection: Projection) -> tuple[float, float]:
         """The peak of a target rank, and that of a drafter rank."""
         footprint = self.rates.footprint
-        assert footprint, "only measured rates have a footprint"
+        assert footprint, "these rates have no footprint"
         split = projection.split
         target_groups, drafter_groups = Routing(split).most_links()
         if split.target_gpus > 1:
@@ -188,8 +240,8 @@ class CostModel:
             drafter_groups += 1
 
         target = footprint.target_weights / split.target_gpus + footprint.target_rest
-        if split.world > 1:
-            target += RING * footprint.buffer
+        if not split.has_both_roles:
+            target += target_buffers(projection.train, split) * footprint.buffer
         target += target_groups * COMMUNICATOR / GIB
 
         held_by_other_shards = footprint.optimizer * (1 - 1 / optimizer_shards(self.settings, split.drafters))
@@ -204,7 +256,8 @@ class CostModel:
         def cost(conversations: int, epochs: int) -> Bill:
             work = self.work.part(conversations / self.work.conversations)
             train = replace(model.settings.train, epochs=epochs, steps=None, min_steps=0)
-            return CostModel(replace(self.settings, train=train), work, self.rates).project(split).bill
+            settings = replace(self.settings, train=train)
+            return replace(self, settings=settings, work=work, reached=Reached()).project(split).bill
 
         def affordable(epochs: int) -> Spending:
             counts = range(1, most_conversations + 1)
@@ -220,7 +273,7 @@ class CostModel:
         """The model with servers as targets. They prefill as fast as target ranks, unless handing out is slower."""
         handing_out_s = self.rates.tokens_per_row * token_bytes / self.settings.plan.server_gb_s / 1e9
         costs = replace(self.rates.costs, target_row=max(self.rates.costs.target_row, handing_out_s))
-        return replace(self, rates=replace(self.rates, costs=costs))
+        return CostModel(self.settings, self.work, replace(self.rates, costs=costs))
 
     def stored(self, streamed: Projection, token_bytes: int) -> Storing:
         """The cost of the same steps as those of `streamed`, with hidden states that come from files."""
@@ -234,7 +287,32 @@ class CostModel:
         training_s = drafters * streamed.rows_read * max(training_row_s, disk_row_s)
         return Storing(capture_s / HOUR, training_s / HOUR, drafters)
 
+    def _fastest(self, choices: Sequence[tuple["CostModel", Split]]) -> Projection:
+        """A larger step than the usual split has is no gain if it leaves small data with too few steps."""
+        projections = [model.project(split) for model, split in choices]
+        if "train.rows_per_step" in self.settings.train.fit_to_data:
+            usual = usual_drafters(self.settings, projections[0].split.world)
+            most_rows = step_for_data(self.settings.train, self.corpus_rows, usual).rows_per_step
+            most_rows = max(most_rows, min(each.train.rows_per_step for each in projections))
+            projections = [
+                each for each in projections if each.steps >= ENOUGH_STEPS or each.train.rows_per_step <= most_rows
+            ]
+        return min(projections, key=lambda each: each.bill.total / max(1, each.rows_read))
+
+    def _first_segments(self, split: Split, train: TrainSettings, cycles: float, cycle_s: float) -> int:
+        """All ranks generate so many, and the generators then have the last one ready just when training needs it."""
+        if not split.generators:
+            return self.segments
+        cycles_before_last = self.corpus_rows * (1 - 1 / self.segments) / train.rows_per_step
+        time_s = cycle_s * min(cycles, max(0, cycles_before_last - self.reached.steps / train.replay))
+        # The user's own servers are as fast with one rank as with all.
+        gpus = split.generators if self.settings.regenerate.url is None else split.world
+        segment_s = self.work.generated / self.segments / self.rates.generation
+        return max(1, self.reached.segments, self.segments - math.floor(gpus * time_s / max(segment_s, 1e-9)))
+
     def _with_row_for_each_drafter(self, split: Split) -> "CostModel":
+        if "train.rows_per_step" in self.settings.train.fit_to_data:
+            return self
         train = replace(self.settings.train, rows_per_step=max(self.settings.train.rows_per_step, split.drafters))
         return replace(self, settings=replace(self.settings, train=train))
 
@@ -250,14 +328,18 @@ class CostModel:
         drafters = split.drafters
         replay = self.settings.train.replay
         gradient_s = footprint.gradient / self._gib_per_second(split.node_of(split.drafter_ranks[-1]) > 0)
-        row_s = footprint.buffer / self._gib_per_second(Routing(split).crosses_nodes())
-        # The all-reduce hides behind the last row's backward pass.
-        all_reduce_s = max(0, 2 * gradient_s * (drafters - 1) / drafters - costs.drafter_row / 2)
-        if optimizer_shards(self.settings, drafters) > 1:
-            # The new weights travel after the optimizer's step, and the next step's first row only after them.
-            return all_reduce_s + (gradient_s + row_s / replay)
+        row_s = 0.0
+        if Routing(split).pairs():
+            row_s = footprint.buffer / self._gib_per_second(Routing(split).crosses_nodes())
+        is_sharded = optimizer_shards(self.settings, drafters) > 1
+        # Summing the gradient for its owners, or else for all ranks, mostly hides behind the last row's backward pass.
+        summing_s = gradient_s if is_sharded else 2 * gradient_s * (drafters - 1) / drafters
+        summing_s = max(LAST_STAGE * summing_s, summing_s - costs.drafter_row / 2)
+        if is_sharded:
+            # The new weights travel in 16 bits after the optimizer's step, and the next step's first row after them.
+            return summing_s + gradient_s / 2 + row_s / replay
         # The next step's first row travels while the optimizer works.
-        return all_reduce_s + max(0, row_s - costs.step) / replay
+        return summing_s + max(0, row_s - costs.step) / replay
 
     def _gib_per_second(self, between_nodes: bool) -> float:
         plan = self.settings.plan
@@ -265,7 +347,7 @@ class CostModel:
 
     def _evaluation_s(self, split: Split) -> float:
         evaluate = self.settings.evaluate
-        copies = len(split.senders)
+        copies = len(split.replicas) or 1
         suites = len(evaluate.suites)
         if evaluate.path is not None:
             suites += 1
@@ -277,6 +359,7 @@ class CostModel:
 
 
 def possible_splits(world: int, target_gpus: int) -> list[Split]:
+    """The splits in which target ranks feed drafter ranks, or else that of one process."""
     if world == 1:
         return [Split(1, 1)]
     return [

@@ -14,15 +14,16 @@ import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TrainSettings
-from dflash_ddp.core.devices import Gpu, compute_dtype, synchronize
+from dflash_ddp.core.devices import GIB, Gpu, compute_dtype, synchronize
 from dflash_ddp.core.pretrained import TargetFacts, facts_of
 from dflash_ddp.data.conversation import Conversation
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.generation.batches import CACHE_SHARE, DEFAULT_BATCH_SIZE, MOST_SLOTS, USUAL_PROMPT
+from dflash_ddp.generation.fused_layers import can_fuse
 from dflash_ddp.generation.selection import Selection, conversations_of
 from dflash_ddp.generation.static_cache import why_no_static_cache
-from dflash_ddp.planning.cost import Costs, Rates, Work
-from dflash_ddp.planning.memory import trained_parameters
+from dflash_ddp.planning.cost import Costs, Footprint, Rates, Work
+from dflash_ddp.planning.memory import drafter_bytes, optimizer_bytes, trained_parameters
 
 SAMPLE = 256  # conversations whose lengths stand for all
 FRAME = 5  # tokens that a chat template puts around a message
@@ -31,9 +32,10 @@ LONGEST_TEXT = 100_000  # characters of a message that are counted
 ASSUMED_CORPUS = 1e9
 ASSUMED_PROMPT = 512
 
-# These are round figures. docs/benchmarks.md supports the first two, but has no padded batch and no single sequence.
+# These are round figures. docs/benchmarks.md supports the first three, but has no padded batch and no single sequence.
 EFFICIENCY = 0.7  # A device sustains this share of what it does in its first moments.
 FP8_SPEEDUP = 1.5
+OVERLAP = 0.5  # Of a matmul's arithmetic and the reading of its weights, this share of the shorter is hidden.
 LAYER_S = 1e-3  # The host launches one of transformers' layers in this time.
 PADDED_WASTE = 3  # A padded batch's longest answer is this many times as long as its mean one.
 
@@ -163,7 +165,15 @@ def estimated_rates(settings: Settings, config: Any, spec: DrafterSpec, work: Wo
         step=trained_parameters(spec, train) * weight_update_s,
     )
     decoding_s = max(LAYER_S * facts.layers, machine.entry_bytes * _layer_weights(facts) / machine.bandwidth)
-    return Rates(costs, tokens, generation_rate(settings, config, work, machine), decoding_s)
+    footprint = Footprint(
+        target_weights=machine.entry_bytes * _layer_weights(facts) / GIB,
+        target_rest=machine.entry_bytes * facts.vocab_size * facts.hidden_size / GIB,
+        drafter=drafter_bytes(settings, spec, buffers=0).total / GIB,
+        optimizer=optimizer_bytes(settings, spec) / GIB,
+        gradient=4 * trained_parameters(spec, train) / GIB,
+        buffer=machine.entry_bytes * tokens * spec.feature_layout(train.loss, torch.bfloat16).width / GIB,
+    )
+    return Rates(costs, tokens, generation_rate(settings, config, work, machine), decoding_s, footprint)
 
 
 def flops_of_row(
@@ -192,46 +202,52 @@ def flops_of_row(
 def generation_rate(settings: Settings, config: Any, work: Work, machine: Machine) -> float:
     """The tokens of answers that a GPU generates in a second.
 
-    vLLM and other servers are assumed to have the speed of our own kernels, and a paged cache.
+    vLLM and other servers are assumed to have the speed of our fused layers, and a paged cache.
     """
     facts = facts_of(config)
     regenerate = settings.regenerate
     served = regenerate.engine == "vllm" or regenerate.url is not None
+    fused = served or can_fuse(config, settings, machine.device)
     padded = not served and why_no_static_cache(config, machine.device)
+    precision = regenerate.precision if fused else "bf16"  # transformers' own layers gain nothing from FP8.
+    entry_bytes = 1 if precision == "fp8" else machine.entry_bytes
 
     head = facts.vocab_size * facts.hidden_size
     mlps = facts.experts / facts.active_experts if facts.experts else 1
-    weight_bytes = machine.entry_bytes * (_layer_weights(facts, mlps) + 2 * head)
-    token_bytes = (facts.layers - facts.linear_layers) * 2 * facts.kv_heads * facts.head_size * machine.entry_bytes
-    state_bytes = _recurrent_state_bytes(config, facts)
+    weight_bytes = entry_bytes * _layer_weights(facts, mlps) + machine.entry_bytes * 2 * head
+    token_bytes = (facts.layers - facts.linear_layers) * 2 * facts.kv_heads * facts.head_size * entry_bytes
+    state_bytes = _recurrent_entries(config, facts) * (2 if precision == "fp8" and not served else 4)
 
     batch: float = DEFAULT_BATCH_SIZE
     if machine.memory and not padded:
-        reserved_tokens = work.prompt + work.answer if served else USUAL_PROMPT + regenerate.max_new_tokens
+        reserved_tokens = max(1, work.prompt + work.answer) if served else USUAL_PROMPT + regenerate.max_new_tokens
         cache_bytes = CACHE_SHARE * (settings.target.gpus * machine.memory - weight_bytes)
         batch = cache_bytes / (state_bytes + reserved_tokens * token_bytes)
     batch = min(max(batch, 1), MOST_SLOTS)
     if regenerate.batch_size and not served:
         batch = regenerate.batch_size
 
-    # A recurrent state is read and written by its kernel. Our engine does both again, to copy the state into its slot.
-    state_passes = 2 if served else 4
-    moved_bytes = weight_bytes / batch + state_passes * state_bytes + (work.prompt + work.answer) * token_bytes
-    token_s = moved_bytes / machine.bandwidth + 2 * (_layer_weights(facts) + head) / machine.flops
+    layers_s = 2 * _layer_weights(facts) / machine.flops_in(precision)  # for one token
+    matmul_times = (layers_s + 2 * head / machine.flops, weight_bytes / batch / machine.bandwidth)
+    # A recurrent state is read and written by its kernel. transformers' layers do both again, to copy it into its slot.
+    cached_bytes = (2 if fused else 4) * state_bytes + (work.prompt + work.answer) * token_bytes
+    token_s = sum(matmul_times) + cached_bytes / machine.bandwidth
+    prompt_s = work.prompt * layers_s
+    if fused:
+        token_s -= OVERLAP * min(matmul_times)
+    else:  # transformers' layers prefill a hybrid's prompts one at a time.
+        prompt_s += LAYER_S * facts.linear_layers
     if padded:
         token_s = PADDED_WASTE * max(token_s, LAYER_S * facts.layers / batch)
-    prompt_s = 2 * _layer_weights(facts) * work.prompt / machine.flops
-    if not served:  # Our engine prefills a hybrid's prompts one at a time.
-        prompt_s += LAYER_S * facts.linear_layers
     return 1 / (token_s + prompt_s / max(1, work.answer))
 
 
-def _recurrent_state_bytes(config: Any, facts: TargetFacts) -> int:
-    """What a hybrid's layers of linear attention keep for one sequence."""
+def _recurrent_entries(config: Any, facts: TargetFacts) -> int:
+    """The numbers that a hybrid's layers of linear attention keep for one sequence."""
     text_config = config.get_text_config()
     heads = getattr(text_config, "linear_num_value_heads", None) or 0
     head_size = getattr(text_config, "linear_key_head_dim", None) or 0
-    return facts.linear_layers * heads * head_size**2 * torch.float32.itemsize
+    return facts.linear_layers * heads * head_size**2
 
 
 def _layer_weights(facts: TargetFacts, mlps: float = 1) -> float:

@@ -5,6 +5,7 @@ recipe=auto sizes its rows and anchors by these estimates, and a run refuses wha
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from dflash_ddp.target.loading import weight_bytes
 
 CUDA_CONTEXT = GIB  # the memory of CUDA itself and of the links
 COMMUNICATOR = 0.25 * GIB  # NCCL's buffers for one process group. This is an assumption.
+SURE_FIT = 0.9  # An estimate up to this share of a GPU leaves room for its error, and for the target's activations.
 # The anchors and the row are never halved to less than these.
 FEWEST_SLOTS = 1024
 SHORTEST_ROW = 2048
@@ -185,7 +187,7 @@ def check_drafter_fits(settings: Settings, spec: DrafterSpec, split: Split, devi
     drafter = drafter_bytes(settings, spec, drafter_buffers(settings.train, split), split.drafters)
     memory = Gpu.of(device).memory
     target = 0
-    if split.role(0) == "both":
+    if split.has_both_roles:
         layers = spec.feature_layout(settings.train.loss, torch.bfloat16).layers[-1] + 1
         target = weight_bytes(settings.target, layers, in_fp8=settings.target.precision == "fp8")
     if target + drafter.state + 0.7 * (drafter.total - drafter.state) <= memory:
@@ -202,6 +204,17 @@ def check_drafter_fits(settings: Settings, spec: DrafterSpec, split: Split, devi
     if target:
         message += " You can also store the hidden states first, with python -m dflash_ddp.capture."
     raise UserError(message)
+
+
+def both_roles_fit(settings: Settings, spec: DrafterSpec, world: int, memory: float) -> bool:
+    """Whether every one of that many GPUs surely has room for the target beside its part of the drafter."""
+    split = Split(world, world)
+    train = replace(settings.train, rows_per_step=max(settings.train.rows_per_step, world))
+    drafter = drafter_bytes(settings, spec, drafter_buffers(train, split), world)
+    layers = spec.feature_layout(train.loss, torch.bfloat16).layers[-1] + 1
+    weights = weight_bytes(settings.target, layers, in_fp8=settings.target.precision == "fp8")
+    target = weights + cache_bytes(settings, load_config(settings.target))
+    return target + drafter.total + CUDA_CONTEXT + COMMUNICATOR <= SURE_FIT * memory
 
 
 def check_target_fits(settings: Settings, device: torch.device) -> None:

@@ -13,6 +13,7 @@ from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import TrainSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.pretrained import TargetFacts, load_facts
+from dflash_ddp.data.segments import Segments
 from dflash_ddp.drafter.importing import read_spec
 from dflash_ddp.drafter.spec import DrafterSpec
 
@@ -35,10 +36,21 @@ def planned_spec(settings: Settings, facts: TargetFacts | None = None) -> Drafte
     return spec.with_yarn(drafter, facts)
 
 
-def total_steps(train: TrainSettings, corpus_rows: int) -> int:
+def total_steps(train: TrainSettings, corpus_rows: int, first_estimate: int | None = None) -> int:
+    """While segments arrive, the epochs follow the first estimate of the rows, so that their number never changes."""
     if train.steps:
         return train.steps
-    return math.ceil(total_epochs(train, corpus_rows) * corpus_rows / train.rows_per_step) * train.replay
+    epochs = total_epochs(train, first_estimate or corpus_rows)
+    return math.ceil(epochs * corpus_rows / train.rows_per_step) * train.replay
+
+
+def steps_known_at(train: TrainSettings, segments: Segments, step: int) -> int:
+    """The run's number of steps, as judged at one step. It is exact by the time that the last segment is needed."""
+    return total_steps(train, segments.estimated_rows(rows_read_by(train, step)), segments.estimated_rows(0))
+
+
+def rows_read_by(train: TrainSettings, step: int) -> int:
+    return math.ceil(step / train.replay) * train.rows_per_step
 
 
 def total_epochs(train: TrainSettings, corpus_rows: float) -> int:
@@ -47,14 +59,20 @@ def total_epochs(train: TrainSettings, corpus_rows: float) -> int:
     return max(train.epochs, min(wanted, MOST_PASSES // train.replay))
 
 
-def for_data(settings: Settings, tokens: float, corpus_rows: int, drafters: int) -> Settings:
-    """The settings, fitted to a corpus of that size. No compiled graph depends on the keys that change."""
-    step = step_for_data(settings.train, corpus_rows, drafters)
+def for_data(
+    settings: Settings, tokens: float, corpus_rows: int, drafters: int, planned: TrainSettings | None = None
+) -> Settings:
+    """The settings, fitted to a corpus of that size. No compiled graph depends on the keys that change.
+
+    `planned` has the epochs that a budget is expected to pay for.
+    """
+    step = step_for_data(planned or settings.train, corpus_rows, drafters)
     chosen = {"train.rows_per_step": step.rows_per_step, "train.replay_lag": step.replay_lag}
     before = {name: value for name, value, _ in walk(settings)}
     changes = [f"{name}={chosen[name]}" for name in settings.train.fit_to_data if chosen[name] != before[name]]
     if changes:
-        log.info(f"For a corpus of {counted(tokens, 'token')}, the run takes {' '.join(changes)}.")
+        size = "its budget" if settings.train.budget else f"a corpus of {counted(tokens, 'token')}"
+        log.info(f"For {size}, the run takes {' '.join(changes)}.")
     return with_choices(settings, chosen)
 
 
@@ -86,7 +104,10 @@ def step_for_data(train: TrainSettings, corpus_rows: int, drafters: int) -> Trai
 def rows_for_data(train: TrainSettings, corpus_rows: int, drafters: int) -> int:
     """The most rows in a step that still make enough steps, and give every drafter the same number."""
     rows = train.rows_per_step
-    if "train.rows_per_step" not in train.fit_to_data or train.steps:
+    if "train.rows_per_step" not in train.fit_to_data:
+        return rows
+    rows = math.ceil(rows / drafters) * drafters
+    if train.steps:
         return rows
     while rows > drafters and total_steps(replace(train, rows_per_step=rows), corpus_rows) < ENOUGH_STEPS:
         rows = max(drafters, rows - drafters)

@@ -44,10 +44,10 @@ def read_metrics(path: Path) -> list[Line]:
 class Metrics:
     """It writes metrics.jsonl and the progress line."""
 
-    def __init__(self, path: Path, step: int, steps: int) -> None:
+    def __init__(self, path: Path, step: int, progress: Progress) -> None:
         """Go on after `step`. Later lines are dropped, since the last attempt made those steps but never saved them."""
         self.path = path
-        self.progress = Progress("Step", steps, step)
+        self.progress = progress
         self.recent: deque[tuple[int, float]] = deque()
         saved = [line for line in read_metrics(path) if line["step"] <= step]
         write_text(path, "".join(json.dumps(line) + "\n" for line in saved))

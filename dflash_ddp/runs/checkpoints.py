@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,9 +25,9 @@ from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.target.identity import TargetIdentity
 
-# Formats 2 to 4 only lack some fields of RunState and DrafterSpec, whose defaults say what those runs did. Up to
+# Formats 2 to 6 only lack some fields of RunState and DrafterSpec, whose defaults say what those runs did. Up to
 # format 5, the weights never hold the feature loss's readouts.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class RunState:
 
     spec: DrafterSpec
     settings: dict[str, Any]  # the keys that may not change, by dotted name
-    corpus: str  # its fingerprint
+    corpus: str  # its fingerprint, or that of its first segment
     # A state of format 1 has only the last of these three. Resuming gives it the other two in its place.
     target: TargetIdentity | None = None
     data: DataInputs | None = None
@@ -63,7 +63,12 @@ class RunState:
     generated: Generated | None = None  # With it, `data` describes the file of answers.
     init: str | None = None  # the drafter that it started from
     warmup_steps: int = 0  # fixed at the start, so that a run made longer does not warm up again
-    steps: int = 0
+    # A corpus in segments has the number of conversations in each here, and the fingerprints of those that are final.
+    segment_sizes: list[int] = field(default_factory=list)
+    segments: list[str] = field(default_factory=list)
+    gpu_hours: float = 0.0  # spent so far, over all starts
+    awaits_timing: bool = False  # whether train.gpu_hours has yet to fix `steps`
+    steps: int = 0  # Until the last segment and that timing are in, this is an estimate.
     step: int = 0
     tokens: int = 0
     skipped_rows: int = 0
@@ -71,6 +76,10 @@ class RunState:
     troubled_steps: int = 0  # the latest steps in a row that were skipped, or lost a row
     best_step: int = 0  # the step with the best validation, whose checkpoint is never removed
     best_acceptance: float = 0.0
+
+    @property
+    def lacks_segments(self) -> bool:
+        return len(self.segments) < len(self.segment_sizes)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "RunState":
@@ -190,15 +199,26 @@ class Saver:
         self._write: Future[None] | None = None
 
     @torch.no_grad()
-    def save(self, state: RunState, optimizer_state: Iterable[tuple[str, Tensor]]) -> None:
+    def save(
+        self,
+        state: RunState,
+        parameters: Iterable[tuple[str, Tensor]],
+        optimizer_state: Iterable[tuple[str, Tensor]],
+    ) -> None:
+        """Of the weights that the saver was made with, only those that `parameters` lacks are read."""
         self.wait()
-        largest = []
-        for copies, named in zip(self.copies, (self.weights.items(), optimizer_state), strict=True):
+        largest = {}
+
+        def copy(named: Iterable[tuple[str, Tensor]], copies: Mapping[str, Tensor]) -> None:
             for name, live in named:
-                largest.append(torch.linalg.vector_norm(live, torch.inf))
+                largest[name] = torch.linalg.vector_norm(live, torch.inf)
                 copies[name].copy_(live)
+
+        copy(parameters, self.copies.weights)
+        copy([(name, live) for name, live in self.weights.items() if name not in largest], self.copies.weights)
+        copy(optimizer_state, self.copies.optimizer)
         assert len(largest) == len(self.copies.flat())
-        if not torch.stack(largest).isfinite().all():
+        if not torch.stack(list(largest.values())).isfinite().all():
             raise UserError(f"The weights overflowed by step {state.step}, and were not saved. Lower train.lr.")
         self._write = self._writer.submit(self._write_folder, replace(state))
 

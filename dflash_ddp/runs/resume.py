@@ -18,7 +18,8 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, migrate_format_1_inputs, survey
 from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.drafter.optimizer import learning_rate
-from dflash_ddp.generation.journal_header import BEFORE_FORMAT_3, SHARE, what_decides_answers
+from dflash_ddp.generation.journal_header import SHARE, what_decides_answers
+from dflash_ddp.generation.selection import answers_file
 from dflash_ddp.runs import migration
 from dflash_ddp.runs.checkpoints import Generated, RunState, newest_intact, verify
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
@@ -166,7 +167,7 @@ def check_same_prompts(generated: Generated, settings: Settings, tokenizer: Any)
     share = settings.regenerate.share
     if share is None:
         share = generated.keys.get(SHARE, 0.0)
-    recorded = BEFORE_FORMAT_3 | generated.keys
+    recorded = generated.keys
     changes = [
         f"{name} has changed from {recorded[name]} to {value}"
         for name, value in what_decides_answers(settings, share).items()
@@ -179,11 +180,6 @@ def check_same_prompts(generated: Generated, settings: Settings, tokenizer: Any)
             f"The run in {settings.run_dir} is trained on the answers that it generated, but {changes[0]}. "
             f"Restore that to resume, {START_ANEW}."
         )
-
-
-def answers_file(settings: Settings) -> Path:
-    """The file in which a run keeps the answers that it generates."""
-    return Path(settings.regenerate.out).expanduser() if settings.regenerate.out else settings.run_dir.answers
 
 
 def reads_own_answers(settings: Settings) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.compile_cache import forgetting_graphs
 from dflash_ddp.core.console import Progress, log
 from dflash_ddp.core.devices import compute_dtype, synchronize
 from dflash_ddp.core.errors import Damaged, UserError
@@ -38,7 +39,6 @@ from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.stages.sources import check_can_load, require_stored_target, start_target
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify, pinned
-from dflash_ddp.training.compile_cache import forgetting_graphs
 from dflash_ddp.training.warmup import with_cache_for_node
 
 WRITERS = 3  # At most this many shards are on their way to the disk.

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.core.compile_cache import CompileCache, compiling, forgetting_graphs
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, free_memory
 from dflash_ddp.core.errors import UserError
@@ -23,6 +24,7 @@ from dflash_ddp.data.conversation import Unusable
 from dflash_ddp.data.readers.paths import data_path
 from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
+from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.drafter.importing import check_can_start_from
@@ -35,34 +37,35 @@ from dflash_ddp.planning.sizes import planned_spec, with_choices
 from dflash_ddp.reporting.metrics import check_installed
 from dflash_ddp.runs.checkpoints import RunState, half_written
 from dflash_ddp.runs.resume import check_same_prompts, check_same_settings, resume_point, same_target
-from dflash_ddp.stages.generate import check_can_answer, needs_answers, warn_of_other_authors
-from dflash_ddp.stages.records import Checked, Placement, Resumed
-from dflash_ddp.stages.sources import check_can_load, check_outside_source, run_self_check
+from dflash_ddp.stages.answer_checks import check_can_answer, needs_answers, warn_of_other_authors
+from dflash_ddp.stages.records import Checked, Resumed
+from dflash_ddp.stages.sources import check_can_load, check_outside_source, load_target, run_self_check
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
 from dflash_ddp.target.layer_check import MOST_TOKENS
-from dflash_ddp.target.loading import load_model, read_vocabulary
+from dflash_ddp.target.loading import read_vocabulary
 from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED, SAMPLES
-from dflash_ddp.training.compile_cache import CompileCache, compiling, forgetting_graphs
 
 
-def check_inputs(job: Job, placement: Placement, settings: Settings) -> Checked:
+def check_inputs(job: Job, settings: Settings) -> Checked:
     """Rank 0 checks the settings, the checkpoint and the data. Before any generation, the target is tested too."""
+    split = Split.choose(settings, job.launch.world, job.nodes)
     found = None
     if job.rank == 0:
         job.watchdog.enter("checking the settings, the data and the target", "slow")
-        found = check_on_rank_0(settings, placement.split, job.device)
-    revision, will_generate = job.broadcast(
-        "the checks", found and [found.settings.target.revision, found.needs_answers]
+        found = check_on_rank_0(settings, split, job.device)
+    revision, will_generate, resumes = job.broadcast(
+        "the checks", found and [found.settings.target.revision, found.needs_answers, found.resumes]
     )
     checked = found or Checked(
         settings=settings.with_values({"target.revision": revision}),
         asked_revision=settings.target.revision,
         needs_answers=will_generate,
+        resumes=resumes,
         resumed=None,
     )
-    if checked.needs_answers:
-        _test_target_on_prompts(job, placement, checked.settings)
+    if checked.needs_answers and not checked.resumes:
+        _test_target_on_prompts(job, split, checked.settings)
     return checked
 
 
@@ -84,7 +87,7 @@ def check_on_rank_0(settings: Settings, split: Split, device: torch.device) -> C
     will_generate = needs_answers(settings)
     if will_generate:
         _check_before_generating(settings, spec, tokenizer)
-    return Checked(settings, asked_revision, will_generate, resumed=None)
+    return Checked(settings, asked_revision, will_generate, resumes=False, resumed=None)
 
 
 def _check_resumed_run(asked: Settings, checkpoint: CheckpointDir, saved: RunState) -> Checked:
@@ -94,7 +97,10 @@ def _check_resumed_run(asked: Settings, checkpoint: CheckpointDir, saved: RunSta
     settings = replace(settings, target=target)
     if saved.generated:
         check_same_prompts(saved.generated, settings, load_tokenizer(target))
-    return Checked(settings, asked.target.revision, needs_answers=False, resumed=Resumed(checkpoint, saved, identity))
+    if saved.lacks_segments:
+        check_can_answer(settings)
+    resumed = Resumed(checkpoint, saved, identity)
+    return Checked(settings, asked.target.revision, saved.lacks_segments, resumes=True, resumed=resumed)
 
 
 def check_can_train(settings: Settings, spec: DrafterSpec, split: Split, device: torch.device) -> None:
@@ -155,7 +161,7 @@ class _Trial(NamedTuple):
     samples: list[list[int]]  # token ids
 
 
-def _test_target_on_prompts(job: Job, placement: Placement, settings: Settings) -> None:
+def _test_target_on_prompts(job: Job, split: Split, settings: Settings) -> None:
     """Run the self-check on a few prompts, so that a target which cannot be trained for costs no generation.
 
     Each node compares its copy of the target's files with the first node's, and one copy of the target runs the check.
@@ -170,10 +176,10 @@ def _test_target_on_prompts(job: Job, placement: Placement, settings: Settings) 
 
     job.watchdog.enter("checking the target's files", "slow")
     require_first_nodes_target(job, TargetIdentity(**trial.identity), settings.target)
-    split = placement.split
+    replica = make_groups(job, split).replica if split.target_gpus > 1 else None
     if split.has_target and job.rank in split.replica_of(split.senders[0]):
         with forgetting_graphs(settings.compile):
-            _run_trial(job, settings, trial, placement.groups.replica)
+            _run_trial(job, settings, trial, replica)
         free_memory()
     job.gather("the end of the self-check before generating")
     if split.has_target:
@@ -192,8 +198,7 @@ def _make_trial(settings: Settings, device: torch.device) -> _Trial:
 
 def _run_trial(job: Job, settings: Settings, trial: _Trial, replica: ProcessGroup | None) -> None:
     on_fast_path = not why_not_fast(load_config(settings.target), settings, job.device)
-    job.watchdog.enter("loading the target", "slow")
-    model = load_model(settings.target, job.device, replica, on_fast_path)
+    model = load_target(job, settings, replica, on_fast_path)
     samples = [(np.array(ids), np.zeros(len(ids), bool)) for ids in trial.samples]
     with compiling(settings.compile, "target") if on_fast_path else nullcontext():
         _, vocabulary = run_self_check(job, settings, model, samples, trial.layers, on_fast_path)

@@ -17,6 +17,7 @@ import torch
 
 from dflash_ddp import __version__
 from dflash_ddp.config import Settings
+from dflash_ddp.core.compile_cache import CompileCache
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
@@ -28,7 +29,6 @@ from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.planning.memory import optimizer_bytes
 from dflash_ddp.planning.sizes import planned_spec
-from dflash_ddp.training.compile_cache import CompileCache
 
 PATIENCE_S = 65  # for a link, and for a folder: NFS may take a minute to show a new one
 SLOW_GB_S = 2  # Between GPUs, under this a link is plain TCP, or goes through the host.
@@ -211,7 +211,7 @@ def _check_links(findings: Findings, routing: Routing, gradient_bytes: int) -> N
     split = routing.split
     on_gpu = job.device.type == "cuda"
     pairs = routing.pairs()
-    speeds = check_links(job, split, make_groups(job, split, pairs), pairs, 2**28 if on_gpu else 2**22)
+    speeds = check_links(job, make_groups(job, split, pairs), pairs, 2**28 if on_gpu else 2**22)
     between = "Check NCCL_SOCKET_IFNAME and NCCL_IB_HCA; NCCL_DEBUG=INFO shows whether NET/IB or NET/Socket is used."
     within = "Check nvidia-smi topo -m, NCCL_P2P_DISABLE, and a container's --shm-size."
     for crosses, where, remedy in ((False, "within nodes", within), (True, "between nodes", between)):

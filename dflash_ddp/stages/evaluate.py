@@ -1,5 +1,6 @@
 """The last stage of `train`: evaluate the export, and write the model card and the report."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,9 +28,8 @@ def evaluate_export(job: Job, placement: Placement, plan: RunPlan, export: Publi
         job.watchdog.enter("looking for the export", "patient")
         appears(settings.run_dir.export.provenance, settings.distributed.timeout_s)
         if placement.split.has_target:
-            result = evaluate_together(
-                job, placement.split, placement.groups.replica, settings, export.path, plan.suites
-            )
+            all_replicas = replace(placement.split, generators=0)
+            result = evaluate_together(job, all_replicas, placement.groups.replica, settings, export.path, plan.suites)
         elif job.rank == 0:
             job.watchdog.enter("evaluating", "patient")
             result = _evaluate_without_target(plan, export.path, job.device)

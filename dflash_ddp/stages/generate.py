@@ -1,170 +1,208 @@
-"""The second stage of `train`: the target answers the prompts that have no answers."""
+"""The second stage of `train`: all ranks answer prompts, until all have answers or until generators can do the rest."""
 
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from pathlib import Path
+
+import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.console import Progress, keep_log, log
+from dflash_ddp.core.console import counted, keep_log, log
 from dflash_ddp.core.devices import GIB, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
-from dflash_ddp.data.conversation import Record, Tally
-from dflash_ddp.data.encoding import Encoder
-from dflash_ddp.data.generated import generated_among, refuse_unfinished
+from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.inputs import survey
-from dflash_ddp.data.readers.paths import data_files, data_path, source_labels
+from dflash_ddp.data.readers.paths import data_path
+from dflash_ddp.data.segments import Segments
 from dflash_ddp.distributed.job import Job
-from dflash_ddp.distributed.topology import Launch
 from dflash_ddp.engines.sizing import GpuMemory
-from dflash_ddp.generation.engine_choice import check_fp8_is_possible
-from dflash_ddp.generation.journal_header import JournalHeader, change_of_author, local_author, what_decides_answers
-from dflash_ddp.generation.regeneration import answer_together, check_engine, check_output
-from dflash_ddp.generation.selection import conversations_of, scope_of, trainability_check
-from dflash_ddp.generation.turns import NO_ROOM, Dialogue, has_answers, lacks_an_answer
-from dflash_ddp.planning.advice import log_forecast
-from dflash_ddp.runs.checkpoints import Generated
-from dflash_ddp.runs.resume import answers_file, reads_own_answers
+from dflash_ddp.generation.division import LEFT_OUT, Division, SegmentFolder
+from dflash_ddp.generation.journal import AnswerFile
+from dflash_ddp.generation.journal_header import what_decides_answers
+from dflash_ddp.generation.regeneration import Orders, follow, leading_engine, plan_answers, write_whole
+from dflash_ddp.generation.selection import Selection, answers_file, scope_of
+from dflash_ddp.generation.writing import Writer, check_answered, report
+from dflash_ddp.planning.advice import describe_forecast
+from dflash_ddp.planning.cost import HOUR, Reached
+from dflash_ddp.planning.estimates import work_of
+from dflash_ddp.planning.planner import Planner
+from dflash_ddp.planning.sizes import planned_spec
+from dflash_ddp.runs.checkpoints import Generated, RunState
+from dflash_ddp.runs.resume import START_ANEW
+from dflash_ddp.stages.answer_checks import with_answers_as_output
+from dflash_ddp.stages.records import Answers, Checked
+from dflash_ddp.stages.segments import LaterSegments, build_segment, same_segments
+from dflash_ddp.training.progress import FirstAnswers
 
-STRAY_PROMPTS = 0.1  # A job that cannot generate still trains, if at most this share of its records lack any answer.
+BUDGET_MARGIN = 4  # Under a budget, this many times the prompts that it is estimated to pay for go into segments.
 
 
-def generate_missing_answers(job: Job, settings: Settings) -> Generated | None:
-    """All ranks generate. Rank 0 writes the answers, and only rank 0 gets the record of what they were made from."""
-    writing_answers = with_answers_as_output(settings)
+def generate_missing_answers(job: Job, checked: Checked) -> Answers:
+    """All ranks generate, and rank 0 writes the answers."""
+    settings = with_answers_as_output(checked.settings)
+    saved = checked.resumed.state if checked.resumed else None
+    job.assign(["generator"] * job.launch.world)
+    job.to_save_memory = "Lower regenerate.batch_size"
     generated = None
-    tokenizer = None
     if job.rank == 0:
         job.watchdog.enter("reading the data", "slow")
-        tokenizer = load_tokenizer(settings.target)
-        share = scope_of(writing_answers, for_training=True).share
-        generated = Generated(survey(settings, tokenizer), what_decides_answers(settings, share or 0.0))
+        generated = saved.generated if saved else _what_is_answered(settings)
         keep_log(settings.run_dir.log)
         log.info(f"First the target answers {data_path(settings)}, into {answers_file(settings)}. Training follows.")
 
-    answer_together(job, writing_answers, partial(log_forecast, job, tokenizer))
+    orders, selection = plan_answers(job, settings, for_training=True)
+    if selection:
+        answers = replace(_lead(job, settings, saved, orders, selection), generated=generated)
+    else:
+        answers = Answers(orders)
+        follow(job, settings, orders)
+    job.gather("the engines to end")  # A server may hold another rank's GPU until then.
 
+    job.watchdog.after_stop = ""
     job.watchdog.enter("going on to training", "slow")
     free_memory()
     if memory := GpuMemory.of(job.device):
         log.info(f"After generating, {memory.free / GIB:.1f} of the GPU's {memory.total / GIB:.1f} GiB are free.")
-    return generated
+    return answers
 
 
-def with_answers_as_output(settings: Settings) -> Settings:
-    """Return the settings with regenerate.out naming the file that this stage writes."""
-    return replace(settings, regenerate=replace(settings.regenerate, out=str(answers_file(settings))))
+def _what_is_answered(settings: Settings) -> Generated:
+    share = scope_of(settings, for_training=True).share
+    return Generated(survey(settings, load_tokenizer(settings.target)), what_decides_answers(settings, share or 0.0))
 
 
-def with_answers_as_data(settings: Settings) -> Settings:
-    """Return the settings with the generated answers in place of the user's data."""
-    data = replace(settings.data, path=str(answers_file(settings)), subset=None, split=None, columns=None)
-    return replace(settings, data=data)
+def _lead(job: Job, settings: Settings, saved: RunState | None, orders: Orders, selection: Selection) -> Answers:
+    job.watchdog.enter("planning the job", "slow")
+    folder = SegmentFolder(answers_file(settings))
+    division = folder.read_division() if saved else folder.division_for(settings)
+    if saved and not division:
+        raise UserError(f"{folder.path} is gone, with the run's unfinished answers. Restore it, {START_ANEW}.")
+    work = work_of(settings, selection, load_tokenizer(settings.target))
+    planned = orders.applied_to(settings.with_values({"train.steps": saved.steps}) if saved else settings)
+    spent = max(division.gpu_hours if division else 0, saved.gpu_hours if saved else 0)
+    planner = Planner(job, planned, saved.spec if saved else planned_spec(settings), work, spent)
+    if not (division or folder.is_merged):
+        division = _divide(settings, selection, planner)
+    if division:
+        return _Segmented(job, settings, saved, orders, planner, division).answer(division.with_held_out(selection))
+
+    if selection.asked.any():
+        log.info(describe_forecast(work, planner.choice(), planner.choice_of_auto()))
+    write_whole(job, settings, orders, selection, partial(FirstAnswers, partial(planner.seconds_left, 1)))
+    return Answers(orders, planner=planner)
 
 
-def needs_answers(settings: Settings) -> bool:
-    """Whether a new run must generate first. The data is read only as far as the first prompt without an answer."""
-    refuse_unfinished(_data_files(settings))
-    if reads_own_answers(settings):
-        return False
-    if settings.regenerate.in_train is not None:
-        return settings.regenerate.in_train
-
-    can_generate = not _why_no_generation(settings)
-    bare_prompts = 0
-    progress = Progress("Looked for prompts without answers in")
-    with suppress(UserError):  # Building the corpus meets the same fault in the data, and says more about it.
-        for conversation in conversations_of(settings, keeps_plain=True):
-            if lacks_an_answer(conversation):
-                if can_generate:
-                    return True
-                if not has_answers(conversation):
-                    bare_prompts += 1
-            progress.advance()
-    return bare_prompts > STRAY_PROMPTS * progress.done
-
-
-def check_can_answer(settings: Settings) -> None:
-    """Raise now whatever would refuse the job or its data during generation."""
-    if why_not := _why_no_generation(settings):
-        raise UserError(
-            f"data.path={data_path(settings)} needs answers, but {why_not} With regenerate.in_train=false the "
-            "prompts that have no answers are skipped."
-        )
-    check_fp8_is_possible(settings)
-    check_something_is_trainable(settings)
-    writing_answers = with_answers_as_output(settings)
-    check_output(writing_answers, scope_of(writing_answers, for_training=True))
-
-
-def check_something_is_trainable(settings: Settings) -> None:
-    """With data.weights, each entry of data.path needs a usable record. Otherwise one record in all is enough."""
-    tokenizer = load_tokenizer(settings.target)
-    if not getattr(tokenizer, "backend_tokenizer", None):
-        raise UserError(f"target.name={settings.target.name} has no tokenizer.json, which loss masks are found with.")
-    check = trainability_check(settings, settings.data.max_length)
-    encoder = Encoder(tokenizer, with_answers_as_data(settings))
-    scope = scope_of(with_answers_as_output(settings), for_training=True)
-    labels = source_labels(data_path(settings))
-    by_source = bool(settings.data.weights) and len(labels) > 1
-
-    # For each source that has shown no usable record yet, this counts why its records were unusable.
-    lacking = {place: Tally() for place in range(len(labels) if by_source else 1)}
-    for conversation in conversations_of(settings, scope.keeps_plain):
-        place = conversation.source.place if conversation.source and by_source else 0
-        if place not in lacking:
-            continue
-        is_prompt = lacks_an_answer(conversation) and not has_answers(conversation)
-        dialogue = Dialogue(conversation, keeps_answers=not is_prompt, check=check)
-        usable = dialogue.question is not None
-        if not usable and (record := dialogue.record()):
-            encoded = encoder.encode([Record(record, conversation.origin, 0)])
-            usable = bool(encoded.conversations)
-            lacking[place].extend(encoded.skipped)
-        elif dialogue.failure:
-            lacking[place].add(dialogue.failure.reason, conversation.origin, dialogue.failure.detail)
-        if usable:
-            del lacking[place]
-        if not lacking:
-            return
-
-    place, skipped = min(lacking.items())
-    what = f"{labels[place]}, which data.weights gives a share," if by_source else f"data.path={data_path(settings)}"
-    message = "\n  ".join([f"{what} would hold nothing to train on, so no answer is generated.", *skipped.lines()])
-    if NO_ROOM in skipped.counts:
-        message += f"\nRaise data.max_length={settings.data.max_length}."
-    raise UserError(message)
-
-
-def warn_of_other_authors(settings: Settings) -> None:
-    """Training on another target's answers is allowed, but should not happen unawares. The target must be pinned."""
-    if settings.regenerate.share == 1:
-        return
-    for answers, fields in generated_among(_data_files(settings)):
-        author = JournalHeader.from_json(fields, answers, settings.target).target
-        if change := change_of_author(author, local_author(settings.target, author), settings.target):
-            log.warning(
-                f"{answers} was written by another target, {author.name}, than target.name={settings.target.name}: "
-                f"{change}. The drafter trains on those answers, though it does best on the target's own. "
-                "regenerate.share=1 replaces them first."
+def _divide(settings: Settings, selection: Selection, planner: Planner) -> Division | None:
+    model = planner.model
+    share = 1.0
+    if budget := settings.train.budget:
+        share = min(1, BUDGET_MARGIN * planner.spending().conversations / model.work.conversations)
+        if settings.data.weights and model.generation_s / HOUR > budget:
+            raise UserError(
+                f"With data.weights every prompt is answered, which takes about {model.generation_s / HOUR:.3g} "
+                f"GPU-hours. Raise train.gpu_hours={budget:g}, give fewer prompts, or set data.weights=null."
             )
+    return Division.choose(settings, selection, model.corpus_rows, share)
 
 
-def _why_no_generation(settings: Settings) -> str | None:
-    needs_a_target_rank = settings.regenerate.url is None and settings.regenerate.engine != "vllm"
-    if settings.features.path is not None or (settings.features.url is not None and needs_a_target_rank):
-        return (
-            "with features.url or features.path no rank loads the target. Write them first with "
-            "python -m dflash_ddp.regenerate, and give that file as data.path."
-        )
-    try:
-        check_engine(settings, Launch.from_environment())
-    except UserError as error:
-        return str(error)
-    return None
+class _Segmented:
+    """Rank 0's work while all ranks answer segments. After each, the planner learns from it, and may end the stage."""
 
+    def __init__(
+        self, job: Job, settings: Settings, saved: RunState | None, orders: Orders, planner: Planner, division: Division
+    ) -> None:
+        self._job = job
+        self._settings = settings
+        self._saved = saved
+        self._orders = orders
+        self._planner = planner
+        self._division = division
+        self._folder = SegmentFolder(answers_file(settings))
+        self._corpora: list[Corpus] = same_segments(saved, settings) if saved else []
+        self._answered = len(self._corpora)  # Some more segments may have their answers, and not yet their corpus.
+        self._inputs = saved.data if saved else None
+        self._sizes: list[int] = []  # the conversations to train on in each segment
+        self._wanted = 0  # A budget may want only the first so many segments.
+        self._asked_share = 1.0
 
-def _data_files(settings: Settings) -> list[Path]:
-    return list(chain.from_iterable(data_files(data_path(settings), settings.data)))
+    def answer(self, selection: Selection) -> Answers:
+        settings = self._settings
+        planner = self._planner
+        numbers = self._division.numbers(selection)
+        to_train_on = numbers[(numbers != LEFT_OUT) & ~selection.held_out]
+        self._sizes = self._saved.segment_sizes if self._saved else np.bincount(to_train_on).tolist()
+        self._asked_share = float(selection.asked.mean())
+        self._plan()
+        if not self._saved:
+            log.info(describe_forecast(planner.model.work, planner.choice(), planner.choice_of_auto()))
+            self._folder.write_division(self._division)
+        self._folder.write_tasks(selection.tasks(settings), numbers, len(self._sizes))
+        self._folder.begin_merged(self._orders.header)
+
+        end = len(self._sizes)
+        if self._has_steps_left and planner.starts_with_first_segment() and not planner.model.settings.train.budget:
+            end = max(1, len(self._corpora))  # Then no engine runs ahead, and no prompt is asked twice.
+        parts = [self._folder.part(number) for number in range(len(self._corpora), end)]
+        with (
+            closing(Writer(settings, self._orders.header, self._orders.max_length, parts)) as writer,
+            closing(LaterSegments(self._job, settings, records_prompts=False)) as later,
+        ):
+            writer.log_plan(int((~selection.anew).sum()), selection.scope.share)
+            self._write(writer, later)
+            self._job.watchdog.enter("preparing the segments", "slow")
+            if self._answered == self._wanted:
+                report(self._folder.merge(self._orders.header, self._wanted, writer.outputs), settings)
+            self._corpora += later.take(waits=True)
+        if self._wanted < len(self._sizes) or self._division.share < 1:
+            log.info(f"The budget is spent on {counted(sum(self._sizes[: self._wanted]), 'conversation')}.")
+        segments = Segments(self._corpora, self._sizes[: self._wanted])
+        planner.needs_generators = not segments.is_whole
+        return Answers(self._orders, planner=planner, segments=segments, inputs=self._inputs)
+
+    @property
+    def _has_steps_left(self) -> bool:
+        return self._saved is None or self._saved.step < self._saved.steps
+
+    def _write(self, writer: Writer, later: LaterSegments) -> None:
+        planner = self._planner
+        progress = partial(FirstAnswers, partial(planner.seconds_left, len(writer.outputs)))
+        with (
+            leading_engine(self._job, self._settings, self._orders) as engine,
+            closing(writer.write(engine, progress)) as written,
+        ):
+            for to_answer in writer.to_answer:
+                if to_answer and self._answered == self._wanted:
+                    return
+                if to_answer and self._has_steps_left and planner.may_start_training():
+                    return
+                self._add_segment(next(written), later)
+                if to_answer:
+                    planner.learn_pace(sum(self._sizes[: self._answered]))
+                self._plan()
+
+    def _add_segment(self, answers: AnswerFile, later: LaterSegments) -> None:
+        check_answered(answers, self._settings)
+        if self._inputs:
+            later.begin(answers, self._answered, self._inputs.date)
+            self._corpora += later.take()
+        else:
+            first, self._inputs = build_segment(self._settings, 0, date=None)
+            self._corpora.append(first)
+        self._answered += 1
+        self._folder.write_division(replace(self._division, gpu_hours=self._planner.gpu_hours))
+
+    def _plan(self) -> None:
+        """Tell the planner what is known by now, and let it say how many segments a budget pays for."""
+        planner = self._planner
+        done = self._answered
+        reached = Reached(done, self._saved.step if self._saved else 0)
+        self._wanted = len(self._sizes)
+        planner.expect(sum(self._sizes), self._wanted, reached)
+        if done:
+            planner.learn_lengths(self._corpora, sum(self._sizes[: len(self._corpora)]), self._asked_share)
+        if planner.model.settings.train.budget:
+            spending = planner.spending()
+            planner.plan_for(spending)
+            self._wanted = max(1, done, round(spending.conversations / sum(self._sizes) * len(self._sizes)))
+            planner.expect(sum(self._sizes[: self._wanted]), self._wanted, reached)

@@ -10,7 +10,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import appears, try_lock, write_text, writing
 from dflash_ddp.core.run_dir import RunDir, refuse_foreign_files
-from dflash_ddp.distributed.groups import make_groups
+from dflash_ddp.distributed.groups import connect_ranks, make_groups
 from dflash_ddp.distributed.job import Job, join
 from dflash_ddp.distributed.stop_requests import latest_request, listening
 from dflash_ddp.distributed.topology import Launch, Split
@@ -31,6 +31,7 @@ from dflash_ddp.training.loops import AfterStep
 _TO_SAVE_MEMORY = {
     "drafter": "Lower train.anchors_per_row, or data.row_tokens and data.max_length",
     "target": "Lower data.row_tokens and data.max_length, or raise target.gpus",
+    "generator": "Lower regenerate.batch_size",
     "both": "Lower train.anchors_per_row or data.row_tokens, or give the two roles a GPU each",
 }
 
@@ -47,31 +48,40 @@ class TrainResult:
 
 def train(settings: Settings, owns_process: bool = False, after_step: AfterStep | None = None) -> TrainResult:
     """Take a run from its prompts to an evaluated drafter. Rank 0 calls `after_step` with each step's number."""
-    with _joined(settings, owns_process) as (job, placement):
-        checked = check_inputs(job, placement, settings)
-        generated = generate_missing_answers(job, checked.settings) if checked.needs_answers else None
-        plan = prepare_run(job, placement, checked, generated)
-        train_drafter(job, placement, plan, after_step)
+    with _joined(settings, owns_process) as job:
+        checked = check_inputs(job, settings)
+        answers = generate_missing_answers(job, checked) if checked.needs_answers else None
+        plan = prepare_run(job, checked, answers)
+        placement = _place(job, plan.split)
+        plan = train_drafter(job, placement, plan, after_step)
         export = publish_export(job, plan)
         evaluate_export(job, placement, plan, export)
     return _result(settings.run_dir, plan.state.steps)
 
 
 @contextmanager
-def _joined(settings: Settings, owns_process: bool) -> Iterator[tuple[Job, Placement]]:
-    """Meet the other ranks, lock output_dir, and give each rank its role and its process groups."""
+def _joined(settings: Settings, owns_process: bool) -> Iterator[Job]:
+    """Meet the other ranks, and lock output_dir."""
     launch = Launch.from_environment()
     Split.choose(settings, launch.world)  # An impossible split is refused before any rank waits for the others.
     with (
         join(settings, launch, "starting", "Free its GPU", owns_process) as job,
         _owning_output_dir(job, settings.run_dir, settings.distributed.timeout_s),
     ):
-        split = Split.choose(settings, launch.world, job.nodes)
-        job.assign([split.role(rank) for rank in range(launch.world)])
-        job.to_save_memory = f"{_TO_SAVE_MEMORY[job.role]}. Raise train.rows_per_step to keep the size of a step"
+        job.to_save_memory = _TO_SAVE_MEMORY["target"]  # Until it trains, a rank holds only the target.
         _require_one_command(job, settings)
-        routing = Routing(split)
-        yield job, Placement(routing, make_groups(job, split, routing.pairs()))
+        connect_ranks(job)
+        yield job
+
+
+def _place(job: Job, split: Split) -> Placement:
+    """Give each rank its role and its process groups."""
+    job.assign([split.role(rank) for rank in range(split.world)])
+    job.to_save_memory = _TO_SAVE_MEMORY[job.role]
+    if job.role != "generator":
+        job.to_save_memory += ". Raise train.rows_per_step to keep the size of a step"
+    routing = Routing(split)
+    return Placement(routing, make_groups(job, split, routing.pairs()))
 
 
 @contextmanager
@@ -116,6 +126,7 @@ def _require_one_command(job: Job, settings: Settings) -> None:
         "target.name": None,  # Each node may keep the target's folder where it likes.
         "target.gpus": settings.target.gpus,
         "topology.drafters": settings.topology.drafters,
+        "topology.generators": settings.topology.generators,
         "topology.shard_optimizer": settings.topology.shard_optimizer,
         "validation.every": settings.validation.every,
         "compile.enabled": settings.compile.enabled,

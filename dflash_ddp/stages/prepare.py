@@ -1,48 +1,48 @@
 """The third stage of `train`: open or build the corpus, and decide all that depends on it."""
 
+import math
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.config.stored import to_yaml
 from dflash_ddp.core.console import counted, keep_log, log
-from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.files import appears, write_json, write_text
+from dflash_ddp.core.files import write_text
 from dflash_ddp.core.pretrained import canonical_name, load_config, load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import CheckpointDir
-from dflash_ddp.data.corpus import Corpus
-from dflash_ddp.data.inputs import survey
-from dflash_ddp.data.preparation import prepare_corpus
+from dflash_ddp.data.inputs import DataInputs, survey
+from dflash_ddp.data.preparation import log_report, prepare_corpus
+from dflash_ddp.data.segments import Segments
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.drafter.model import parameter_count
-from dflash_ddp.drafter.optimizer import peak_rate
-from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token, rope_note
+from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.evaluation.suites import Suite, prepare_evaluation
-from dflash_ddp.planning.sizes import for_data, planned_spec, total_steps, with_choices
-from dflash_ddp.runs.checkpoints import Generated, RunState, clear_after
+from dflash_ddp.planning.advice import advice_on_split
+from dflash_ddp.planning.cost import Reached, Work
+from dflash_ddp.planning.planner import Planner
+from dflash_ddp.planning.sizes import for_data, planned_spec, steps_known_at, total_steps, with_choices
+from dflash_ddp.runs.checkpoints import RunState, clear_after
 from dflash_ddp.runs.resume import check_new_length, fixed_settings, same_corpus
+from dflash_ddp.stages.answer_checks import with_answers_as_data
 from dflash_ddp.stages.check import check_can_train, require_first_nodes_target, too_long_for_yarn
-from dflash_ddp.stages.generate import with_answers_as_data
-from dflash_ddp.stages.records import Checked, Placement, Resumed, RunPlan
+from dflash_ddp.stages.records import Answers, Checked, Resumed, RunPlan
+from dflash_ddp.stages.segments import Announced, check_token_ids, open_corpus, same_segments
 from dflash_ddp.stages.sources import check_source_covers_corpus
+from dflash_ddp.stages.summary import summarize
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import identify
 
 
-def prepare_run(job: Job, placement: Placement, checked: Checked, generated: Generated | None) -> RunPlan:
+def prepare_run(job: Job, checked: Checked, answers: Answers | None) -> RunPlan:
     """Rank 0 makes the plan, and the others open the same corpus. No result changes until every check has passed."""
     plan = None
     if job.rank == 0:
         job.watchdog.enter("preparing the data", "slow")
         if checked.resumed:
-            plan = _plan_resumed_run(checked.settings, checked.resumed, placement.split, job.device)
+            plan = _plan_resumed_run(job, checked.settings, checked.resumed, answers)
         else:
-            plan = _plan_new_run(checked, generated, placement.split, job.device)
+            plan = _plan_new_run(job, checked, answers)
         if plan.settings.features.external and plan.steps:
             check_source_covers_corpus(plan.settings, plan.state, plan.corpus)
         _claim_folder(plan)
@@ -50,29 +50,43 @@ def prepare_run(job: Job, placement: Placement, checked: Checked, generated: Gen
     message = _Message(*job.broadcast("the data and the checkpoint", plan and _Message.of(plan)))
     plan = plan or _follow_plan(job, checked.settings, message)
     if job.rank == 0:
-        _summarize(job, placement, plan)
-    return plan
+        summarize(plan, job.device)
+    if not plan.split.generators:
+        return plan
+    assert answers
+    arrivals = Announced(job, plan.settings, plan.split.generator_ranks)
+    return replace(plan, segments=Segments(plan.segments.corpora, plan.segments.sizes, arrivals), orders=answers.orders)
 
 
-def _plan_new_run(checked: Checked, generated: Generated | None, split: Split, device: torch.device) -> RunPlan:
+def _plan_new_run(job: Job, checked: Checked, answers: Answers | None) -> RunPlan:
+    """Of a corpus in segments, only the first decides anything, so it does not matter how many exist by now."""
     settings = checked.settings
     spec = planned_spec(settings)
     tokenizer = load_tokenizer(settings.target)
-    data_settings = with_answers_as_data(settings) if generated else settings
-    inputs = survey(data_settings, tokenizer)
-    corpus = prepare_corpus(data_settings, tokenizer, inputs)
-    if max(corpus.used_token_ids) >= spec.vocab_size:
-        raise UserError(f"The corpus in {corpus.folder} has token ids past the target's {spec.vocab_size} embeddings.")
+    segments, inputs = _new_segments(settings, tokenizer, answers)
+    for each in segments.corpora:
+        check_token_ids(each, spec.vocab_size)
+    corpus = segments.corpora[0]
+    planner = _planner(job, settings, spec, segments, answers)
 
-    settings = for_data(settings, corpus.tokens, len(corpus), split.drafters)
+    rows = segments.estimated_rows(0)
+    planned = settings.train
+    if planner and planned.budget:
+        spending = planner.spending()
+        planner.plan_for(spending)
+        planned = planner.model.settings.train
+        rows = math.ceil(rows * min(1, spending.conversations / planner.model.work.conversations))
+    split = _choose_split(job, settings, planner, advises=answers is None)
+    settings = for_data(settings, round(rows * corpus.tokens / len(corpus)), rows, split.drafters, planned)
+    steps = total_steps(replace(planned, rows_per_step=settings.train.rows_per_step), rows)
+
     if settings.drafter.mask_token_id is None:
         spec = replace(spec, mask_token_id=choose_mask_token(tokenizer, spec.vocab_size, corpus.used_token_ids))
     elif spec.mask_token_id in corpus.used_token_ids:
         log.warning(f"drafter.mask_token_id={spec.mask_token_id} also occurs in the data, which can cost acceptance.")
-    _check_positions(settings.target, spec, len(corpus.longest()[0]))
+    _check_positions(settings.target, spec, max(len(each.longest()[0]) for each in segments.corpora))
 
-    suites = prepare_evaluation(settings, corpus)
-    steps = total_steps(settings.train, len(corpus))
+    suites = prepare_evaluation(settings, corpus, segments.corpora[1:])
     fixed = fixed_settings(settings) | {
         "target.revision": checked.asked_revision,
         "drafter.mask_token_id": spec.mask_token_id,
@@ -84,43 +98,109 @@ def _plan_new_run(checked: Checked, generated: Generated | None, split: Split, d
         corpus=corpus.fingerprint,
         target=identify(settings.target),  # This reads all of the weights, so it comes last.
         data=replace(inputs, date=corpus.manifest.get("date")),
-        generated=generated,
+        generated=answers.generated if answers else None,
         init=settings.drafter.init,
         warmup_steps=round(settings.train.warmup_share * steps),
+        segment_sizes=segments.sizes,
+        segments=segments.fingerprints,
+        gpu_hours=planner.spent if planner else 0.0,
+        awaits_timing=bool(planned.budget),
         steps=steps,
     )
-    slow = why_not_fast(load_config(settings.target), settings, device)
-    return _plan(checked.settings, state, None, corpus, suites, slow)
+    slow = why_not_fast(load_config(settings.target), settings, job.device)
+    plan = _plan(checked.settings, state, None, segments, split, suites, slow)
+    return replace(plan, ending_gpu_hours=planner.ending_gpu_hours(split)) if planner else plan
 
 
-def _plan_resumed_run(settings: Settings, resumed: Resumed, split: Split, device: torch.device) -> RunPlan:
+def _new_segments(settings: Settings, tokenizer: Any, answers: Answers | None) -> tuple[Segments, DataInputs]:
+    if answers and answers.segments and answers.inputs:
+        segments = answers.segments
+        log.info(f"The data is in {counted(len(segments.sizes), 'segment')}. The next lines are about the first.")
+        log_report(segments.corpora[0])
+        return segments, answers.inputs
+    data_settings = with_answers_as_data(settings) if answers else settings
+    inputs = survey(data_settings, tokenizer)
+    return Segments([prepare_corpus(data_settings, tokenizer, inputs)]), inputs
+
+
+def _plan_resumed_run(job: Job, settings: Settings, resumed: Resumed, answers: Answers | None) -> RunPlan:
     """The drafter and the corpus are the checkpoint's, whatever this release would make of the same settings."""
     saved = resumed.state
-    data_settings = with_answers_as_data(settings) if saved.generated else settings
-    corpus, inputs = same_corpus(saved, data_settings, load_tokenizer(settings.target))
-    steps = total_steps(settings.train, len(corpus))
+    tokenizer = load_tokenizer(settings.target)
+    inputs = saved.data
+    if answers and answers.segments:
+        segments = answers.segments
+    elif saved.segment_sizes:
+        segments = Segments(same_segments(saved, settings), saved.segment_sizes)
+    else:
+        corpus, inputs = same_corpus(saved, with_answers_as_data(settings) if saved.generated else settings, tokenizer)
+        segments = Segments([corpus])
+    steps = saved.steps if settings.train.budget else steps_known_at(settings.train, segments, saved.step)
     check_new_length(resumed.checkpoint, saved, steps, settings)
+
+    planner = None
     if steps > saved.step:
-        check_can_train(settings, saved.spec, split, device)
-    fixed = saved.settings | {"target.name": canonical_name(settings.target.name)}
-    state = replace(saved, settings=fixed, target=resumed.target, data=inputs, sampled=None, steps=steps)
-    suites = prepare_evaluation(settings, corpus)
-    slow = why_not_fast(load_config(settings.target), settings, device)
-    return _plan(settings, state, resumed.checkpoint, corpus, suites, slow)
+        planned = settings.with_values({"train.steps": steps})
+        planner = _planner(job, planned, saved.spec, segments, answers, saved.step)
+    split = _choose_split(job, settings, planner, advises=True)
+    if steps > saved.step:
+        check_can_train(settings, saved.spec, split, job.device)
+    state = replace(
+        saved,
+        settings=saved.settings | {"target.name": canonical_name(settings.target.name)},
+        target=resumed.target,
+        data=inputs,
+        sampled=None,
+        segments=segments.fingerprints,
+        awaits_timing=saved.awaits_timing and bool(settings.train.budget),
+        steps=steps,
+    )
+    suites = prepare_evaluation(settings, segments.corpora[0], segments.corpora[max(1, len(saved.segments)) :])
+    slow = why_not_fast(load_config(settings.target), settings, job.device)
+    plan = _plan(settings, state, resumed.checkpoint, segments, split, suites, slow)
+    return replace(plan, ending_gpu_hours=planner.ending_gpu_hours(split)) if planner else plan
+
+
+def _planner(
+    job: Job, settings: Settings, spec: DrafterSpec, segments: Segments, answers: Answers | None, steps_made: int = 0
+) -> Planner | None:
+    """Return a planner for what is left of the job, or None if there is neither a split to choose nor a budget."""
+    earlier = answers.planner if answers else None
+    if not segments.is_whole:
+        return earlier
+    if not settings.train.gpu_hours and (job.launch.world == 1 or settings.features.external):
+        return None
+    report = segments.report()
+    conversations = report["kept"]
+    planner = Planner(job, settings, spec, Work(conversations, report["tokens"]), earlier.spent if earlier else 0.0)
+    planner.expect(conversations, 1, Reached(1, steps_made))
+    planner.learn_lengths(segments.corpora, conversations, asked_share=0)
+    return planner
+
+
+def _choose_split(job: Job, settings: Settings, planner: Planner | None, advises: bool) -> Split:
+    if planner is None:
+        return Split.choose(settings, job.launch.world, job.nodes)
+    choice = planner.choice()
+    if advises and (advice := advice_on_split(choice, planner.choice_of_auto())):
+        log.info(advice)
+    return choice.split
 
 
 def _plan(
     settings: Settings,
     state: RunState,
     checkpoint: CheckpointDir | None,
-    corpus: Corpus,
+    segments: Segments,
+    split: Split,
     suites: list[Suite],
     why_slow: str | None,
 ) -> RunPlan:
     """Every rank derives its final settings from the run's state in this one way."""
     assert state.target
     settings = with_choices(settings, state.settings).with_values({"target.revision": state.target.commit})
-    return RunPlan(settings, state, checkpoint, corpus, range(state.step + 1, state.steps + 1), suites, why_slow)
+    steps = range(state.step + 1, state.steps + 1)
+    return RunPlan(settings, state, checkpoint, segments, split, steps, suites, why_slow)
 
 
 def _check_positions(target: TargetSettings, spec: DrafterSpec, longest: int) -> None:
@@ -147,105 +227,25 @@ class _Message(NamedTuple):
     """The plan as it travels from rank 0 to the other ranks."""
 
     state: dict[str, Any]
-    corpus_folder: str
+    corpora: list[tuple[str, str]]  # the folder and the fingerprint of each segment
+    split: dict[str, Any]
     resumes: bool
     why_not_fast: str | None
 
     @classmethod
     def of(cls, plan: RunPlan) -> "_Message":
-        return cls(asdict(plan.state), str(plan.corpus.folder), plan.checkpoint is not None, plan.why_not_fast)
+        corpora = [(str(corpus.folder), corpus.fingerprint) for corpus in plan.segments.corpora]
+        return cls(asdict(plan.state), corpora, asdict(plan.split), plan.checkpoint is not None, plan.why_not_fast)
 
 
 def _follow_plan(job: Job, settings: Settings, message: _Message) -> RunPlan:
     """Open rank 0's corpus, and refuse a node whose corpus or target is not the first node's."""
     job.watchdog.enter("opening the corpus and checking the target", "slow")
     state = RunState.from_json(message.state)
-    folder = Path(message.corpus_folder)
-    corpus = Corpus(folder) if appears(folder, settings.distributed.timeout_s) else None
-    if corpus is None or corpus.fingerprint != state.corpus:
-        raise UserError(f"Node {job.launch.node} does not see the corpus in {folder}: share data.cache_dir.")
+    segments = Segments([open_corpus(job, settings, *each) for each in message.corpora], state.segment_sizes)
+    split = replace(Split(**message.split), nodes=tuple(message.split["nodes"]))
     checkpoint = settings.run_dir.checkpoint(state.step) if message.resumes else None
-    plan = _plan(settings, state, checkpoint, corpus, [], message.why_not_fast)
+    plan = _plan(settings, state, checkpoint, segments, split, [], message.why_not_fast)
     assert state.target
     require_first_nodes_target(job, state.target, plan.settings.target)
     return plan
-
-
-def _summarize(job: Job, placement: Placement, plan: RunPlan) -> None:
-    """Say what the run is, in the log and in summary.json."""
-    settings = plan.settings
-    corpus = plan.corpus
-    state = plan.state
-    summary = {
-        "Target": _describe_target(plan, job.device),
-        "Drafter": _describe_drafter(plan, job.device),
-        "Data": f"{corpus.tokens:,} tokens in {counted(len(corpus), 'row')} of {corpus.row_tokens:,}",
-        "Steps": _describe_steps(plan),
-        "Split": f"{_describe_split(placement.split)}, on {job.device.type}",
-        "Files": str(settings.run_dir),
-    }
-    log.info("\n".join(f"{label + ':':<9}{text}" for label, text in summary.items()))
-    data = corpus.manifest["report"] | {"tokens": corpus.tokens, "rows": len(corpus), "fullness": corpus.fullness}
-    write_json(settings.run_dir.summary, {"summary": summary, "steps": state.steps, "data": data})
-
-    if placement.routing.crosses_nodes():
-        log.info("Some hidden states cross between nodes. With the same split on each node, none would.")
-    if note := rope_note(state.spec, load_facts(settings.target)):
-        log.info(note)
-    if settings.train.rows_per_step % placement.split.drafters:
-        log.warning(
-            f"train.rows_per_step={settings.train.rows_per_step} does not divide among {placement.split.drafters} "
-            "drafters, so some idle in each step."
-        )
-    if state.step and plan.steps:
-        log.info(f"Resuming from step {state.step}.")
-    elif state.step:
-        log.info(f"Resuming from step {state.step}: training is complete.")
-    elif settings.recipe != "auto" and settings.train.loss != "topk_kl":
-        log.info("recipe=auto has given a better drafter in a fraction of the time; see docs/recipes.md.")
-
-
-def _precision(asked: str, device: torch.device) -> str:
-    return asked if device.type == "cuda" else "float32"
-
-
-def _describe_target(plan: RunPlan, device: torch.device) -> str:
-    target = plan.settings.target
-    features = plan.settings.features
-    name = f"{target.name} at {target.revision[:10]}" if target.revision else target.name
-    if features.external:
-        return f"{name}, whose hidden states come from {features.path or 'vLLM'}"
-    layers = f"transformers' own layers ({plan.why_not_fast})" if plan.why_not_fast else "the fast path"
-    return f"{name} in {_precision(target.precision, device)}, on {layers}"
-
-
-def _describe_drafter(plan: RunPlan, device: torch.device) -> str:
-    spec = plan.state.spec
-    parts = [
-        f"{spec.kind} in {_precision(plan.settings.train.precision, device)}",
-        counted(len(spec.windows), "layer"),
-        f"{parameter_count(spec) / 1e6:,.1f}M parameters",
-        f"block {spec.block_size}",
-        f"taps {spec.target_layer_ids}",
-        f"mask token {spec.mask_token_id}",
-    ]
-    if plan.state.init:
-        parts.append(f"from {plan.state.init}")
-    return ", ".join(parts)
-
-
-def _describe_steps(plan: RunPlan) -> str:
-    train = plan.settings.train
-    steps = plan.state.steps
-    passes = steps * train.rows_per_step / train.replay / len(plan.corpus)
-    return (
-        f"{steps:,}, each of {counted(train.rows_per_step, 'row')}; epochs {passes:.3g}, "
-        f"recipe {plan.settings.recipe}, {train.loss} loss, {train.optimizer}, replay {train.replay}, "
-        f"peak rate {peak_rate(train, steps):.2g}"
-    )
-
-
-def _describe_split(split: Split) -> str:
-    if split.role(0) == "both":
-        return "one process with both roles"
-    return f"{counted(split.world - split.drafters, 'target rank')} and {counted(split.drafters, 'drafter rank')}"

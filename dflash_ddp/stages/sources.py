@@ -12,12 +12,14 @@ from torch.distributed import ProcessGroup
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import TargetSettings
+from dflash_ddp.core.compile_cache import CompileRecord
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.records import Vocabulary
 from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.distributed.groups import watch_collectives
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.evaluators import check_greedy
@@ -41,7 +43,7 @@ from dflash_ddp.target.self_check import (
     foreign_answers_note,
     reading_of_states,
 )
-from dflash_ddp.training.compile_cache import CompileRecord
+from dflash_ddp.target.taps import decoder_of
 from dflash_ddp.training.warmup import warm_up_rank_first
 
 
@@ -82,8 +84,7 @@ def start_target(
     judges_answers: bool = False,
 ) -> StartedTarget:
     """Load the target and run its self-check, which on the fast path is also its compile warm-up."""
-    job.watchdog.enter("loading the target", "slow")
-    model = load_model(settings.target, job.device, replica, on_fast_path)
+    model = load_target(job, settings, replica, on_fast_path)
     held_out = corpus.held_out_conversations(GREEDY_SAMPLES) if judges_answers else []
     greedy = are_greedy(model, held_out)
     with warm_up_rank_first(job, settings.compile, "target") if on_fast_path else nullcontext():
@@ -92,6 +93,13 @@ def start_target(
         target, vocabulary = run_self_check(job, settings, model, samples, layers, on_fast_path)
         compiled = CompileRecord.since(started)
     return StartedTarget(target, vocabulary, compiled, Observations(greedy, target.feature_rms))
+
+
+def load_target(job: Job, settings: Settings, replica: ProcessGroup | None, on_fast_path: bool) -> Any:
+    job.watchdog.enter("loading the target", "slow")
+    model = load_model(settings.target, job.device, replica, on_fast_path)
+    watch_collectives(job, decoder_of(model), replica)
+    return model
 
 
 def run_self_check(

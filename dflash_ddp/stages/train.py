@@ -1,15 +1,18 @@
 """The fourth stage of `train`: each rank loads and warms up its role, a barrier opens, and the loops run."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dflash_ddp.config import Settings
+from dflash_ddp.core.compile_cache import CompileRecord, forgetting_graphs
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import compute_dtype, free_memory, synchronize
 from dflash_ddp.core.errors import UserError
@@ -21,20 +24,28 @@ from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.importing import start_from
 from dflash_ddp.drafter.initialization import start_from_target
 from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
+from dflash_ddp.evaluation.suites import suites_of_run
+from dflash_ddp.evaluation.trained_prompts import record_segments
 from dflash_ddp.features.host_states import HostStates, ReadAhead, open_states
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.transport import FeatureRing, FeatureSource, OwnTarget, Sender, TargetRanks
 from dflash_ddp.runs.checkpoints import Tensors, load_into
 from dflash_ddp.stages.records import Placement, RunPlan
+from dflash_ddp.stages.segments import answer_the_rest
 from dflash_ddp.stages.sources import Observations, StartedTarget, observe_outside_source, start_target
+from dflash_ddp.stages.summary import write_summary
 from dflash_ddp.target.loading import read_layer, read_vocabulary
 from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED
-from dflash_ddp.training.compile_cache import CompileRecord, forgetting_graphs
+from dflash_ddp.training.budget import Budget
+from dflash_ddp.training.exchange import Exchange
 from dflash_ddp.training.loops import AfterStep, DrafterLoop, stream_features
 from dflash_ddp.training.models import blank_vocabulary, new_learner
+from dflash_ddp.training.open_schedule import OpenSchedule
 from dflash_ddp.training.schedule import Schedule
-from dflash_ddp.training.trainer import GradientSync, Trainer
+from dflash_ddp.training.trainer import Trainer
 from dflash_ddp.training.warmup import warm_up, warm_up_rank_first, with_cache_for_node
+
+BARRIER = "all ranks to load and warm up"
 
 
 @dataclass(frozen=True)
@@ -49,46 +60,65 @@ class _Startup:
     stream: Callable[[], None] | None = None  # the loop of a target rank
 
 
-def train_drafter(job: Job, placement: Placement, plan: RunPlan, after_step: AfterStep | None = None) -> None:
-    """Make the steps that remain, and then free the GPU for evaluation."""
+def train_drafter(job: Job, placement: Placement, plan: RunPlan, after_step: AfterStep | None = None) -> RunPlan:
+    """Make the steps that remain, and free the GPU for evaluation. Returns the plan with all that is known then."""
     plan = replace(plan, settings=with_cache_for_node(job, plan.settings))
     if not plan.steps:
-        return
+        return plan
     _check_links(job, placement, plan)
     with forgetting_graphs(plan.settings.compile):
-        _start_and_run(job, placement, plan, after_step)
+        if job.role == "generator":
+            _pass_barrier(job, placement)
+            answer_the_rest(job, plan)
+        else:
+            _start_and_run(job, placement, plan, after_step)
         job.watchdog.enter("freeing its memory", "slow")
     free_memory()
+
+    if plan.split.generators:
+        job.gather("the last answers and the last step")
+        job.assign(["target" if role == "generator" else role for role in job.roles])
+    if job.rank == 0:
+        plan.segments.wait_for_all()
+        write_summary(plan, job.device)
+        if plan.split.generators:  # Only now are all the prompts known that were trained on.
+            plan = replace(plan, suites=suites_of_run(plan.settings, record_segments(plan.settings, [])))
+    return plan
 
 
 def _start_and_run(job: Job, placement: Placement, plan: RunPlan, after_step: AfterStep | None) -> None:
     split = placement.split
+    settings = plan.settings
+    budget = Budget(job, settings, plan.state, split.drafters, plan.ending_gpu_hours) if settings.train.budget else None
+    schedule = _schedule(plan, budget)
     with ExitStack() as opened:
         if job.role == "target":
-            ready = _start_target_rank(job, placement, plan)
+            ready = _start_target_rank(job, placement, plan, schedule)
         else:
-            ready = _start_drafter_rank(job, placement, plan, opened)
+            ready = _start_drafter_rank(job, placement, plan, schedule, opened)
 
         observer = split.senders[0] if split.has_target else 0
         own = ready.observations and asdict(ready.observations)
         observations = Observations(**job.broadcast("the target's self-check", own, source=observer))
-        if ready.trainer:
-            ready.trainer.greedy_held_out = observations.greedy_held_out
-            _load_weights(job, plan, ready.trainer, observations.feature_rms)
-            loop = DrafterLoop(ready.trainer, plan.settings, plan.state, after_step).run
-            _share_from_rank_0(job, placement, "the weights", ready.trainer.learner.drafter.state_dict().values())
+        if trainer := ready.trainer:
+            trainer.greedy_held_out = observations.greedy_held_out
+            _load_weights(job, plan, trainer, observations.feature_rms)
+            loop = DrafterLoop(trainer, settings, plan.state, plan.segments, budget, after_step).run
+            _share_from_rank_0(job, placement, "the weights", trainer.learner.drafter.state_dict().values())
+            if trainer.optimizer.shards > 1:  # Each rank then holds the weights as it would after a step.
+                trainer.share_weights(plan.state.step)
         else:
             assert ready.stream
             loop = ready.stream
 
-        _barrier(job, placement, plan.settings, ready)
+        _barrier(job, placement, settings, ready)
         loop()
 
 
 def _check_links(job: Job, placement: Placement, plan: RunPlan) -> None:
     layout = _layout(plan, job.device)
     row_bytes = plan.corpus.row_tokens * layout.width * layout.dtype.itemsize
-    speeds = check_links(job, placement.split, placement.groups, placement.routing.pairs(), row_bytes)
+    speeds = check_links(job, placement.groups, placement.routing.pairs(), row_bytes)
     if rates := speeds.links.values():
         log.info(
             f"Links ({placement.groups.backend}): {len(rates)} checked, at {min(rates):.2g} to {max(rates):.2g} GB/s."
@@ -103,8 +133,8 @@ def _buffer_maker(plan: RunPlan, device: torch.device) -> Callable[[], Tensor]:
     return partial(_layout(plan, device).buffer, plan.settings.data.row_tokens, device)
 
 
-def _schedule(plan: RunPlan) -> Schedule:
-    return Schedule(
+def _schedule(plan: RunPlan, budget: Budget | None) -> Schedule:
+    schedule = Schedule(
         corpus_rows=len(plan.corpus),
         train=plan.settings.train,
         seed=plan.settings.seed,
@@ -114,6 +144,18 @@ def _schedule(plan: RunPlan) -> Schedule:
         chunks=plan.corpus.chunks,
         held_out_chunks=plan.corpus.held_out_chunks,
     )
+    if plan.segments.sizes or plan.settings.train.gpu_hours:
+        return OpenSchedule(**vars(schedule), segments=plan.segments, budget=budget)
+    return schedule
+
+
+def _learning_rate(plan: RunPlan, schedule: Schedule, number: int) -> float:
+    train = plan.settings.train
+    steps = schedule.length_at(number)
+    warmup = plan.state.warmup_steps
+    if train.gpu_hours:  # The budget may pay for far fewer steps than were estimated.
+        warmup = min(warmup, round(train.warmup_share * steps))
+    return learning_rate(train, number, steps, warmup)
 
 
 def _load_target(job: Job, placement: Placement, plan: RunPlan) -> StartedTarget:
@@ -130,16 +172,20 @@ def _load_target(job: Job, placement: Placement, plan: RunPlan) -> StartedTarget
     )
 
 
-def _start_target_rank(job: Job, placement: Placement, plan: RunPlan) -> _Startup:
+def _start_target_rank(job: Job, placement: Placement, plan: RunPlan, schedule: Schedule) -> _Startup:
     """Only a checksum of the embedding and head is kept, so that the head's memory is freed."""
     started = _load_target(job, placement, plan)
-    sender = Sender(job, placement.groups.links, placement.routing, _buffer_maker(plan, job.device))
-    stream = partial(stream_features, job, _schedule(plan), placement.routing, plan.row, started.target, sender)
+    sender = Sender(
+        job, placement.groups.links, placement.routing, _buffer_maker(plan, job.device), plan.settings.train
+    )
+    stream = partial(stream_features, job, schedule, placement.routing, plan.row, started.target, sender)
     checksum = started.vocabulary.checksum()
     return _Startup(started.compiled, checksum, started.target.notes, started.observations, stream=stream)
 
 
-def _start_drafter_rank(job: Job, placement: Placement, plan: RunPlan, opened: ExitStack) -> _Startup:
+def _start_drafter_rank(
+    job: Job, placement: Placement, plan: RunPlan, schedule: Schedule, opened: ExitStack
+) -> _Startup:
     """Open this rank's source of features, build the trainer around it, and compile the drafter's step."""
     settings = plan.settings
     source: FeatureSource
@@ -161,9 +207,9 @@ def _start_drafter_rank(job: Job, placement: Placement, plan: RunPlan, opened: E
         notes = list(states.notes)
         if job.rank == 0:
             observations = observe_outside_source(settings, plan.state.spec, plan.corpus, states, vocabulary)
-        source = opened.enter_context(closing(_read_ahead(job, placement.routing, plan, states)))
+        source = opened.enter_context(closing(_read_ahead(job, placement.routing, plan, schedule, states)))
 
-    trainer = _build_trainer(job, placement, plan, source, vocabulary)
+    trainer = _build_trainer(job, placement, plan, schedule, source, vocabulary)
     with warm_up_rank_first(job, settings.compile, "drafter") if settings.compile.enabled else nullcontext():
         compiled = warm_up(trainer.learner, trainer.ring.buffers[0])
     return _Startup(compiled, vocabulary.checksum(), notes, observations, trainer=trainer)
@@ -183,16 +229,16 @@ def _borrow_vocabulary(job: Job, placement: Placement, plan: RunPlan) -> Vocabul
     return Vocabulary(blank.embedding, blank.head, *job.broadcast("the scales of the target's vocabulary", scales))
 
 
-def _read_ahead(job: Job, routing: Routing, plan: RunPlan, states: HostStates) -> ReadAhead:
+def _read_ahead(job: Job, routing: Routing, plan: RunPlan, schedule: Schedule, states: HostStates) -> ReadAhead:
     layers = _layout(plan, job.device).layers
-    mine = (batch for batch in _schedule(plan).to_compute() if routing.receiver(batch) == job.rank)
+    mine = (batch for batch in schedule.to_compute() if routing.receiver(batch) == job.rank)
     on_gpu = job.device.type == "cuda"
     staging = (states.staging(layers, plan.corpus.row_tokens, on_gpu) for _ in range(plan.settings.features.rows_ahead))
     return ReadAhead(states, layers, mine, plan.row, staging, job.watchdog)
 
 
 def _build_trainer(
-    job: Job, placement: Placement, plan: RunPlan, source: FeatureSource, vocabulary: Vocabulary
+    job: Job, placement: Placement, plan: RunPlan, schedule: Schedule, source: FeatureSource, vocabulary: Vocabulary
 ) -> Trainer:
     job.watchdog.enter("building the drafter", "slow")
     settings = plan.settings
@@ -205,14 +251,14 @@ def _build_trainer(
         optimizer = Optimizer(learner.drafter, settings.train)
     return Trainer(
         job=job,
-        schedule=_schedule(plan),
+        schedule=schedule,
         routing=placement.routing,
         row_of=plan.row,
         ring=ring,
         learner=learner,
         optimizer=optimizer,
-        sync=GradientSync(placement.groups.drafters),
-        learning_rate=partial(learning_rate, settings.train, steps=plan.state.steps, warmup=plan.state.warmup_steps),
+        exchange=Exchange(placement.groups.drafters),
+        learning_rate=partial(_learning_rate, plan, schedule),
         held_out_sources=plan.corpus.held_out_sources,
     )
 
@@ -237,27 +283,22 @@ def _load_weights(job: Job, plan: RunPlan, trainer: Trainer, feature_rms: list[f
 def _share_from_rank_0(job: Job, placement: Placement, what: str, tensors: Iterable[Tensor]) -> None:
     """The drafter ranks first meet through the store, since a rank that waits in a collective keeps its GPU busy."""
     job.gather(f"all drafters to be ready for {what}", among=placement.split.drafter_ranks)
-    sync = GradientSync(placement.groups.drafters)
+    exchange = Exchange(placement.groups.drafters)
     for tensor in tensors:
         job.watchdog.enter(f"sharing {what}", "waiting")
-        sync.broadcast(tensor)
+        exchange.broadcast(tensor)
         synchronize(job.device)
 
 
 def _barrier(job: Job, placement: Placement, settings: Settings, ready: _Startup) -> None:
     """Wait until all ranks have loaded and compiled, and record in startup.json who did what."""
     synchronize(job.device)
-    description = {
-        "rank": job.rank,
-        "role": job.role,
-        "pid": os.getpid(),
-        "device": str(job.device),
-        "node": job.launch.node,
-        "backend": placement.groups.backend,
-        **asdict(ready.compiled),
+    own = {
+        "description": _describe(job, placement, ready.compiled),
+        "vocabulary": ready.vocabulary,
+        "notes": ready.notes,
     }
-    own = {"description": description, "vocabulary": ready.vocabulary, "notes": ready.notes}
-    ranks = job.gather("all ranks to load and warm up", own)
+    ranks = job.gather(BARRIER, own)
 
     job.watchdog.enter("starting to train", "busy")
     if ready.vocabulary != ranks[0]["vocabulary"]:
@@ -271,3 +312,21 @@ def _barrier(job: Job, placement: Placement, settings: Settings, ready: _Startup
         log.warning(note)
     if settings.compile.enabled:
         log.info(str(ready.compiled))
+
+
+def _pass_barrier(job: Job, placement: Placement) -> None:
+    """A generator does not wait there, so it starts its engine while the other ranks load and compile."""
+    now = time.time()
+    job.post(BARRIER, {"description": _describe(job, placement, CompileRecord(0, 0, now, now)), "notes": []})
+
+
+def _describe(job: Job, placement: Placement, compiled: CompileRecord) -> dict[str, Any]:
+    return {
+        "rank": job.rank,
+        "role": job.role,
+        "pid": os.getpid(),
+        "device": str(job.device),
+        "node": job.launch.node,
+        "backend": placement.groups.backend,
+        **asdict(compiled),
+    }

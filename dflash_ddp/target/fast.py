@@ -4,11 +4,10 @@ A layer alternates between the graphs at the end of this file and the kernels of
 weights as arguments, in the records of `fast_weights.py`, so all layers of one kind share a compiled graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +92,11 @@ class ConvState(NamedTuple):
     last: Tensor  # [lags - 1] int64: the indices of its last inputs in this chunk
 
 
+# It takes a convolution's inputs [tokens, channels], some of the channels, and a lag. For each token, it returns the
+# input that lies so many tokens earlier.
+Lagged = Callable[[Tensor, slice, int], Tensor]
+
+
 class FastLayers:
     """The target's layers on the fast path. They move out of `decoder`, which keeps its embedding and norm."""
 
@@ -159,8 +163,6 @@ class FastLayers:
     def _layout(self, row: Row, device: torch.device) -> Layout:
         tokens = self.path.row_tokens
         padding_lengths = [min(USUAL_LENGTH, tokens - start) for start in range(row.tokens, tokens, USUAL_LENGTH)]
-        lengths = [*row.lengths, *padding_lengths]
-        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         padding_positions = [torch.arange(length) for length in padding_lengths]
         position = to_device(torch.cat([row.position[: row.tokens], *padding_positions]), device)
         # transformers reads only the dtype and device of its first argument. A hybrid has three axes of positions.
@@ -168,7 +170,7 @@ class FastLayers:
         cos_and_sin = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
         # Each holds its values twice, side by side, and the table needs only one copy.
         table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in cos_and_sin])
-        return Layout(position, table, kernels.Bounds(to_device(starts, device), starts, max(lengths)))
+        return Layout(position, table, kernels.Bounds.of([*row.lengths, *padding_lengths], device))
 
     def _attend(self, index: int, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
         """Return the output of a layer's attention, and the gate for that output if the layer has one."""
@@ -243,19 +245,33 @@ def before_delta_rule(
     x: Tensor, position: Tensor, w: DeltaNet, eps: float, conv_state: ConvState | None = None
 ) -> tuple[Any, ...]:
     """Return the kernel's five inputs, the gate for its output, and the next chunk's `ConvState.earlier`."""
+    *inputs, gate, projected = delta_rule_inputs(x, w, eps, lagged_in_row(position, conv_state))
+    return *inputs, gate, None if conv_state is None else projected[conv_state.last]
+
+
+def lagged_in_row(position: Tensor, conv_state: ConvState | None = None) -> Lagged:
+    """The convolution of a packed row reads the row's earlier tokens, but none from before a conversation's start."""
+
+    def lagged(projected: Tensor, channels: slice, lag: int) -> Tensor:
+        earlier = F.pad(projected[:-lag, channels], (0, 0, lag, 0))
+        if conv_state is not None:
+            earlier = earlier + F.pad(conv_state.earlier[-lag:, channels], (0, 0, 0, len(projected) - lag))
+        return torch.where(position[:, None] >= lag, earlier, 0)
+
+    return lagged
+
+
+def delta_rule_inputs(x: Tensor, w: DeltaNet, eps: float, lagged: Lagged) -> tuple[Tensor, ...]:
+    """Return the kernel's five inputs, the gate for its output, and the inputs of the convolution."""
     normed = rms_norm(x, w.norm, eps)
     projected = _linear(normed, w.qkv)
     a, b = (normed @ w.ab.T).chunk(2, 1)
     key_channels = w.keys[0] * w.keys[1]
 
     def convolved(start: int, end: int, heads: tuple[int, int]) -> Tensor:
-        """Convolve these channels causally, never reaching back past the start of a conversation."""
         total = projected[:, start:end] * w.conv[0, start:end]
         for lag in range(1, len(w.conv)):
-            earlier = F.pad(projected[:-lag, start:end], (0, 0, lag, 0))
-            if conv_state is not None:
-                earlier = earlier + F.pad(conv_state.earlier[-lag:, start:end], (0, 0, 0, len(x) - lag))
-            total = total + torch.where(position[:, None] >= lag, earlier, 0) * w.conv[lag, start:end]
+            total = total + lagged(projected, slice(start, end), lag) * w.conv[lag, start:end]
         return F.silu(total).unflatten(1, heads)
 
     query = convolved(0, key_channels, w.keys)
@@ -265,9 +281,7 @@ def before_delta_rule(
     value = convolved(2 * key_channels, w.conv.shape[1], w.values).to(x.dtype)
     log_decay = w.decay * F.softplus(a.float() + w.decay_bias)
     gate = _linear(normed, w.gate).unflatten(1, w.values)
-    step_size = b.sigmoid()
-    last_inputs = None if conv_state is None else projected[conv_state.last]
-    return query, key, value, log_decay, step_size, gate, last_inputs
+    return query, key, value, log_decay, b.sigmoid(), gate, projected
 
 
 def after_attention(x: Tensor, output: Tensor, gate: Tensor | None, w: AfterAttention, eps: float) -> Any:

@@ -4,11 +4,13 @@ fla and Triton are imported only when their kernels are called, so this module i
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.fp8 import Scaled
 from dflash_ddp.core.torch_internals import causal_flash_attention
 
@@ -19,6 +21,11 @@ class Bounds(NamedTuple):
     starts: Tensor  # [conversations + 1] int32 on the GPU: where each conversation starts, and then the row's length
     starts_on_host: Tensor
     longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Bounds":
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(to_device(starts, device), starts, max(lengths))
 
 
 class Routes(NamedTuple):
@@ -74,6 +81,17 @@ def delta_rule_from(state: Tensor, inputs: Sequence[Tensor], bounds: Bounds) -> 
         cu_seqlens_cpu=bounds.starts_on_host,
     )
     return output[0], states[0].clone()
+
+
+def delta_rule_and_states(inputs: Sequence[Tensor], bounds: Bounds) -> tuple[Tensor, Tensor]:
+    """Run `delta_rule`, and also return each conversation's last state, [conversations, heads, key, value size]."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    batched = [each[None] for each in inputs]
+    output, states = chunk_gated_delta_rule(
+        *batched, output_final_state=True, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host
+    )
+    return output[0], states
 
 
 def routes(chosen: Tensor, experts: int) -> Routes:

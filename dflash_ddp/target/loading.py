@@ -126,6 +126,12 @@ def weight_bytes(target: TargetSettings, layers: int | None = None, in_fp8: bool
     return layer_bytes + 2 * (model.num_parameters() - layer_parameters)
 
 
+def empty_decoder(target: TargetSettings) -> Any:
+    """Return the decoder's modules and shapes as a GPU would hold them, with no weights."""
+    model = empty_model(_auto_class(base_of(target), load_config(target)), base_of(target))
+    return decoder_of(model).to(torch.bfloat16)
+
+
 def hide_gpu_kernels() -> None:
     """Keep transformers from importing these packages for a hybrid model, since it would call them on CPU tensors."""
     for package in ("fla", "causal_conv1d"):

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+STRETCH = 128  # tokens of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,12 @@ class Sampler:
 
     def pick_by(self, logits: Tensor, draws: Tensor) -> Tensor:
         """Sample [n] tokens with the given random numbers, `draws` [n], which are uniform in [0, 1)."""
-        bounds = self.probabilities(logits).cumsum(-1, dtype=torch.float64)
-        return torch.searchsorted(bounds, draws[:, None] * bounds[:, -1:], right=True)[:, 0]
+        probabilities = self.probabilities(logits)
+        # A stretch of the vocabulary is picked first, since a running sum over all of it would take milliseconds.
+        stretches = F.pad(probabilities, (0, -logits.shape[-1] % STRETCH)).unflatten(-1, (-1, STRETCH))
+        stretch, rest_of_draws = _pick_in_proportion(stretches.sum(-1), draws)
+        token, _ = _pick_in_proportion(stretches[torch.arange(len(draws), device=draws.device), stretch], rest_of_draws)
+        return stretch * STRETCH + token
 
     def verify(
         self, drafts: Tensor, draft_logits: Tensor, target_logits: Tensor, by: "Sampler | None" = None
@@ -60,6 +67,14 @@ class Sampler:
 
     def _draw(self, weights: Tensor) -> Tensor:
         return torch.multinomial(weights, 1, generator=self.generator)[:, 0]
+
+
+def _pick_in_proportion(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the place in `weights` [n, places] that each draw falls on, and how far into that place it falls."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    points = draws[:, None].clamp(0, 1 - 1e-12) * ends[:, -1:]
+    places = torch.searchsorted(ends, points, right=True)
+    return places[:, 0], 1 - ((ends.gather(1, places) - points) / weights.gather(1, places))[:, 0]
 
 
 def _count_leading(flags: Tensor) -> int:

@@ -3,20 +3,29 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import NoReturn
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Outage, Stopped, UserError
+from dflash_ddp.data.segments import Segments
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.distributed.stop_requests import Stop
+from dflash_ddp.distributed.watchdog import ALL_RANKS
 from dflash_ddp.features.routing import Routing, RowOf
 from dflash_ddp.features.transport import Sender
+from dflash_ddp.planning.sizes import rows_read_by
 from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.target.prefill import Target
+from dflash_ddp.training.budget import Budget
+from dflash_ddp.training.exchange import Named
 from dflash_ddp.training.monitor import Monitor
 from dflash_ddp.training.schedule import Schedule
-from dflash_ddp.training.trainer import Step, Trainer
+from dflash_ddp.training.trainer import Step, Trainer, Validation
 
 AfterStep = Callable[[int], None]  # It is given the number of the step that was just made.
+LOOK_EVERY_S = 0.02
 
 
 def stream_features(
@@ -40,7 +49,17 @@ def stream_features(
 class DrafterLoop:
     """The loop of a drafter rank. All drafter ranks run the same lines, but only rank 0 writes files and decides."""
 
-    def __init__(self, trainer: Trainer, settings: Settings, state: RunState, after_step: AfterStep | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        state: RunState,
+        segments: Segments,
+        budget: Budget | None,
+        after_step: AfterStep | None,
+    ) -> None:
+        self.segments = segments
+        self.budget = budget
         self.trainer = trainer
         self.job = trainer.job
         self.settings = settings
@@ -51,18 +70,19 @@ class DrafterLoop:
     def run(self) -> None:
         trainer = self.trainer
         checkpoints = self.checkpoints
+        trainer.schedule.step(trainer.schedule.steps[0])  # While this waits for a segment, a stop has nothing to save.
         with self._monitoring() as monitor:
-            for number in trainer.schedule.steps:
+            for number in trainer.schedule.numbers():
                 step = trainer.step(number)
                 if step is None:
                     break
                 validation = trainer.validate(number)
                 stop = None
+                must_save = False
                 if monitor:
-                    monitor.record(step, validation, trainer.recompiles)
-                    self._end_if_lost(monitor, step)
-                    stop = self.job.watchdog.stop
-                if checkpoints.agree(wanted=stop is not None or checkpoints.is_due()):
+                    must_save = self._record(monitor, step, validation)
+                    stop = self._wait_for_next_step(number)
+                if checkpoints.agree(wanted=must_save or stop is not None or checkpoints.is_due()):
                     checkpoints.save(monitor)
                 if stop:
                     checkpoints.wait()
@@ -97,9 +117,29 @@ class DrafterLoop:
             watchdog.saves_on_stop = is_stopping  # The loop's own message is then about to end the job.
             monitor.close()
 
+    def _record(self, monitor: Monitor, step: Step, validation: Validation | None) -> bool:
+        """Bring the run's state up to date after a step. Returns whether it now holds a choice that must be saved."""
+        state = self.state
+        state.steps = self.trainer.schedule.length_at(state.step + 1)
+        state.segments = self.segments.fingerprints
+        monitor.record(step, validation, self.trainer.recompiles)
+        self._end_if_lost(monitor, step)
+        rows_read = rows_read_by(self.settings.train, state.step)
+        return self.budget is not None and self.budget.note_step(state, self.segments.estimated_rows(rows_read))
+
+    def _wait_for_next_step(self, number: int) -> Stop | None:
+        """Wait here for the next step's segment, where a request to stop can still be followed. Returns any such."""
+        watchdog = self.job.watchdog
+        if number < self.state.steps and not self.trainer.schedule.is_known(number + 1):
+            watchdog.enter("waiting for the next segment of answers", "waiting", awaits=ALL_RANKS)
+            while not (watchdog.stop or self.trainer.schedule.is_known(number + 1)):
+                time.sleep(LOOK_EVERY_S)
+        return watchdog.stop
+
     def _end_if_lost(self, monitor: Monitor, step: Step) -> None:
         if not self.settings.train.guard:
             return
+        monitor.guard.steps = self.state.steps
         verdict = monitor.guard.verdict(self.state.step, step.totals.loss, step.totals.acceptance)
         if not verdict:
             return
@@ -157,24 +197,38 @@ class Checkpoints:
         elif not self._saver.is_writing():
             self._saver.wait()  # This raises now if the last write failed.
         saving = self._saver is not None and wanted and self.saved_step != self._state.step
-        return self._trainer.sync.agree_to_save(self._trainer.optimizer, saving)
+        return self._trainer.exchange.agree_to_save(self._trainer.optimizer, saving)
 
     def save(self, monitor: Monitor | None) -> None:
         """This is a collective. It returns once rank 0 has a copy in host memory, which a thread then writes."""
-        optimizer_state = self._trainer.sync.whole_state(self._trainer.optimizer)
+        trainer = self._trainer
         if self._saver and monitor:
-            self._trainer.job.watchdog.enter("writing a checkpoint", "slow")
+            trainer.job.watchdog.enter("writing a checkpoint", "slow")
             monitor.metrics.sync()
-            self._saver.save(self._state, optimizer_state)
+            self._saver.wait()
+        parameters = self._watched(trainer.exchange.master_weights(trainer.optimizer))
+        optimizer_state = self._watched(trainer.exchange.whole_state(trainer.optimizer))
+        if self._saver:
+            self._saver.save(self._state, parameters, optimizer_state)
             self.saved_step = self._state.step
             self._saved_at = time.monotonic()
         else:
-            for _ in optimizer_state:  # Taking each tensor is this rank's part in its broadcast.
+            for _ in chain(parameters, optimizer_state):  # Taking each tensor is this rank's part in its broadcast.
                 pass
+
+    def _watched(self, tensors: Named) -> Named:
+        """Each tensor is a phase with a time limit, so that a broadcast which hangs is named."""
+        drafters = tuple(self._trainer.routing.split.drafter_ranks)
+        enter = partial(self._trainer.job.watchdog.enter, "gathering a checkpoint", "waiting", awaits=drafters)
+        enter()
+        for named in tensors:
+            yield named
+            enter()
 
     def wait(self) -> None:
         """Wait until the checkpoint that is being written is on disk."""
         if self._saver:
+            self._trainer.job.watchdog.enter("writing a checkpoint", "slow")
             self._saver.wait()
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from dflash_ddp.planning.advice import advice_on_waits
 from dflash_ddp.reporting.metrics import Metrics, Trackers
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.training.guard import Guard
+from dflash_ddp.training.progress import Steps
 from dflash_ddp.training.trainer import Step, Validation
 
 ADVISE_AFTER_S = 60
@@ -34,9 +35,13 @@ class Monitor:
     """Make it as the barrier opens, since that starts its clock."""
 
     def __init__(self, job: Job, split: Split, settings: Settings, state: RunState) -> None:
-        self.metrics = Metrics(settings.run_dir.metrics, state.step, state.steps)
+        self.metrics = Metrics(
+            settings.run_dir.metrics, state.step, Steps(job.watchdog, split, state.steps, state.step)
+        )
         self.guard = Guard(state.steps, state.warmup_steps, peak_rate(settings.train, state.steps))
         self._trackers = Trackers(settings, state.step)
+        self._job = job
+        self._earlier_gpu_hours = state.gpu_hours
         self._watchdog = job.watchdog
         self._split = split
         self._train = settings.train
@@ -70,6 +75,7 @@ class Monitor:
         if validation:
             self._note_validation(validation)
             line |= _validation_metrics(validation)
+        self.metrics.progress.total = state.steps
         self.metrics.record(line)
         self._trackers.record(line)
         self._advise_once(waits)
@@ -82,6 +88,7 @@ class Monitor:
     def _count(self, step: Step) -> None:
         state = self._state
         state.step += 1
+        state.gpu_hours = self._earlier_gpu_hours + self._job.gpu_hours
         state.tokens += step.tokens
         state.skipped_rows += step.totals.skipped_rows
         if step.skipped:

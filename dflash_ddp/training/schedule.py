@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import count
 
 import numpy as np
 
@@ -27,6 +28,21 @@ class Schedule:
     chunks: np.ndarray | None = None  # the number of chunks in each row, or None if every row has one
     held_out_chunks: Sequence[int] = ()
 
+    def length_at(self, number: int) -> int:
+        """Return the number of steps in the whole run, as far as it is known at this step."""
+        return self.steps[-1]
+
+    def is_known(self, number: int) -> bool:
+        """Whether the other methods would answer for this step without waiting."""
+        return True
+
+    def numbers(self) -> Iterator[int]:
+        """Yield the number of each step that this attempt makes."""
+        for number in count(self.steps[0]):
+            yield number
+            if number >= self.length_at(number):
+                return
+
     def step(self, number: int) -> list[MicroBatch]:
         """Return the micro-batches of a step. A batch that straddles the end of an epoch goes on into the next."""
         rows = self.train.rows_per_step
@@ -44,7 +60,7 @@ class Schedule:
 
     def validation(self, number: int) -> list[MicroBatch]:
         """Return the held-out micro-batches that follow a step. After most steps there are none."""
-        if not self.validate_every or (number % self.validate_every and number != self.steps[-1]):
+        if not self.validate_every or (number % self.validate_every and number != self.length_at(number)):
             return []
         batches = []
         for row, chunks in enumerate(self.held_out_chunks or [1] * self.held_out_rows):
@@ -53,7 +69,7 @@ class Schedule:
 
     def to_compute(self) -> Iterator[MicroBatch]:
         """Yield all micro-batches whose features the target must compute, in order."""
-        for number in self.steps:
+        for number in self.numbers():
             yield from (batch for batch in self.step(number) + self.validation(number) if not batch.buffered)
 
     def anchor_random(self, batch: MicroBatch) -> np.random.Generator:
@@ -62,7 +78,7 @@ class Schedule:
         Evenly spaced anchors use one draw for all uses of a row, and `turn` then shifts them.
         """
         replayed_in = batch.replayed_in if self.train.anchors == "random" else 0
-        seed = [self.seed, 1 + 2 * replayed_in, batch.row, batch.place // self.corpus_rows]
+        seed = [self.seed, 1 + 2 * replayed_in, batch.row, self._epoch(batch.place)]
         if batch.held_out:  # Every validation has the same anchors, so that their results can be compared.
             seed = [0, 2, batch.row]
         if batch.chunks > 1:
@@ -80,6 +96,9 @@ class Schedule:
     def _chunks_of(self, row: int) -> int:
         return 1 if self.chunks is None else int(self.chunks[row])
 
+    def _epoch(self, place: int) -> int:
+        return place // self.corpus_rows
+
     def _row(self, place: int) -> int:
         epoch, index = divmod(place, self.corpus_rows)
         return int(self._order(epoch)[index])
@@ -89,16 +108,19 @@ class Schedule:
         return lru_cache(maxsize=4)(self._shuffled)
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        """Return an epoch's order of rows.
+        return self._in_order(self.corpus_rows, self.chunks, epoch * self.corpus_rows, [self.seed, 0, epoch])
+
+    def _in_order(self, rows: int, chunks: np.ndarray | None, first_place: int, seed: list[int]) -> np.ndarray:
+        """Return an order of so many rows, for the places from `first_place` on.
 
         Rows with about as many chunks share a step. Otherwise all drafter ranks would wait for the one with a long row.
         """
-        random = np.random.default_rng([self.seed, 0, epoch])
-        rows = self.train.rows_per_step
-        order = random.permutation(self.corpus_rows)
-        if self.chunks is not None and self.chunks.max() > 1:
-            rest = order[-epoch * self.corpus_rows % rows :]  # The first few complete the last epoch's last step.
-            rest = rest[: len(rest) // rows * rows]
-            steps = rest[self.chunks[rest].argsort(kind="stable")].reshape(-1, rows)
+        random = np.random.default_rng(seed)
+        in_step = self.train.rows_per_step
+        order = random.permutation(rows)
+        if chunks is not None and chunks.max() > 1:
+            rest = order[-first_place % in_step :]  # The first few complete the step that earlier rows began.
+            rest = rest[: len(rest) // in_step * in_step]
+            steps = rest[chunks[rest].argsort(kind="stable")].reshape(-1, in_step)
             rest[:] = random.permutation(steps).flatten()  # `rest` is a view of `order`.
         return order

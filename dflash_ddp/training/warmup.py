@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import CompileSettings
+from dflash_ddp.core.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs
 from dflash_ddp.core.console import log
 from dflash_ddp.core.devices import synchronize
 from dflash_ddp.core.errors import UserError
@@ -25,7 +26,6 @@ from dflash_ddp.planning.memory import check_precision
 from dflash_ddp.planning.sizes import planned_spec
 from dflash_ddp.target.fast import FastPath, why_not_fast
 from dflash_ddp.target.prefill import Target
-from dflash_ddp.training.compile_cache import CompileCache, CompileRecord, compiling, forgetting_graphs
 from dflash_ddp.training.models import blank_vocabulary, new_learner, random_model
 
 

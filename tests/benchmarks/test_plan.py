@@ -30,7 +30,7 @@ def planned(small, tmp_path, monkeypatch, capsys):
 def test_the_command_measures_and_prints_overrides_that_parse(planned):
     said = planned("plan.nodes=2", "train.replay=2")
     overrides = re.search("For 16 GPUs, add: (.*)", said)[1].split()
-    assert 0 < settings_from("recipe=smollm2", *overrides).topology.drafters < 16
+    assert settings_from("recipe=smollm2", *overrides).topology.drafters in ("all", *range(1, 16))
     assert "and 0 generated tokens" in said and "vLLM (features.url)" in said
 
 

@@ -25,7 +25,7 @@ def test_the_whole_jobs_differ_in_their_passes():
         recipe: CostModel(Settings().with_values({"train.epochs": epochs}), PAPER_WORK, rates)
         for recipe, epochs in (("paper", 6), ("auto", 1))
     }
-    bills = job_bills(models, gpus=1)
+    bills = job_bills(models)
 
     def shares_of_the_papers(job):
         return [bills[job][stage] / bills["paper"][stage] for stage in ("generation", "target", "drafter")]

@@ -61,7 +61,7 @@ def test_the_help_of_train_shows_a_few_keys_with_their_defaults_and_choices(outp
     assert {"target.name", "data.path", "train.lr"} <= set(keys_in(short))
     assert len(keys_in(short)) <= 12
     unwrapped = " ".join(short.split())
-    assert "kind=<chosen by recipe=auto> The drafter's architecture. One of dflash, dflash2, dspark." in unwrapped
+    assert "train.lr=<chosen by recipe=auto> The peak learning rate." in unwrapped
     assert "monitor.trackers=[] The" in unwrapped
     assert "One of auto, demo, long_context," in unwrapped
     assert "train.replay_lag" in keys_in(output_of("dflash_ddp.train", "--help", "all"))

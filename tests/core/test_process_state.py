@@ -15,7 +15,7 @@ from torch._inductor import config as inductor
 
 from dflash_ddp import api
 from dflash_ddp.config.sections import CompileSettings
-from dflash_ddp.training.compile_cache import compiling
+from dflash_ddp.core.compile_cache import compiling
 
 
 def global_settings():

@@ -8,7 +8,9 @@ TIMEOUT_S = 300
 IDLE_S = 1800
 
 
-def watch(seconds, *paces, frozen=(), dead=(), working=(), toiling=(), rows=(0, 0, 0), node=0, step_s=BEAT_S):
+def watch(
+    seconds, *paces, frozen=(), dead=(), working=(), toiling=(), rows=(0, 0, 0), awaits=((),) * 3, node=0, step_s=BEAT_S
+):
     """Return the first fault among three ranks, and when it was found. The last rank is on another node.
 
     `working` ranks keep entering new phases, and `toiling` ranks show effort within one phase.
@@ -24,6 +26,7 @@ def watch(seconds, *paces, frozen=(), dead=(), working=(), toiling=(), rows=(0, 
                 pid=rank,
                 phase=f"phase {rank}",
                 pace=paces[rank],
+                awaits=awaits[rank],
                 row=rows[rank],
                 phases=beat if rank in working else 0,
                 efforts=beat if rank in toiling else 0,
@@ -68,6 +71,16 @@ def test_a_slow_phase_may_last_while_it_shows_effort_and_a_patient_one_without()
     fault, when = watch(2 * IDLE_S, "waiting", "slow", "slow", toiling=[1])
     assert fault.startswith("Rank 2 (target, phase 2) has done nothing") and when == IDLE_S + BEAT_S
     assert watch(2 * IDLE_S, "waiting", "slow", "patient", toiling=[1]) == (None, None)
+
+
+def test_a_rank_at_work_hides_no_stall_among_ranks_that_do_not_await_it():
+    fault, when = watch(2 * TIMEOUT_S, "waiting", "waiting", "patient", awaits=[(0, 1), (0, 1), ()])
+    assert fault.startswith("Rank 0 (target, phase 0) and Rank 1 ") and when == TIMEOUT_S + BEAT_S
+
+
+def test_a_wait_for_a_rank_that_waits_for_work_has_no_limit():
+    three_days_s = 3 * 24 * 3600
+    assert watch(three_days_s, "waiting", "waiting", "patient", awaits=[(0, 1), (), ()], step_s=200) == (None, None)
 
 
 def test_a_pause_of_the_whole_job_counts_against_nobody():

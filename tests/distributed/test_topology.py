@@ -18,6 +18,8 @@ from dflash_ddp.distributed.topology import Launch, Split, claim_device
         (1, [], 1, [0]),
         (2, [], 1, [1]),
         (8, ["topology.drafters=7"], 7, [7]),
+        (8, ["topology.drafters='7'"], 7, [7]),
+        (8, ["topology.drafters=all"], 8, list(range(8))),
         (8, ["target.gpus=2"], 4, [4, 6]),
     ],
 )
@@ -44,11 +46,37 @@ def test_each_node_gets_its_share_of_both_roles_where_a_target_fits_inside_one(n
 
 @pytest.mark.parametrize(
     ("world", "override"),
-    [(8, "topology.drafters=8"), (1, "topology.drafters=2"), (2, "target.gpus=2"), (1, "target.gpus=2")],
+    [
+        (8, "topology.drafters=8"),
+        (1, "topology.drafters=2"),
+        (2, "target.gpus=2"),
+        (1, "target.gpus=2"),
+        (8, "topology.drafters=some"),
+        (8, "topology.drafters=0"),
+        (8, "topology.drafters=all target.gpus=2"),
+        (2, "topology.generators=1"),
+        (8, "topology.generators=1 topology.drafters=all"),
+        (8, "topology.generators=5 topology.drafters=3"),
+        (8, "topology.generators=3 target.gpus=2"),
+    ],
 )
 def test_a_split_with_no_room_for_the_target_is_refused(world, override):
-    with pytest.raises(UserError, match=override):
-        Split.choose(settings_from(override), world)
+    with pytest.raises(UserError, match=override.split()[0]):
+        Split.choose(settings_from(*override.split()), world)
+
+
+@pytest.mark.parametrize(
+    ("split", "roles"),
+    [
+        (Split(8, 3, generators=4), "dddtgggg"),
+        (Split(16, 6, nodes=(8, 8), generators=6), "dddttggg dddttggg"),
+        (Split(8, 2, target_gpus=2, generators=4), "ddttgggg"),
+        (Split(3, 3), "bbb"),
+    ],
+)
+def test_generators_are_whole_replicas_spread_over_the_nodes(split, roles):
+    assert "".join(split.role(rank)[0] for rank in range(split.world)) == roles.replace(" ", "")
+    assert {split.role(rank) for rank in split.senders} <= {"target", "both"}
 
 
 @pytest.mark.parametrize("listed", [None, "7,6,5,4,3,2,1,0", ",".join(f"GPU-{letter}" for letter in "abcdefgh")])

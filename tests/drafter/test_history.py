@@ -7,9 +7,9 @@ from drafters import KINDS, gradients, make_learner, make_row, make_spec
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dflash_ddp.core.compile_cache import graphs_traced
 from dflash_ddp.core.records import Row
 from dflash_ddp.drafter.learner import accepted_drafts
-from dflash_ddp.training.compile_cache import graphs_traced
 from dflash_ddp.training.warmup import warm_up
 
 SMALL_HEADS = dict(heads=2, kv_heads=1, head_size=8)

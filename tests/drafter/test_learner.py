@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from dflash.model import DFlashDraftModel
 from drafters import KINDS, export_to, gradients, learn, make_learner, make_row, make_spec
 
+from dflash_ddp.core.compile_cache import graphs_traced
 from dflash_ddp.drafter.blocks import SMALL_TILES, layer_masks, place_blocks
 from dflash_ddp.drafter.learner import Sums, Totals
 from dflash_ddp.drafter.model import Drafter, rotary_table
 from dflash_ddp.drafter.projection import project, set_mode
 from dflash_ddp.drafter.stages import run_layer
-from dflash_ddp.training.compile_cache import graphs_traced
 
 SCALED = dict(embedding_scale=2.0, logit_scale=1.5, logit_cap=2.0)
 

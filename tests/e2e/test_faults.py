@@ -22,7 +22,7 @@ from harness import (
     train_here,
     until,
 )
-from tiny import ROOT
+from tiny import ROOT, environment
 
 TIMEOUT_S = 10
 WATCHFUL = f"distributed.timeout_s={TIMEOUT_S}"
@@ -50,6 +50,35 @@ def test_slow_preparation_and_one_nan_row_do_not_end_the_run(small, tmp_path):
 def test_a_fault_is_blamed_on_the_right_rank(probe, said, small, tmp_path):
     output = Launched(tmp_path / "run", *small, "distributed.timeout_s=4", probe=probe).finish(fails=True)
     assert re.search(said, the_error(output))
+
+
+@pytest.mark.parametrize(
+    ("fault", "key", "said"),
+    [
+        ("hang_gathering", "topology.drafters=2", r"Rank 0 \(drafter, gathering a checkpoint\) and Rank 1 .* stalled"),
+        ("hang_in_target", "target.gpus=2", r"Rank 1 \(target, loading the target\) has been stuck"),
+        ("broken_sum", "target.gpus=2", "The target's all-reduce gave a wrong sum"),
+    ],
+)
+def test_a_collective_that_hangs_or_errs_outside_a_step_is_named(fault, key, said, small, tmp_path):
+    run = (*small, key, "train.steps=1", "distributed.timeout_s=4")
+    job = Launched(tmp_path / "run", *run, ranks=3, probe={fault: True, "calls": False})
+    assert re.search(said, the_error(job.finish(fails=True, limit_s=200)))
+
+
+def test_a_ranks_gpu_comes_first_before_anything_imports_torch():
+    script = (
+        "import os, runpy, sys\n"
+        "def look(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'torch':\n"
+        "        print('visible', os.environ['CUDA_VISIBLE_DEVICES'], flush=True)\n"
+        "        os._exit(0)\n"
+        "sys.addaudithook(look)\n"
+        "runpy.run_module('dflash_ddp.train', run_name='__main__')\n"
+    )
+    rank = environment(RANK="2", LOCAL_RANK="2", WORLD_SIZE="4", CUDA_VISIBLE_DEVICES="7,5,3,1")
+    printed = subprocess.run([sys.executable, "-c", script], env=rank, capture_output=True, text=True, check=True)
+    assert "visible 3,1,7,5" in printed.stdout
 
 
 def break_then_resume(folder, run, ranks, breaks, probe, timeout_s=TIMEOUT_S):

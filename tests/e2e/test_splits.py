@@ -1,6 +1,8 @@
 """Real jobs under torchrun: any split computes the same run, and talks in one fixed order."""
 
 import json
+import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from harness import (
     train_here,
 )
 from recipes import RECIPES, validations
+from safetensors.torch import load_file
 from tiny import chat, read_jsonl, write_jsonl
 
 from dflash_ddp.core.errors import UserError
@@ -39,7 +42,7 @@ def test_any_split_gives_the_run_of_one_process_with_a_slow_reader_and_uneven_ro
         assert column(tmp_path / "run", name) == pytest.approx(column(alone, name), rel=1e-4)
     ours, theirs = saved_tensors(tmp_path / "run", 8), saved_tensors(alone, 8)
     assert all((ours[name] - theirs[name]).norm() <= 1e-3 * theirs[name].norm() for name in theirs)
-    assert_orderly(recorded(tmp_path, ranks), drafters)
+    assert_orderly(recorded(tmp_path, ranks), drafters, most_sends=math.ceil(min(rows, drafters) / targets) + 1)
     startup = json.loads((tmp_path / "run" / "startup.json").read_text())
     assert [rank["role"] for rank in startup] == ["drafter"] * drafters + ["target"] * targets
     assert json.loads((tmp_path / "run" / "evaluation.json").read_text())["identical"] == 1
@@ -77,8 +80,21 @@ def test_a_drafter_with_no_usable_anchor_stays_in_step(small, tmp_path):
     probe = {"record": str(tmp_path), "no_anchors_rank": 1}
     run = (*small, "train.rows_per_step=2", "train.steps=4", "topology.drafters=2")
     Launched(tmp_path / "run", *run, ranks=3, probe=probe).finish()
-    assert_orderly(recorded(tmp_path, 3), drafters=2)
+    assert_orderly(recorded(tmp_path, 3), drafters=2, most_sends=3)
     assert column(tmp_path / "run", "skipped_steps") == [0] * 4
+
+
+def test_a_sharded_step_sums_each_gradient_once_for_its_owner_and_gathers_the_weights_in_one_call(small, tmp_path):
+    run = (*small, "train.steps=3", "topology.drafters=all", "validation.every=0")
+    Launched(tmp_path / "run", *run, probe={"record": str(tmp_path)}).finish()
+    calls = recorded(tmp_path, 2)[0]["calls"]
+    gathers = [place for place, call in enumerate(calls) if call["op"] == "all_gather_into_tensor"]
+    sizes = Counter()
+    for call in calls[gathers[1] + 1 : gathers[2]]:  # The first gather comes before the first step.
+        sizes[call["op"]] += call["size"]
+    weights = load_file(tmp_path / "run/checkpoints/step_3/model.safetensors")
+    assert len(gathers) == 4 and sizes["reduce"] == sum(each.numel() for each in weights.values())
+    assert sizes["all_reduce"] < 30 and sizes["broadcast"] == 1
 
 
 @pytest.mark.parametrize(
@@ -110,4 +126,4 @@ def test_it_gives_the_same_losses_on_another_split(recipe, compiled, tmp_path):
     assert column(tmp_path / "run", "loss") == pytest.approx(column(alone, "loss"), rel=1e-3)
     assert validations(tmp_path / "run") == pytest.approx(validations(alone), rel=1e-3)
     assert column(tmp_path / "run", "recompiles") == [0] * 14
-    assert_orderly(recorded(tmp_path, 3), drafters=2)
+    assert_orderly(recorded(tmp_path, 3), drafters=2, most_sends=4)

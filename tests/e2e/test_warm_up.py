@@ -53,6 +53,16 @@ def test_rows_of_any_contents_compile_nothing_more_and_give_the_eager_losses(col
         assert column(cold / job, "loss") == pytest.approx(eager, rel=1e-4)
 
 
+def test_with_both_roles_on_every_rank_the_warm_cache_serves_and_the_warm_up_rank_goes_first(cold, varied, tmp_path):
+    compiled = (*varied, "compile.enabled=true", f"compile.cache_dir={cold / 'cache'}", "train.steps=2")
+    Launched(tmp_path / "run", *compiled, "topology.drafters=all", torchrun=[]).finish()
+    first, peer = startup(tmp_path / "run")
+    assert [(rank["role"], rank["cache_misses"], rank["cache_hits"] > 0) for rank in (first, peer)] == [
+        ("both", 0, True)
+    ] * 2
+    assert peer["compile_started"] >= first["compile_finished"]
+
+
 @pytest.mark.long
 def test_warmup_rebuilds_a_damaged_cache_without_weights_and_then_no_rank_misses(cold, varied, tiny_target, tmp_path):
     compiled = (*varied, "compile.enabled=true", f"compile.cache_dir={cold / 'cache'}")

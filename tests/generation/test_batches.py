@@ -3,10 +3,9 @@
 import re
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
-from batches import answer_all
+from batches import STOPS, answer_all, requests_of, shortfalls
 from families import FAMILIES, build
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,33 +17,13 @@ from dflash_ddp.core.console import console
 from dflash_ddp.core.devices import GIB
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.generation import batches, local, static_cache, transformers_internals
-from dflash_ddp.generation.batches import Capacity, ContinuousBatch, PaddedBatch, Request, capacity
+from dflash_ddp.generation.batches import Capacity, ContinuousBatch, PaddedBatch, capacity
 from dflash_ddp.generation.decoding_check import PinnedRouting, decoding_fault
 from dflash_ddp.generation.local import new_batch
 from dflash_ddp.target.sampling import Sampler
 
 PADDED = ("phi3", "gpt_oss", "gemma2", "lfm2")
-STOPS = range(30, 40)
 SIZES = [(20, 19), (1, 5), (7, 1), (33, 4), (2, 18), (14, 3), (9, 20)]  # of each prompt, and its longest answer
-
-
-def requests_of(sizes):
-    draw = np.random.default_rng(0)
-    return [Request(draw.integers(4, 260, prompt).tolist(), most) for prompt, most in sizes]
-
-
-@torch.no_grad()
-def shortfalls(model, requests):
-    """By how much each token's logit is below the best. All zero means that a plain greedy loop says the same."""
-    gaps = []
-    for request in requests:
-        *before, last = request.answer
-        assert not set(before) & set(STOPS) and len(before) < request.most
-        assert last in STOPS or len(request.answer) == request.most
-        tokens = torch.tensor(request.prompt + request.answer, device=model.device)
-        logits = model(tokens[None, :-1], use_cache=False).logits[0, len(request.prompt) - 1 :].float()
-        gaps.append(logits.amax(1) - logits.gather(1, tokens[len(request.prompt) :, None])[:, 0])
-    return torch.cat(gaps)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,7 +84,7 @@ def test_sequences_that_take_turns_in_a_tight_cache_never_meet(llama, sizes, roo
 
 
 def test_short_answers_pass_a_long_one(llama):
-    long, *short = requests_of([(5, 100)] + [(5, 3)] * 4)
+    long, *short = requests_of([(5, 160)] + [(5, 3)] * 4)
     assert answer_all(new_batch(llama, RegenerateSettings(batch_size=2), [], 0), [long, *short]) == [*short, long]
 
 
@@ -122,7 +101,7 @@ def forgetting(recur):
     ("family", "owner", "name", "fault"),
     [
         ("qwen3_5", transformers_internals, "_recur", forgetting(transformers_internals._recur)),
-        ("llama", static_cache, "_spans_attention", lambda query, *_: query),
+        ("llama", static_cache, "spans_attention", lambda query, *_: query),
     ],
 )
 def test_a_failed_self_check_is_told_and_the_answers_stay_right(family, owner, name, fault, monkeypatch, capsys):
@@ -143,7 +122,7 @@ def test_flipped_experts_do_not_fail_a_deep_mixture_and_a_wrong_cache_does(monke
     with monkeypatch.context() as patch:
         patch.setattr(PinnedRouting, "replaying", lambda *_: nullcontext())
         assert "hidden states differ" in decoding_fault(model)
-    monkeypatch.setattr(static_cache, "_spans_attention", lambda query, *_: query)
+    monkeypatch.setattr(static_cache, "spans_attention", lambda query, *_: query)
     assert "hidden states differ" in decoding_fault(model)
 
 
@@ -164,7 +143,7 @@ def test_an_exception_in_the_self_check_fails_it_and_is_told_with_its_cause(monk
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("CUDA error: out of memory")])
 def test_a_full_gpu_is_no_failed_self_check(llama, error, monkeypatch):
-    monkeypatch.setattr(static_cache, "_spans_attention", raising(error))
+    monkeypatch.setattr(static_cache, "spans_attention", raising(error))
     with pytest.raises(type(error)):
         new_batch(llama, RegenerateSettings(), STOPS, 0)
 

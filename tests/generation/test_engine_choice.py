@@ -16,7 +16,9 @@ from dflash_ddp.generation import engine_choice
 from dflash_ddp.generation.engine_choice import Circumstances, check_vllm, choose_engine
 from dflash_ddp.target.loading import hide_gpu_kernels
 
-LARGE_JOB = Circumstances(torch.device("cuda"), has_vllm=True, shares_gpus=False, has_tools=False, tokens_per_rank=1e8)
+LARGE_JOB = Circumstances(
+    torch.device("cuda"), 79 * 2**30, has_vllm=True, shares_gpus=False, has_tools=False, turns=1, tokens_per_rank=1e8
+)
 
 
 @pytest.fixture
@@ -58,8 +60,26 @@ def test_vllm_replaces_continuous_batches_for_a_large_target_with_enough_to_gene
     hide_gpu_kernels()
     monkeypatch.setattr(engine_choice, "why_no_static_cache", lambda *_: None)
     with shaped_target(settings, shape) as shaped:
-        choice = choose_engine(shaped, replace(LARGE_JOB, tokens_per_rank=tokens))
+        unfused = shaped.with_values({"target.fast": False})
+        choice = choose_engine(unfused, replace(LARGE_JOB, tokens_per_rank=tokens))
     assert (choice.engine, choice.may_fall_back) == (engine, engine == "vllm")
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "turns", "engine"),
+    [
+        ("8b", {}, 1, "transformers"),
+        ("8b", {}, 5, "vllm"),
+        ("8b", {"regenerate.max_new_tokens": 16384}, 1, "vllm"),
+        ("27b", {"regenerate.precision": "fp8"}, 1, "transformers"),
+        ("27b", {}, 1, "vllm"),
+    ],
+)
+def test_fused_layers_replace_vllm_for_short_chats_of_which_many_fit(settings, monkeypatch, shape, keys, turns, engine):
+    hide_gpu_kernels()
+    monkeypatch.setattr("dflash_ddp.target.fast.find_spec", lambda _: True)
+    with shaped_target(settings.with_values(keys), shape) as shaped:
+        assert choose_engine(shaped, replace(LARGE_JOB, turns=turns)).engine == engine
 
 
 def test_even_a_small_job_gets_vllm_for_weights_that_transformers_cannot_run(settings, tmp_path):

@@ -6,7 +6,7 @@ import families
 import numpy as np
 import pytest
 import torch
-from batches import answer_all
+from batches import answer_all, mean_shortfall
 from families import build, save
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -32,19 +32,6 @@ def answered(batch, lengths, most=6):
     requests = [Request(np.random.default_rng(each).integers(4, 260, each).tolist(), most) for each in lengths]
     answer_all(batch, requests)
     return requests
-
-
-@torch.no_grad()
-def mean_shortfall(model, requests):
-    """Of the answers' logits below the best, as a share of what tokens drawn at random would fall short by."""
-    ours, at_random = 0, 0
-    for request in requests:
-        tokens = torch.tensor(request.prompt + request.answer, device=model.device)
-        logits = model(tokens[None, :-1], use_cache=False).logits[0, len(request.prompt) - 1 :].float()
-        gaps = logits.amax(1, keepdim=True) - logits
-        ours += gaps.gather(1, tokens[len(request.prompt) :, None]).sum()
-        at_random += gaps.mean(1).sum()
-    return float(ours / at_random)
 
 
 def worst_error(ours, theirs):
@@ -122,9 +109,8 @@ def test_one_wrong_expert_in_fp8_is_refused_and_right_ones_pass(wrong, monkeypat
         decoder.layers[1].mlp.experts.down.scale[20] *= 1 + wrong
 
     monkeypatch.setattr(kernels, "grouped_matmul", families.grouped_matmul)
-    monkeypatch.setattr(decoding_check, "change_to_fp8", with_experts)
     model = build("qwen3_moe", num_hidden_layers=2, num_experts=32, num_experts_per_tok=4)
-    fault = decoding_check.checked_change_to_fp8(model)
+    fault = decoding_check.checked_change(model, with_experts, True)
     assert "the experts of its layer 1 differ" in fault if wrong else fault is None
 
 
@@ -152,14 +138,14 @@ def test_a_target_whose_values_do_not_fit_the_cache_is_refused():
 
 @pytest.mark.parametrize("broken", ["scales", "cache", "kernel"])
 def test_a_fault_that_only_fp8_has_is_refused(broken, monkeypatch):
-    cast, attend = fp8_layers._cast_tokens, static_cache._spans_attention
+    cast, attend = fp8_layers._cast_tokens, static_cache.spans_attention
 
     def misread(query, keys, *rest):
         return attend(query, keys.view(torch.float8_e5m2) if keys.itemsize == 1 else keys, *rest)
 
     faults = {
         "scales": (fp8_layers, "_cast_tokens", lambda x: cast(x)._replace(scale=cast(x).scale / 2)),
-        "cache": (static_cache, "_spans_attention", misread),
+        "cache": (static_cache, "spans_attention", misread),
         "kernel": (fp8_layers, "_cast_tokens", lambda x: x.no_such_kernel),
     }
     monkeypatch.setattr(*faults[broken])

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import asdict
 from unittest import mock
 
 import huggingface_hub
@@ -15,7 +14,7 @@ from tiny import ROOT, SPECIAL, TEMPLATE, make_tokenizer
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.topology import Launch
-from dflash_ddp.generation.journal_header import local_author, stored_header
+from dflash_ddp.generation.journal_header import JournalHeader, local_author, stored_header
 from dflash_ddp.generation.regeneration import answer_together
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -127,7 +126,8 @@ def test_a_rank_on_another_node_does_not_answer_with_another_copy_of_the_target(
     settings, job = Settings(), mock.Mock(rank=1, node_of=[0, 1], launch=Launch(1, 2))
     settings.target.name = str(tiny_target)
     job.gather.return_value = [False, False]
-    job.broadcast.return_value = [asdict(local_author(settings.target, None)), False, None, ["transformers", ""]]
+    header = JournalHeader(local_author(settings.target, None), {}, 1)
+    job.broadcast.return_value = [header.to_json(), False, None, ["transformers", ""]]
     settings.target.name = str(model)
     retrain(model)
     with pytest.raises(UserError, match="is not the first node's: its weights have changed"):
@@ -191,12 +191,10 @@ def test_answers_from_before_there_was_a_precision_count_as_bf16(stored):
     assert header.settings["regenerate.precision"] == "bf16"
 
 
-def test_a_stored_file_of_format_3_goes_on_in_its_own_precision_alone(tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["fp8", "bf16"])
+def test_a_stored_file_of_format_3_goes_on_and_warns_of_another_precision(precision, tmp_path, monkeypatch, said):
     folder = shutil.copytree(FIXTURES / "answers_v3", tmp_path / "stored")
-    given, before = (folder / "prompts.jsonl", folder / "answers.jsonl", FIXTURES / "run_v1/target"), contents(folder)
-    with pytest.raises(UserError, match=r"regenerate\.precision=fp8, not bf16"):
-        answer_file(*given)
-    assert contents(folder) == before
+    given = folder / "prompts.jsonl", folder / "answers.jsonl", FIXTURES / "run_v1/target"
 
     def echoing(settings, device, check_stop, dialogues):
         for dialogue in dialogues:
@@ -205,7 +203,9 @@ def test_a_stored_file_of_format_3_goes_on_in_its_own_precision_alone(tmp_path, 
 
     monkeypatch.setattr("dflash_ddp.generation.regeneration.check_fp8_is_possible", lambda _: None)
     monkeypatch.setattr("dflash_ddp.generation.replicas.answer_locally", echoing)
-    assert answer_file(*given, precision="fp8") == echoed(4)
+    assert answer_file(*given, precision=precision) == echoed(4)
+    assert ("was begun with regenerate.precision=fp8" in said.text) == (precision == "bf16")
+    assert stored_header(given[1], Settings().target).settings["regenerate.precision"] == "fp8"
 
 
 def test_a_journal_of_a_later_format_is_left_alone(tmp_path, server):

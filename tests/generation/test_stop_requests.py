@@ -14,11 +14,11 @@ from dflash_ddp.distributed.stop_requests import ask_to_stop
 from dflash_ddp.generation.regeneration import regenerate
 
 
-def stopped_after(answers, command, settings, out):
+def stopped_after(answers, command, settings, out, watched=None):
     """Run the command, and ask it to stop once it has written so many answers."""
 
     def stop():
-        until(lambda: lines_in(out) >= answers, "the first answers", 120)
+        until(lambda: lines_in(watched or out) >= answers, "the first answers", 120)
         ask_to_stop(settings.run_dir)
 
     with ThreadPoolExecutor(1) as pool:
@@ -46,8 +46,9 @@ def test_a_job_stops_while_a_server_is_silent_and_then_goes_on_where_it_was(comm
 def test_train_stops_while_it_generates_through_transformers(small, tmp_path):
     keys = (*small, f"data.path={numbered_prompts(tmp_path, 2000)}", "regenerate.batch_size=1")
     settings = settings_from(*keys, "regenerate.max_new_tokens=16", f"output_dir={tmp_path}/run")
-    stopped_after(2, api.train, settings, settings.run_dir.answers)
-    assert 2 <= len(words_in(settings.run_dir.answers)) < 2000
+    first_segment = tmp_path / "run/answers.jsonl.segments/0.jsonl"
+    stopped_after(2, api.train, settings, settings.run_dir.answers, first_segment)
+    assert len(words_in(first_segment)) >= 2 and not words_in(settings.run_dir.answers)
 
 
 def test_regenerate_does_not_keep_train_out_of_its_output_dir(small, server, tmp_path):

@@ -9,6 +9,7 @@ import torch
 import yaml
 from harness import assert_same_run, crash_after, settings_from, train_here
 from omegaconf import OmegaConf
+from tiny import ROOT
 from transformers import LlamaConfig, MistralConfig, Qwen3Config, Qwen3MoeConfig
 
 from dflash_ddp.config import Settings
@@ -105,6 +106,24 @@ def test_fp8_is_left_off_where_the_target_does_not_allow_it():
     odd = chosen(config=Qwen3Config(**QWEN3_8B | {"vocab_size": 151937}))
     assert (slow["target.precision"], slow["train.precision"]) == ("bf16", "fp8")
     assert (odd["target.precision"], odd["train.precision"]) == ("bf16", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "circumstances", "precision"),
+    [
+        ([], {}, "fp8"),
+        ([], {"gpu": A100}, "bf16"),
+        ([], {"config": MistralConfig()}, "bf16"),
+        ([], {"config": Qwen3MoeConfig()}, "bf16"),
+        (["target.precision=bf16"], {}, "bf16"),
+        (["regenerate.precision=bf16"], {}, "bf16"),
+        (["regenerate.url=http://127.0.0.1:1"], {}, "bf16"),
+        ([f"regenerate.out={ROOT}/tests/fixtures/answers_v1/answers.jsonl"], {}, "bf16"),
+        ([f"regenerate.out={ROOT}/tests/fixtures/answers_v3/answers.jsonl"], {}, "fp8"),
+    ],
+)
+def test_a_dense_target_in_fp8_answers_in_fp8_unless_its_file_began_otherwise(overrides, circumstances, precision):
+    assert chosen(*overrides, **circumstances)["regenerate.precision"] == precision
 
 
 def test_the_rate_falls_with_the_width_and_the_depth_and_rises_with_the_batch():

@@ -12,8 +12,8 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.devices import GIB
 from dflash_ddp.distributed.topology import Split
 from dflash_ddp.features.routing import Routing
-from dflash_ddp.features.transport import RING, FeatureRing
-from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, Footprint, Rates, Work, possible_splits
+from dflash_ddp.features.transport import FeatureRing, target_buffers
+from dflash_ddp.planning.cost import HOUR, Bill, CostModel, Costs, Footprint, Rates, Reached, Work, possible_splits
 from dflash_ddp.planning.memory import COMMUNICATOR
 from dflash_ddp.training.schedule import Schedule
 
@@ -40,6 +40,7 @@ class SimulatedRun:
     def __init__(self, schedule, split, costs):
         self.routing = Routing(split)
         self.costs = costs
+        self.buffers = target_buffers(schedule.train, split)
         self.clock = defaultdict(float)  # by rank
         self.sent_at = defaultdict(list)  # by target rank
         self.asked_at = {}  # by micro-batch
@@ -65,8 +66,8 @@ class SimulatedRun:
     def finish(self, batch, buffer):
         target = self.routing.sender(batch)  # A single process is its own target, so both roles share its clock.
         drafter = self.routing.receiver(batch)
-        if len(self.sent_at[target]) >= RING:  # The target needs a free buffer.
-            self.clock[target] = max(self.clock[target], self.sent_at[target][-RING])
+        if len(self.sent_at[target]) >= self.buffers:  # The target needs a free buffer.
+            self.clock[target] = max(self.clock[target], self.sent_at[target][-self.buffers])
         self.clock[target] += self.costs.target_row / batch.chunks
         self.prefills += 1
         arrival = max(self.clock[target], self.asked_at[batch])
@@ -124,6 +125,8 @@ AUTO_27B = Costs(target_row=0.422, drafter_row=0.324, step=0.262)
         (Split(8, 4), AUTO_8B, 1),  # Six rows do not divide among four drafters.
         (Split(8, 3), SLOW_TARGET, 1),
         (Split(8, 6), AUTO_27B, 1),
+        (Split(8, 8), AUTO_8B, 2),
+        (Split(3, 3), replace(AUTO_27B, in_chunks=True), 2),
         (Split(8, 2, target_gpus=2), SLOW_TARGET, 1),
         (Split(8, 3), replace(AUTO_8B, in_chunks=True), 2),
     ],
@@ -134,10 +137,54 @@ def test_the_projected_time_is_that_of_the_simulated_run(split, costs, replay):
 
 
 @pytest.mark.parametrize("costs", [AUTO_8B, AUTO_27B])
-def test_with_replay_the_projection_is_a_lower_bound_since_targets_can_work_only_two_rows_ahead(costs):
+def test_with_replay_no_split_stalls_for_want_of_a_target_ranks_buffers(costs):
     for split in possible_splits(8, 1):
         projected, simulated = projected_and_simulated_seconds(split, costs, replay=2)
-        assert 0.999 * projected < simulated < 1.35 * projected
+        assert simulated == pytest.approx(projected, rel=0.03), split
+
+
+@given(st.integers(1, 4), st.integers(2, 20), st.floats(0.1, 30), st.integers(1, 2), st.floats(0, 1))
+def test_after_the_first_segments_generators_just_keep_ahead_of_training(generators, segments, hours, epochs, done):
+    """Walks through the segments, with a clock for the generators and one for training."""
+    model = replace(model_of(work=replace(WORK, generated=hours * 10_000), epochs=epochs), segments=segments)
+    model = replace(model, reached=Reached(segments=int(done * (segments - 1))))
+    split = Split(8, 3, generators=generators)
+    projection = model.project(split)
+    training_s = 6000 * epochs * 100 / projection.tokens_per_second
+
+    def longest_wait(first):
+        ready = [(number + 1 - first) * hours * HOUR / segments / generators for number in range(segments)]
+        return max(each - number * training_s / epochs / segments for number, each in enumerate(ready))
+
+    first = projection.first_segments
+    assert longest_wait(first) <= 1e-6
+    assert first == max(1, model.reached.segments) or longest_wait(first - 1) > -1e-6
+    assert projection.seconds == pytest.approx(
+        (first - model.reached.segments) * hours * HOUR / segments / 8 + training_s
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "both_fit", "roles"),
+    [
+        ({}, True, "bbbbbbbb"),
+        ({"topology.generators": 0}, False, "ddddddtt"),
+        ({"topology.generators": 3}, True, "ddddtggg"),
+        ({"topology.generators": 0, "target.gpus": 2}, True, "ddddtttt"),
+    ],
+)
+def test_auto_takes_the_fastest_split_that_memory_and_the_other_keys_allow(keys, both_fit, roles):
+    model = model_of(replace(COSTS, target_row=1.8), rows_per_step=24)
+    model = replace(model, settings=model.settings.with_values(keys), segments=64, both_roles_fit=lambda _: both_fit)
+    split = model.fastest_of(model.every_split(8, ())).split
+    assert "".join(split.role(rank)[0] for rank in range(8)) == roles
+
+
+@pytest.mark.parametrize(("share", "drafters"), [(0.1, 3), (4, 8)])
+def test_auto_does_not_take_steps_from_small_data_to_keep_more_drafters_busy(share, drafters):
+    model = model_of(work=WORK.part(share), fit_to_data=["train.rows_per_step"])
+    fastest = replace(model, both_roles_fit=lambda _: True).fastest(8)
+    assert fastest.split.drafters == fastest.train.rows_per_step == drafters
 
 
 @pytest.mark.parametrize(

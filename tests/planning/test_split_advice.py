@@ -39,8 +39,10 @@ def test_short_waits_get_no_advice():
 
 def test_the_forecast_names_another_split_only_if_that_is_clearly_cheaper():
     model = CostModel(Settings(), Work(1, 120_000), replace(RATES, footprint=None))
-    assert "topology.drafters=2 should bring that to 8 GPU-hours" in describe_forecast(model, Split(8, 3))
-    assert "topology.drafters" not in describe_forecast(model, Split(8, 2))
+    usual, fastest = model.project(Split(8, 3)), model.fastest(8)
+    advice = "auto would take 6 target ranks and 2 drafter ranks. That should save 0.2 of the 1.2 hours that are left"
+    assert f"topology.drafters={advice}, or 1.6 GPU-hours" in describe_forecast(model.work, usual, fastest)
+    assert "topology.drafters" not in describe_forecast(model.work, fastest, fastest)
 
 
 def test_the_table_gives_hours_and_marks_what_does_not_fit():

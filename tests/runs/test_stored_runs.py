@@ -4,6 +4,7 @@ run_v1 holds a random target, its data, and a run that stopped at step 2 of 5 an
 from the same run, unbroken. run_v1_corpus is the corpus that release made for it, and run_v2 the same run in format 2.
 run_v3 is another run on that target, by recipe=auto, with losses of its own. So is run_v4, with YaRN and chunks,
 run_v5, which started from a drafter with attention biases and llama3 RoPE, and run_v6, with the feature loss.
+run_v7 was stopped while its generators had yet to announce the second of its two segments.
 """
 
 import json
@@ -66,7 +67,7 @@ def test_a_run_of_format_1_keeps_its_corpus_when_the_reader_changes(with_its_cor
     unchanged = train_here(shutil.copytree("run", "unchanged"), "train.steps=5")
     change_the_reader(monkeypatch)
     crash_after(3, "run", "checkpoint.every=1", "target.name=./target/")
-    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 6
+    assert json.loads(Path("run/checkpoints/step_3/state.json").read_text())["format_version"] == 7
     assert_same_run(train_here("run"), unchanged, 5)
 
 
@@ -116,7 +117,7 @@ def test_a_key_that_came_after_a_run_began_cannot_change_it():
         train_here("run", "train.initialization=target")
 
 
-@pytest.mark.parametrize("fixture", ["run_v3", "run_v4", "run_v5", "run_v6"])
+@pytest.mark.parametrize("fixture", ["run_v3", "run_v4", "run_v5", "run_v6", "run_v7"])
 def test_a_later_checkpoint_resumes_with_its_feature_scale_optimizer_state_and_rope(fixture, capsys):
     shutil.copytree(ROOT / "tests/fixtures" / fixture, "third")
     train_here("third")

@@ -10,7 +10,7 @@ from tiny import ROOT, chat, make_target, make_tokenizer, read_jsonl, write_json
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.stages.generate import needs_answers
+from dflash_ddp.stages.answer_checks import needs_answers
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ SMALL = (
     "train.steps=20",
     "checkpoint.every=1000",
 )
+COLLECTIVES = ("all_reduce", "reduce", "all_gather_into_tensor", "broadcast")
 
 
 def settings_from(*overrides, **reads):
@@ -223,7 +224,7 @@ def recorded(folder, ranks):
     return [json.loads((folder / f"rank_{rank}.json").read_text()) for rank in range(ranks)]
 
 
-def assert_orderly(records, drafters):
+def assert_orderly(records, drafters, most_sends=2):
     def transfers(rank, op, peer):
         return [call["size"] for call in records[rank]["calls"] if call["op"] == op and call["peer"] == peer]
 
@@ -237,12 +238,12 @@ def assert_orderly(records, drafters):
             receives += {"irecv": 1, "irecv done": -1}.get(call["op"], 0)
             reductions += call["op"] == "all_reduce"
             assert call["thread"] == "MainThread"
-            assert sends <= 2 and receives <= 1
-            assert not (receives and call["op"] in ("all_reduce", "broadcast"))
+            assert sends <= most_sends and receives <= 1
+            assert not (receives and call["op"] in COLLECTIVES)
         assert sends == receives == 0
         assert bool(reductions) == (drafters > 1 and record in records[:drafters])
     collectives = [
-        [(call["op"], call["size"]) for call in record["calls"] if call["op"] in ("all_reduce", "broadcast")]
+        [(call["op"], call["size"]) for call in record["calls"] if call["op"] in COLLECTIVES]
         for record in records[:drafters]
     ]
     assert all(each == collectives[0] for each in collectives)

@@ -15,6 +15,12 @@ die_in           a stage and a count: a rank kills itself at that answer, step o
 slow_save_s      each file of a checkpoint takes this much longer
 hang_saving      writing this step's checkpoint never ends
 hang_loading     nor does loading the target
+hang_gathering   two drafter ranks each wait for the other's part of a checkpoint
+hang_in_target   the all-reduce of a tensor-parallel target never ends
+broken_sum       every all-reduce gives a wrong sum
+slow_answer_s    each answer takes this much longer
+large_segments   even tiny segments are built in another process
+hold_segment     the generators never announce this segment
 await_stop_at    rank 0 waits at this step until it is asked to stop
 """
 
@@ -62,7 +68,7 @@ def recorder(op):
     def record(inner, tensor, *args, **kwargs):
         if op == "isend" and OPTIONS.get("broken_link") == RANK:
             time.sleep(3600)
-        peer = args[0] if args else None
+        peer = args[0] if op in ("isend", "irecv") else None
         call = {"op": op, "peer": peer, "size": tensor.numel(), "thread": threading.current_thread().name}
         calls.append(call)
         work = inner(tensor, *args, **kwargs)
@@ -124,9 +130,30 @@ def remember(inner, learner, *args):
     return inner(learner, *args)
 
 
+def as_computed(weight):
+    """On a GPU, only a matrix's owner has it in float32."""
+    return weight.bfloat16().double() if weight.is_cuda else weight.double()
+
+
+def pacing(inner, dialogue, reply):
+    time.sleep(OPTIONS["slow_answer_s"])
+    return inner(dialogue, reply)
+
+
+def holding(inner, settings, number, *more, **options):
+    if number == OPTIONS["hold_segment"]:
+        time.sleep(3600)
+    return inner(settings, number, *more, **options)
+
+
+def hanging_in_gather(inner, exchange, optimizer):
+    exchange.broadcast(torch.zeros(1), 1 - RANK)
+    yield from inner(exchange, optimizer)
+
+
 def main(settings):
     if OPTIONS.get("calls", True):
-        for op in ("isend", "irecv", "send", "recv", "all_reduce", "broadcast", "barrier"):
+        for op in ("isend", "irecv", "send", "recv", "all_reduce", "reduce", "all_gather_into_tensor", "broadcast"):
             wrap(dist, op, recorder(op))
     wrap(Corpus, "row", each_row)
     wrap(Learner, "accumulate", remember)
@@ -147,6 +174,28 @@ def main(settings):
         from dflash_ddp.stages import sources
 
         wrap(sources, "load_model", lambda *_: time.sleep(3600))
+    if "slow_answer_s" in OPTIONS:
+        from dflash_ddp.generation.turns import Dialogue
+
+        wrap(Dialogue, "hear", pacing)
+    if "hold_segment" in OPTIONS:
+        from dflash_ddp.stages import segments
+
+        wrap(segments, "build_segment", holding)
+    if "large_segments" in OPTIONS:
+        from dflash_ddp.stages import segments
+
+        segments.LARGE_BYTES = 0
+    if "hang_gathering" in OPTIONS:
+        from dflash_ddp.training.exchange import Exchange
+
+        wrap(Exchange, "whole_state", hanging_in_gather)
+    if "hang_in_target" in OPTIONS:
+        from dflash_ddp.target.sharding import Sharding
+
+        wrap(Sharding, "_all_reduce", lambda *_: time.sleep(3600))
+    if "broken_sum" in OPTIONS:
+        wrap(dist, "all_reduce", lambda inner, tensor, **options: inner(tensor.add_(1), **options))
     if "await_stop_at" in OPTIONS:
         wrap(Trainer, "step", awaiting_stop)
     if "die_in" in OPTIONS:
@@ -161,9 +210,10 @@ def main(settings):
         wrap(*stages[OPTIONS["die_in"][0]], dying)
     train.main(settings)
     if "record" in OPTIONS:
-        weights = [each.double().sum().item() for learner in learners for each in learner.drafter.parameters()]
+        weights = [as_computed(each).sum().item() for learner in learners for each in learner.drafter.parameters()]
         record = {"calls": calls, "memory": memory, "weights": weights}
         Path(OPTIONS["record"], f"rank_{RANK}.json").write_text(json.dumps(record))
 
 
-run(main, None, (), Reads(init=True))
+if __name__ == "__main__":
+    run(main, None, (), Reads(init=True))

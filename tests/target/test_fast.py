@@ -1,7 +1,7 @@
 """The fast path against transformers. On a CPU, plain PyTorch stands in for its GPU kernels."""
 
 import copy
-from itertools import count, pairwise
+from itertools import count
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ from families import (
     quantize_to_fp8,
     save,
 )
+from plain_kernels import attention, delta_rule, delta_rule_from
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core import fp8
@@ -40,44 +41,6 @@ MODELS = {
     "qwen3_moe": dict(mlp_only_layers=[1]),
     "qwen3_5_moe": {},
 }
-
-
-def attention(inputs, bounds):
-    query, key, value = (each.transpose(0, 1) for each in inputs)
-    cached = key.shape[1] - query.shape[1]
-    outputs = []
-    for start, end in pairwise(bounds.starts.tolist()):
-        seen = slice(start + cached if start else 0, end + cached)  # Cached keys belong to the first conversation.
-        visible = torch.arange(seen.start, seen.stop) <= torch.arange(start, end)[:, None] + cached
-        outputs.append(
-            F.scaled_dot_product_attention(query[:, start:end], key[:, seen], value[:, seen], visible, enable_gqa=True)
-        )
-    return torch.cat(outputs, 1).transpose(0, 1)
-
-
-def delta_rule_from(state, inputs, bounds):
-    """Run the recurrence token by token. Return the outputs, and the state at the end of the first conversation."""
-    query, key, value, log_decay, step = inputs
-    query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], 1)[..., None] for each in (query, key))
-    empty = torch.zeros(*key.shape[1:3], value.shape[2])
-    state = empty if state is None else state
-    later_starts = bounds.starts.tolist()[1:]
-    states = []
-    tokens = zip(key, value, log_decay.exp()[..., None, None], step[..., None], strict=True)
-    for t, (k, v, decay, step_size) in enumerate(tokens):
-        if t in later_starts:
-            state = empty
-        state = state * decay
-        change = step_size * (v - (k * state).sum(1))
-        state = state + k * change[:, None]
-        states.append(state)
-    outputs = (query * torch.stack(states)).sum(2) * query.shape[2] ** -0.5
-    first_end = later_starts[0] if later_starts else len(states)
-    return outputs, states[first_end - 1]
-
-
-def delta_rule(inputs, bounds):
-    return delta_rule_from(None, inputs, bounds)[0]
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from families import (
 )
 
 from dflash_ddp.core import fp8
+from dflash_ddp.core.compile_cache import graphs_traced
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.evaluation.decoding import Verifier
 from dflash_ddp.target import kernels
@@ -24,7 +25,6 @@ from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.self_check import checked_target
 from dflash_ddp.target.taps import any_length_attention
-from dflash_ddp.training.compile_cache import graphs_traced
 
 pytestmark = pytest.mark.gpu
 

@@ -12,10 +12,10 @@ from harness import train_here
 from dflash_ddp import api
 from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core import files
+from dflash_ddp.core.compile_cache import CompileCache
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.distributed.stop_requests import ask_to_stop
 from dflash_ddp.stages.cluster_check import host_memory
-from dflash_ddp.training.compile_cache import CompileCache
 
 
 @pytest.mark.parametrize(("cached_s", "found"), [(65, True), (1000, False)])

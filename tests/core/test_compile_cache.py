@@ -3,13 +3,13 @@
 import os
 
 from dflash_ddp.config.sections import CompileSettings
-from dflash_ddp.training.compile_cache import CompileCache
+from dflash_ddp.core.compile_cache import CompileCache
 
 
 def test_the_count_of_recompiles_sees_a_new_graph():
     import torch
 
-    from dflash_ddp.training.compile_cache import graphs_traced
+    from dflash_ddp.core.compile_cache import graphs_traced
 
     double = torch.compile(lambda x: x * 2, backend="eager", dynamic=False)
     counts = [(double(torch.ones(size)), graphs_traced())[1] for size in (2, 2, 3)]
