@@ -23,7 +23,8 @@ from dflash_ddp.target.loading import check_loadable, empty_decoder, weight_byte
 
 # We assume that with fewer tokens than this on each GPU, even padded batches end before vLLM has started.
 FEWEST_TOKENS = 50_000
-# The fused layers are as fast as vLLM while the GPU holds this many answers. vLLM reserves no room, so it holds more.
+# The fused layers beat vLLM with full batches, and we assume that they keep up with this many answers at once.
+# vLLM reserves no room for an answer, so it holds more of them.
 ENOUGH_SLOTS = MOST_SLOTS // 2
 MOST_TURNS = 2  # With more in a mean conversation, vLLM gains much, since it does not read the earlier turns again.
 # The next two compare vLLM with our continuous batches on transformers' own layers. With fewer bytes of weights than

@@ -167,11 +167,10 @@ def check_same_prompts(generated: Generated, settings: Settings, tokenizer: Any)
     share = settings.regenerate.share
     if share is None:
         share = generated.keys.get(SHARE, 0.0)
-    recorded = generated.keys
     changes = [
-        f"{name} has changed from {recorded[name]} to {value}"
+        f"{name} has changed from {generated.keys[name]} to {value}"
         for name, value in what_decides_answers(settings, share).items()
-        if recorded.get(name, value) != value
+        if generated.keys.get(name, value) != value
     ]
     if not reads_own_answers(settings) and (change := change_since(generated.prompts, settings.data, tokenizer)):
         changes.append(change)
