@@ -19,13 +19,12 @@ from typing import Any
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import read_json, write_json, writing
 from dflash_ddp.data.conversation import Conversation, Entry
 from dflash_ddp.generation.journal import AnswerFile
 from dflash_ddp.generation.journal_header import JournalHeader, refusal, stored_header
-from dflash_ddp.generation.selection import Selection, Task
+from dflash_ddp.generation.selection import Selection, Task, answers_file
 from dflash_ddp.generation.writing import Part
 
 FORMAT_VERSION = 1
@@ -86,13 +85,14 @@ def keys_of(settings: Settings) -> dict[str, Any]:
     return {"data.holdout": data.holdout, "data.weights": data.weights, "train.gpu_hours": settings.train.gpu_hours}
 
 
-def earlier_answers(out: Path, target: TargetSettings) -> tuple[Path, JournalHeader] | None:
-    """Returns where earlier answers lie, in the one file or else in its segments, and their header."""
+def earlier_answers(settings: Settings) -> tuple[Path, JournalHeader | None]:
+    """Returns where earlier answers lie, in the one file or else in its segments, and their header if there are any."""
+    out = answers_file(settings)
     segments = SegmentFolder(out)
     for place, file in ((out, out), (segments.path, segments.answers(0))):
-        if header := stored_header(file, target):
+        if header := stored_header(file, settings.target):
             return place, header
-    return None
+    return out, None
 
 
 class SegmentFolder:

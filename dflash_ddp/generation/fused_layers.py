@@ -33,6 +33,7 @@ from dflash_ddp.target.fast import (
     before_attention,
     delta_rule_inputs,
     lagged_in_row,
+    rope_table,
     why_not_fast,
 )
 from dflash_ddp.target.fast_weights import Attention, DeltaNet, layer_in_fp8, layer_weights
@@ -168,9 +169,7 @@ def _padded(by_token: Tensor) -> Tensor:
 
 
 def _before_attention(x: Tensor, cos: Tensor, sin: Tensor, w: Attention, eps: float, cache_in_fp8: bool) -> list[Any]:
-    # The cosines and the sines hold their values twice, side by side, and the table needs only one copy.
-    table = torch.stack([each[:, None].chunk(2, -1)[0] for each in (cos, sin)])
-    query, key, value, gate = before_attention(x, table, w, eps)
+    query, key, value, gate = before_attention(x, rope_table(cos, sin), w, eps)
     if cache_in_fp8:
         key = fp8.saturated(key)
         value = fp8.saturated(value)

@@ -59,6 +59,8 @@ from dflash_ddp.generation.servers import given_servers
 from dflash_ddp.generation.turns import Engine
 from dflash_ddp.generation.writing import Part, Writer, report
 
+TO_SAVE_MEMORY = "Lower regenerate.batch_size"
+
 
 def regenerate(settings: Settings, owns_process: bool = False) -> None:
     """Runs the `regenerate` command."""
@@ -76,7 +78,7 @@ def regenerate(settings: Settings, owns_process: bool = False) -> None:
     if asked.url is not None:
         settings = replace(settings, device="cpu")  # The GPUs belong to the servers.
     with (
-        join(settings, launch, "target", "Lower regenerate.batch_size", owns_process) as job,
+        join(settings, launch, "target", TO_SAVE_MEMORY, owns_process) as job,
         stoppable(job, settings.run_dir),
     ):
         answer_together(job, settings)
@@ -93,7 +95,8 @@ def check_engine(settings: Settings, launch: Launch) -> None:
 def check_output(settings: Settings, scope: Scope) -> None:
     """Checks that regenerate.out is no part of the data, and that this target and these keys can continue it."""
     refuse_to_write_into(data_path(settings), "regenerate.out", answers_file(settings))
-    if earlier_answers(answers_file(settings), settings.target):
+    _, stored = earlier_answers(settings)
+    if stored:
         _header(settings, scope, conversations=None)
 
 
@@ -238,7 +241,7 @@ def _survey(settings: Settings, for_training: bool) -> Selection:
 def _header(settings: Settings, scope: Scope, conversations: int | None) -> JournalHeader:
     """Returns this job's journal header. It refuses a file that these settings cannot continue."""
     target = settings.target
-    place, stored = earlier_answers(answers_file(settings), settings.target) or (answers_file(settings), None)
+    place, stored = earlier_answers(settings)
     earlier = stored.target if stored else None
     if settings.regenerate.url is None:
         author = local_author(target, earlier)
@@ -252,7 +255,7 @@ def _header(settings: Settings, scope: Scope, conversations: int | None) -> Jour
 
 
 def _warn_of_other_precision(settings: Settings) -> None:
-    place, stored = earlier_answers(answers_file(settings), settings.target) or (None, None)
+    place, stored = earlier_answers(settings)
     if stored and stored.settings[PRECISION] != settings.regenerate.precision:
         log.warning(
             f"{place} was begun with {PRECISION}={stored.settings[PRECISION]}. Its answers are kept, and only new "

@@ -24,7 +24,6 @@ from dflash_ddp.features.transport import drafter_buffers
 from dflash_ddp.generation.division import earlier_answers
 from dflash_ddp.generation.fused_layers import has_fused_layers
 from dflash_ddp.generation.journal_header import PRECISION
-from dflash_ddp.generation.selection import answers_file
 from dflash_ddp.planning.memory import fitted_sizes, why_not_fp8
 from dflash_ddp.planning.sizes import BATCH_POWER, ENOUGH_STEPS, LONGEST_LAG, planned_spec, rounded_rate
 from dflash_ddp.target.fast import why_not_fast
@@ -178,7 +177,7 @@ def _choose_precision(chosen: dict[str, Any], settings: Settings, config: Any, g
     is_in_fp8 = chosen.setdefault("target.precision", "fp8") == "fp8"
     # FP8 answers have been measured only for a dense target, and are fast only on the fused layers.
     if is_in_fp8 and settings.regenerate.url is None and has_fused_layers(config):
-        _, begun = earlier_answers(answers_file(settings), settings.target) or (None, None)
+        _, begun = earlier_answers(settings)
         chosen.setdefault(PRECISION, begun.settings[PRECISION] if begun else "fp8")
 
 

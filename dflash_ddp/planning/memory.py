@@ -186,10 +186,7 @@ def check_drafter_fits(settings: Settings, spec: DrafterSpec, split: Split, devi
         return
     drafter = drafter_bytes(settings, spec, drafter_buffers(settings.train, split), split.drafters)
     memory = Gpu.of(device).memory
-    target = 0
-    if split.has_both_roles:
-        layers = spec.feature_layout(settings.train.loss, torch.bfloat16).layers[-1] + 1
-        target = weight_bytes(settings.target, layers, in_fp8=settings.target.precision == "fp8")
+    target = _tapped_target_bytes(settings, spec) if split.has_both_roles else 0
     if target + drafter.state + 0.7 * (drafter.total - drafter.state) <= memory:
         return
     beside = f", beside {target / GIB:.0f} for the target" if target else ""
@@ -211,10 +208,14 @@ def both_roles_fit(settings: Settings, spec: DrafterSpec, world: int, memory: fl
     split = Split(world, world)
     train = replace(settings.train, rows_per_step=max(settings.train.rows_per_step, world))
     drafter = drafter_bytes(settings, spec, drafter_buffers(train, split), world)
-    layers = spec.feature_layout(train.loss, torch.bfloat16).layers[-1] + 1
-    weights = weight_bytes(settings.target, layers, in_fp8=settings.target.precision == "fp8")
-    target = weights + cache_bytes(settings, load_config(settings.target))
+    target = _tapped_target_bytes(settings, spec) + cache_bytes(settings, load_config(settings.target))
     return target + drafter.total + CUDA_CONTEXT + COMMUNICATOR <= SURE_FIT * memory
+
+
+def _tapped_target_bytes(settings: Settings, spec: DrafterSpec) -> int:
+    """The target's weights, up to the last layer that training needs."""
+    layers = spec.feature_layout(settings.train.loss, torch.bfloat16).layers[-1] + 1
+    return weight_bytes(settings.target, layers, in_fp8=settings.target.precision == "fp8")
 
 
 def check_target_fits(settings: Settings, device: torch.device) -> None:

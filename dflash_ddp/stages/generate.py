@@ -20,7 +20,7 @@ from dflash_ddp.engines.sizing import GpuMemory
 from dflash_ddp.generation.division import LEFT_OUT, Division, SegmentFolder
 from dflash_ddp.generation.journal import AnswerFile
 from dflash_ddp.generation.journal_header import what_decides_answers
-from dflash_ddp.generation.regeneration import Orders, follow, leading_engine, plan_answers, write_whole
+from dflash_ddp.generation.regeneration import TO_SAVE_MEMORY, Orders, follow, leading_engine, plan_answers, write_whole
 from dflash_ddp.generation.selection import Selection, answers_file, scope_of
 from dflash_ddp.generation.writing import Writer, check_answered, report
 from dflash_ddp.planning.advice import describe_forecast
@@ -43,7 +43,7 @@ def generate_missing_answers(job: Job, checked: Checked) -> Answers:
     settings = with_answers_as_output(checked.settings)
     saved = checked.resumed.state if checked.resumed else None
     job.assign(["generator"] * job.launch.world)
-    job.to_save_memory = "Lower regenerate.batch_size"
+    job.to_save_memory = TO_SAVE_MEMORY
     generated = None
     if job.rank == 0:
         job.watchdog.enter("reading the data", "slow")

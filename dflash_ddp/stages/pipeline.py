@@ -16,6 +16,7 @@ from dflash_ddp.distributed.stop_requests import latest_request, listening
 from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.evaluation.results import Evaluation, evaluation_of_export
 from dflash_ddp.features.routing import Routing
+from dflash_ddp.generation import regeneration
 from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.reporting.metrics import read_metrics
 from dflash_ddp.runs.resume import START_ANEW, fixed_settings
@@ -31,7 +32,7 @@ from dflash_ddp.training.loops import AfterStep
 _TO_SAVE_MEMORY = {
     "drafter": "Lower train.anchors_per_row, or data.row_tokens and data.max_length",
     "target": "Lower data.row_tokens and data.max_length, or raise target.gpus",
-    "generator": "Lower regenerate.batch_size",
+    "generator": regeneration.TO_SAVE_MEMORY,
     "both": "Lower train.anchors_per_row or data.row_tokens, or give the two roles a GPU each",
 }
 

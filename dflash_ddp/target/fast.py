@@ -168,8 +168,7 @@ class FastLayers:
         # transformers reads only the dtype and device of its first argument. A hybrid has three axes of positions.
         in_float32 = torch.empty(1, dtype=torch.float32, device=device)
         cos_and_sin = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
-        # Each holds its values twice, side by side, and the table needs only one copy.
-        table = torch.stack([each[0, :, None].chunk(2, -1)[0] for each in cos_and_sin])
+        table = rope_table(*(each[0] for each in cos_and_sin))
         return Layout(position, table, kernels.Bounds.of([*row.lengths, *padding_lengths], device))
 
     def _attend(self, index: int, row: Row, x: Tensor, layout: Layout) -> tuple[Tensor, Tensor | None]:
@@ -226,6 +225,11 @@ class FastLayers:
 
 
 # The graphs. In each of them, `x` is the residual stream, [row_tokens, hidden].
+
+
+def rope_table(cos: Tensor, sin: Tensor) -> Tensor:
+    """Return the table for `before_attention`. transformers' [tokens, size] hold their values twice, side by side."""
+    return torch.stack([each[:, None].chunk(2, -1)[0] for each in (cos, sin)])
 
 
 def before_attention(x: Tensor, table: Tensor, w: Attention, eps: float) -> tuple[Tensor, Tensor, Tensor, Any]:

@@ -10,6 +10,7 @@ from statistics import median
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.distributed.job import Job
+from dflash_ddp.planning.cost import HOUR
 from dflash_ddp.runs.checkpoints import RunState
 
 TOPIC = "the number of steps that the budget pays for"
@@ -17,7 +18,7 @@ TIMED_SHARE = 0.1  # of the estimated steps
 # At least and at most so many cycles of replay are timed.
 FEWEST_CYCLES = 4
 MOST_CYCLES = 100
-MOST_PASSES = 24  # A budget is not spent on more passes over the data than this, replay included.
+USEFUL_PASSES = 24  # A budget is not spent on more passes over the data than this, replay included.
 
 
 class Budget:
@@ -68,9 +69,9 @@ class Budget:
         train = self._train
         assert train.budget
         cycle_s = median(end - start for start, end in zip(self._cycle_ends, self._cycle_ends[1:], strict=False))
-        left_s = (train.budget - state.gpu_hours - self._ending_gpu_hours) * 3600 / self._job.launch.world
+        left_s = (train.budget - state.gpu_hours - self._ending_gpu_hours) * HOUR / self._job.launch.world
         affordable = state.step + math.floor(left_s / cycle_s) * train.replay
-        useful = math.ceil(MOST_PASSES * corpus_rows / train.rows_per_step / train.replay) * train.replay
+        useful = math.ceil(USEFUL_PASSES * corpus_rows / train.rows_per_step / train.replay) * train.replay
         steps = max(self._last_estimated + train.replay, min(affordable, useful))
         passes = steps * train.rows_per_step / corpus_rows
         log.info(
@@ -80,5 +81,5 @@ class Budget:
         if affordable < steps:
             log.warning("The budget does not pay even for those, so the run will cost more.")
         elif useful < affordable:
-            log.warning(f"The run will cost less, since it makes at most {MOST_PASSES} passes. Give it more data.")
+            log.warning(f"The run will cost less, since it makes at most {USEFUL_PASSES} passes. Give it more data.")
         return steps
