@@ -153,7 +153,8 @@ def hanging_in_gather(inner, exchange, optimizer):
 
 def main(settings):
     if OPTIONS.get("calls", True):
-        for op in ("isend", "irecv", "send", "recv", "all_reduce", "reduce", "all_gather_into_tensor", "broadcast"):
+        collectives = ("all_reduce", "reduce", "all_gather_into_tensor", "broadcast", "barrier")
+        for op in ("isend", "irecv", "send", "recv", *collectives):
             wrap(dist, op, recorder(op))
     wrap(Corpus, "row", each_row)
     wrap(Learner, "accumulate", remember)
