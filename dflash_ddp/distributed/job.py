@@ -17,9 +17,10 @@ import torch.distributed as dist
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Stopped, UserError
 from dflash_ddp.core.process_state import start_of_job
+from dflash_ddp.distributed.health import ALL_RANKS
 from dflash_ddp.distributed.store import agree_on_attempt, break_when_cut, connect, wait_for
 from dflash_ddp.distributed.topology import Launch, claim_device
-from dflash_ddp.distributed.watchdog import ALL_RANKS, Watchdog
+from dflash_ddp.distributed.watchdog import Watchdog
 
 
 @dataclass

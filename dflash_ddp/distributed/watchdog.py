@@ -2,21 +2,19 @@
 
 NCCL's own watchdog cannot do this job: it takes back-pressure for a hang, and it blames the rank that waited.
 
-`Watchdog` runs the thread. `Health` judges the heartbeats, and `Effort` measures whether a slow phase is still at work.
+`Watchdog` runs the thread, and `Effort` measures whether a slow phase is still at work. `health.py` judges the result.
 """
 
 import json
-import math
 import os
 import resource
 import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Literal, NamedTuple, NoReturn, get_args
+from dataclasses import asdict, replace
+from typing import NamedTuple, NoReturn, get_args
 
 import psutil
 import torch.distributed as dist
@@ -25,48 +23,11 @@ from dflash_ddp.config.sections import DistributedSettings
 from dflash_ddp.core.console import SignOfLife, framed, log_file, printable
 from dflash_ddp.core.errors import Stopped
 from dflash_ddp.core.files import AWAITED_LOCKS
+from dflash_ddp.distributed.health import ALL_RANKS, BEAT_S, Health, Heartbeat, Pace
 from dflash_ddp.distributed.stop_requests import Stop, StopSignals, Torchrun
 from dflash_ddp.distributed.topology import Launch
 
-BEAT_S = 0.5  # The time between two heartbeats.
 NOTICEABLE = 0.1  # The least work that counts as effort, in seconds of CPU time or in MiB of disk traffic.
-
-# The pace of a phase says how long it may take. The "Still working" line names a rank of the earliest pace here.
-#   slow:     It may take any time, but it must not stand idle.
-#   patient:  It may wait for a server, whose requests have timeouts of their own.
-#   busy:     It must end within the timeout.
-#   waiting:  It waits for another rank.
-Pace = Literal["slow", "patient", "busy", "waiting"]
-ALL_RANKS = ()  # A phase awaits these unless it names some.
-
-
-@dataclass(frozen=True)
-class Heartbeat:
-    """What a rank last said about itself. Times are by that rank's own clock."""
-
-    rank: int
-    role: str
-    node: int
-    pid: int
-    phase: str = "starting"
-    pace: Pace = "busy"
-    awaits: Sequence[int] = ALL_RANKS  # While one of these ranks gets on, this phase is not stalled.
-    row: int = -1  # The place in the schedule that the rank has reached.
-    answered: float = 0.0  # The share of the prompts that are answered, on the rank that writes the answers.
-    phases: int = 0  # How many phases it has entered.
-    efforts: int = 0  # How many heartbeats in slow phases found that it had worked.
-    entered: float = 0.0  # When this phase began.
-    clock: float = 0.0  # When it sent this heartbeat.
-    waited_s: float = 0.0  # The time that it spent in all waiting phases before this phase.
-
-    def __str__(self) -> str:
-        return f"Rank {self.rank} ({self.role}, {self.phase})"
-
-    @property
-    def total_wait_s(self) -> float:
-        if self.pace == "waiting":
-            return self.waited_s + (self.clock - self.entered)
-        return self.waited_s
 
 
 class Verdict(NamedTuple):
@@ -213,7 +174,7 @@ class Watchdog:
             self._efforts += 1
         return replace(self._own, clock=time.monotonic(), efforts=self._efforts, answered=self.answered)
 
-    def _new_health(self) -> "Health":
+    def _new_health(self) -> Health:
         return Health(self._settings.timeout_s, self._launch.node, _is_alive, self._settings.idle_s)
 
     def _stop_message(self, stop: Stop) -> str:
@@ -272,89 +233,6 @@ def _exit_now(code: int) -> NoReturn:
         with suppress(psutil.Error):
             child.kill()
     os._exit(code)
-
-
-class Health:
-    """Judges from the ranks' heartbeats whether one is dead, frozen or stuck. It reads no clock and sends nothing."""
-
-    def __init__(self, timeout_s: float, node: int, is_alive: Callable[[int], bool], idle_s: float) -> None:
-        """`is_alive` takes the id of a process on this `node`."""
-        self.timeout_s = timeout_s  # How long a rank and all that it awaits may go without entering a new phase.
-        self.silence_s = timeout_s  # How long a rank may go without a heartbeat.
-        self.idle_s = idle_s  # How long a rank in a slow phase may go without effort.
-        self._node = node
-        self._is_alive = is_alive
-        self._last_heartbeats: Sequence[Heartbeat] = []
-        self._last_time = 0.0
-        self._silent_for_s: dict[int, float] = defaultdict(float)  # by rank
-        self._idle_for_s: dict[int, float] = defaultdict(float)  # by rank
-        self._stalled_for_s: dict[int, float] = defaultdict(float)  # by rank
-
-    def fault(self, heartbeats: Sequence[Heartbeat], now: float) -> str | None:
-        """Return a message if the job must end. Call it at every beat, with the latest heartbeat of each rank."""
-        # The cap keeps a pause of this process itself, as when the job is suspended, from counting against any rank.
-        passed_s = min(now - self._last_time, 4 * BEAT_S) if self._last_heartbeats else 0
-        pairs = list(zip(self._last_heartbeats or heartbeats, heartbeats, strict=True))
-        self._last_heartbeats = heartbeats
-        self._last_time = now
-        for old, new in pairs:
-            fault = self._fault_of_rank(old, new, passed_s)
-            if fault:
-                return fault
-        moving = {new.rank for old, new in pairs if new.pace in ("slow", "patient") or new.phases != old.phases}
-        unstalled = _awaiting_any(heartbeats, moving)
-        for each in heartbeats:
-            self._stalled_for_s[each.rank] = 0 if each.rank in unstalled else self._stalled_for_s[each.rank] + passed_s
-        # A rank that has gone silent stalls the others too, and it is the better one to name.
-        all_are_heard = max(self._silent_for_s.values()) < self.timeout_s / 2
-        if max(self._stalled_for_s.values()) > self.timeout_s and all_are_heard:
-            return self._cause_of_stall([each for each in heartbeats if each.rank not in unstalled])
-        return None
-
-    def _fault_of_rank(self, old: Heartbeat, new: Heartbeat, passed_s: float) -> str | None:
-        rank = new.rank
-        is_silent = new.clock == old.clock
-        self._silent_for_s[rank] = self._silent_for_s[rank] + passed_s if is_silent else 0
-        if new.node == self._node and not self._is_alive(new.pid):
-            return f"{new} died. The system kills a process when host memory runs out."
-        if self._silent_for_s[rank] > self.silence_s:
-            return f"{new} has been silent for {self.silence_s:g} s: it is frozen, dead or cut off."
-        is_idle = new.pace == "slow" and new.phases == old.phases and new.efforts == old.efforts
-        self._idle_for_s[rank] = self._idle_for_s[rank] + passed_s if is_idle else 0
-        if self._idle_for_s[rank] > self.idle_s:
-            return (
-                f"{new} has done nothing for {self.idle_s:g} s, so a disk or a download may hang. "
-                "If that is only slow, raise distributed.idle_s."
-            )
-        return None
-
-    def _cause_of_stall(self, heartbeats: Sequence[Heartbeat]) -> str:
-        """Blame the rank that works on the oldest row, or else the link that all ranks are waiting for."""
-        oldest_first = sorted(heartbeats, key=lambda each: each.row)
-        working = [each for each in oldest_first if each.pace == "busy"]
-        if working:
-            return (
-                f"{working[0]} has been stuck for {self.timeout_s:g} s. "
-                "If that work is healthy but slow, raise distributed.timeout_s."
-            )
-        # The fewer ranks that a rank awaits, the nearer it is to the link.
-        nearest_first = sorted(oldest_first, key=lambda each: len(each.awaits) or math.inf)
-        ends_of_link = " and ".join(str(each) for each in nearest_first[:2])
-        return (
-            f"{ends_of_link} have waited {self.timeout_s:g} s with no rank at work, so a link has stalled. "
-            "Some PCIe machines need NCCL_P2P_DISABLE=1; between nodes, check NCCL_SOCKET_IFNAME."
-        )
-
-
-def _awaiting_any(heartbeats: Sequence[Heartbeat], ranks: set[int]) -> set[int]:
-    """Return these ranks, and all that await one of them, directly or through others."""
-    found = set(ranks)
-    while found:
-        awaiting = {each.rank for each in heartbeats if not each.awaits or not found.isdisjoint(each.awaits)}
-        if awaiting <= found:
-            break
-        found |= awaiting
-    return found
 
 
 class Effort:

@@ -20,7 +20,8 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.records import Row
-from dflash_ddp.distributed.watchdog import Pace, Watchdog
+from dflash_ddp.distributed.health import Pace
+from dflash_ddp.distributed.watchdog import Watchdog
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.features.routing import MicroBatch, RowOf
 from dflash_ddp.features.served import ServedStates

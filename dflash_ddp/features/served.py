@@ -16,7 +16,7 @@ from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
-from dflash_ddp.distributed.watchdog import Pace
+from dflash_ddp.distributed.health import Pace
 from dflash_ddp.engines.client import BadReply, OutOfTries, PooledServer, RetryPolicy, ServerPool
 from dflash_ddp.engines.endpoints import KEY_VARIABLE, api_key, completions_endpoint, listed, quoted
 from dflash_ddp.engines.hidden_states import RECORD, RequestFiles, layer_ids, written

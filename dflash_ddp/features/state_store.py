@@ -21,7 +21,7 @@ from dflash_ddp.core import fp8
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import PARTIAL, digest, read_json, sync, write_json, writing
 from dflash_ddp.core.records import Row
-from dflash_ddp.distributed.watchdog import Pace
+from dflash_ddp.distributed.health import Pace
 from dflash_ddp.features.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
 from dflash_ddp.target.identity import TargetIdentity
 

@@ -10,9 +10,9 @@ from typing import NoReturn
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Outage, Stopped, UserError
 from dflash_ddp.data.segments import Segments
+from dflash_ddp.distributed.health import ALL_RANKS
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.stop_requests import Stop
-from dflash_ddp.distributed.watchdog import ALL_RANKS
 from dflash_ddp.features.routing import Routing, RowOf
 from dflash_ddp.features.transport import Sender
 from dflash_ddp.planning.sizes import rows_read_by

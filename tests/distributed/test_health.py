@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_ddp.distributed.watchdog import BEAT_S, Health, Heartbeat
+from dflash_ddp.distributed.health import BEAT_S, Health, Heartbeat
 
 TIMEOUT_S = 300
 IDLE_S = 1800
