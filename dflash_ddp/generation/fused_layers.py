@@ -109,7 +109,7 @@ class FusedLayer(nn.Module):
         """Reads all the prompts in one call, and leaves each one's two states in its slot."""
         convolution, recurrent = work.cache.states[self._in_cache]
         *inputs, gate, projected = self._graphs.before_prompts([x, work.positions], w, self._eps)
-        output, states = kernels.delta_rule_and_states(inputs, work.bounds)
+        output, states = kernels.delta_rule(inputs, work.bounds, keep_states=True)
         recurrent[work.slots] = states.to(recurrent.dtype)
         starts = work.bounds.starts[:, None]
         last = starts[1:] + torch.arange(-convolution.shape[-1], 0, device=x.device)  # [prompts, lags]

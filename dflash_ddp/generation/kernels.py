@@ -24,7 +24,7 @@ def attend(
     starts: Tensor,
     lengths: Tensor,
     scale: float,
-    order: Tensor | None = None,
+    order: Tensor,
 ) -> Tensor:
     """Attends from one new token of each sequence to that sequence's span of the cache, at the speed of the memory.
 
@@ -32,7 +32,6 @@ def attend(
     torch's FlashAttention takes spans too, but it works on 128 queries at a time, and a key head here has about four.
     The slots are begun in `order`. With the longest first, the GPU is not left waiting for a few long ones at the end.
     """
-    order = lengths.argsort(descending=True) if order is None else order
     query = query.contiguous()
     slots, heads, group, size = query.shape
     rows = max(LEAST, triton.next_power_of_2(group))

@@ -196,7 +196,8 @@ class FastLayers:
         eps = self.config.rms_norm_eps
         if row.whole is None:
             *inputs, gate, _ = self._before_delta_rule(x, layout.position, w, eps)
-            return kernels.delta_rule(inputs, layout.bounds), gate
+            output, _ = kernels.delta_rule(inputs, layout.bounds)
+            return output, gate
         if row.start:
             earlier, state = self._carried.pop(index)
         else:
@@ -206,9 +207,9 @@ class FastLayers:
             state = w.conv.new_zeros(value_heads, key_size, value_size)
         last = torch.arange(row.tokens - len(earlier), row.tokens, device=x.device).clamp_min(0)
         *inputs, gate, earlier = self._before_delta_rule(x, layout.position, w, eps, ConvState(earlier, last))
-        output, state = kernels.delta_rule_from(state, inputs, layout.bounds)
+        output, states = kernels.delta_rule(inputs, layout.bounds, state, keep_states=True)
         if row.goes_on:
-            self._carried[index] = earlier, state
+            self._carried[index] = earlier, states[0].clone()
         return output, gate
 
     def _run_experts(self, rest: Any, x: Tensor, normed: Any, chosen: Tensor, weights: Tensor) -> Tensor:

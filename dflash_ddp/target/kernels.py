@@ -5,7 +5,7 @@ fla and Triton are imported only when their kernels are called, so this module i
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,45 +51,26 @@ def attention(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
     return causal_flash_attention(query, key, value, bounds.starts, key_starts, bounds.longest, bounds.longest + cached)
 
 
-def delta_rule(inputs: Sequence[Tensor], bounds: Bounds) -> Tensor:
-    """Run the gated delta rule.
+def delta_rule(
+    inputs: Sequence[Tensor], bounds: Bounds, first_state: Tensor | None = None, keep_states: bool = False
+) -> tuple[Tensor, Any]:
+    """Run the gated delta rule. Return its output, and with `keep_states` each conversation's last state.
 
     The inputs are queries and keys of unit length, values, log decays and step sizes, each [tokens, its heads, ...].
+    A state is [heads, key size, value size]. The first conversation goes on from `first_state`, if that is given.
     """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    batched = [each[None] for each in inputs]
-    output, _ = chunk_gated_delta_rule(*batched, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host)
-    return output[0]
-
-
-def delta_rule_from(state: Tensor, inputs: Sequence[Tensor], bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """Run `delta_rule` with the first conversation going on from `state`, [heads, key size, value size].
-
-    Return the output, and that conversation's new state.
-    """
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    other_conversations = len(bounds.starts) - 2
-    states = torch.cat([state[None], state.new_zeros(other_conversations, *state.shape)])
-    batched = [each[None] for each in inputs]
+    states = None
+    if first_state is not None:
+        other_conversations = len(bounds.starts) - 2
+        states = torch.cat([first_state[None], first_state.new_zeros(other_conversations, *first_state.shape)])
     output, states = chunk_gated_delta_rule(
-        *batched,
+        *(each[None] for each in inputs),
         initial_state=states,
-        output_final_state=True,
+        output_final_state=keep_states,
         cu_seqlens=bounds.starts,
         cu_seqlens_cpu=bounds.starts_on_host,
-    )
-    return output[0], states[0].clone()
-
-
-def delta_rule_and_states(inputs: Sequence[Tensor], bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """Run `delta_rule`, and also return each conversation's last state, [conversations, heads, key, value size]."""
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    batched = [each[None] for each in inputs]
-    output, states = chunk_gated_delta_rule(
-        *batched, output_final_state=True, cu_seqlens=bounds.starts, cu_seqlens_cpu=bounds.starts_on_host
     )
     return output[0], states
 

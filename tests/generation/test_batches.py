@@ -59,7 +59,8 @@ def test_the_decoding_kernel_reads_its_span_and_nothing_else(heads, group, size,
         cache[:, start : start + length].normal_()
     cache = cache.to(dtype)
     spans = [cache[:, start : start + length] for start, length in zip(starts, lengths, strict=True)]
-    ours = attend(query.cuda(), *cache.cuda(), *torch.tensor([starts, lengths]).cuda(), 0.2).cpu()
+    order = torch.tensor([0, 2, 3, 1]).cuda()
+    ours = attend(query.cuda(), *cache.cuda(), *torch.tensor([starts, lengths]).cuda(), 0.2, order).cpu()
     for asking, (keys, values), got in zip(query.double(), (each.double() for each in spans), ours, strict=True):
         weights = (0.2 * torch.einsum("hgd,thd->hgt", asking, keys)).softmax(-1)
         torch.testing.assert_close(got.double(), torch.einsum("hgt,thd->hgd", weights, values), atol=0.02, rtol=0.02)

@@ -25,7 +25,7 @@ UNCOMPILED = partial(fuse_layers, compiled=False)
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    for name in ("attention", "delta_rule_and_states"):
+    for name in ("attention", "delta_rule"):
         monkeypatch.setattr(kernels, name, getattr(plain_kernels, name))
 
 
@@ -81,5 +81,5 @@ def test_the_recurrent_kernel_steps_each_slot_in_place(heads, group, key_size, v
     ours = torch.stack([delta_step(state, *(each[token].cuda() for each in inputs)) for token in range(tokens)])
     for slot in range(slots):
         bounds = kernels.Bounds.of([tokens], torch.device("cpu"))
-        outputs, last = plain_kernels.delta_rule_from(None, [each[:, slot] for each in inputs], bounds)
+        outputs, (last,) = plain_kernels.delta_rule([each[:, slot] for each in inputs], bounds, keep_states=True)
         torch.testing.assert_close((ours[:, slot].cpu(), state[slot].cpu()), (outputs, last), atol=1e-5, rtol=1e-4)

@@ -19,7 +19,7 @@ from families import (
     quantize_to_fp8,
     save,
 )
-from plain_kernels import attention, delta_rule, delta_rule_from
+from plain_kernels import attention, delta_rule
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core import fp8
@@ -47,7 +47,6 @@ MODELS = {
 def plain_kernels(monkeypatch):
     monkeypatch.setattr(kernels, "attention", attention)
     monkeypatch.setattr(kernels, "delta_rule", delta_rule)
-    monkeypatch.setattr(kernels, "delta_rule_from", delta_rule_from)
     monkeypatch.setattr(kernels, "grouped_matmul", grouped_matmul)
 
 
