@@ -20,6 +20,7 @@ from dflash_ddp.benchmarks.drafter_speed import (
 )
 from dflash_ddp.benchmarks.eight_gpus import measure_eight_ranks, measure_projections
 from dflash_ddp.benchmarks.engine_speed import measure_generation, measure_rounds, measure_vllm
+from dflash_ddp.benchmarks.images import measure_image_gain, measure_image_preparation, measure_image_target
 from dflash_ddp.benchmarks.one_gpu import measure_one_gpu
 from dflash_ddp.benchmarks.preparation import measure_preparation
 from dflash_ddp.benchmarks.rates import measure_job
@@ -47,6 +48,7 @@ ON_GPU: dict[str, Benchmark] = {
     "target_27b": partial(measure_target, shape="27b"),
     "target_8b": partial(measure_target, shape="8b"),
     "target_35b_a3b": partial(measure_target, shape="35b_a3b", loss="kl"),
+    "images_27b": measure_image_target,
     "long_target_27b": measure_long_target,
     "long_sliding_27b": partial(measure_long_drafter, full_layers=0),
     "long_full_27b": partial(measure_long_drafter, full_layers=1),
@@ -74,6 +76,8 @@ WITH_VLLM: dict[str, Benchmark] = {
 }
 ANYWHERE: dict[str, Benchmark] = {
     "preparation": lambda settings, _: measure_preparation(settings),
+    "image_preparation": lambda settings, _: measure_image_preparation(settings),
+    "image_gain": measure_image_gain,
     "acceptance": measure_acceptance,
     "intake": measure_intake,
     "eight_gpus": measure_projections,

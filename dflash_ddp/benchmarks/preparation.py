@@ -39,7 +39,7 @@ def measure_preparation(settings: Settings, counts: tuple[int, ...] = (100_000, 
             path = Path(folder, "chats.jsonl")
             _write_conversations(path, count)
             data = DataSettings(path=str(path), cache_dir=folder, workers=settings.data.workers)
-            results = _measure_in_new_process(Settings(target=settings.target, data=data))
+            results = measure_in_new_process(Settings(target=settings.target, data=data))
             runs.append({"conversations": count} | results)
             log.info(f"Preparation: {runs[-1]}")
     return {
@@ -83,7 +83,7 @@ def _fullness(max_length: int, row_tokens: int) -> float:
     return float(lengths.sum() / ((len(row_starts) - 1) * row_tokens))
 
 
-def _measure_in_new_process(settings: Settings) -> dict[str, float]:
+def measure_in_new_process(settings: Settings) -> dict[str, float]:
     """Prepares the corpus. Memory and CPU time are those of the new process and its workers, imports included."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         root = psutil.Process(pool.submit(_process_id).result())

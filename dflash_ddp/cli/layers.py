@@ -25,6 +25,7 @@ TEXT_KEYS = LIST_KEYS | {
     "features.path",
     "data.subset",
     "data.split",
+    "data.image_root",
     "data.cache_dir",
     "drafter.init",
     "drafter.path",

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -41,7 +42,7 @@ def main(settings: Settings) -> None:
     gpu = None if settings.device == "cpu" else first_gpu()
     most_on_one_gpu = max(Counter(chain(job_gpus, *server_gpus)).values())
     memory = ServerMemory(gpu.memory, 1 / most_on_one_gpu) if gpu else None
-    with state_servers(settings, layers, server_gpus, memory) as urls:
+    with state_servers(settings, layers, server_gpus, memory, _has_images(settings)) as urls:
         ranks = {"train": len(job_gpus), "capture": len(server_gpus), "evaluate": 1}[COMMAND]
         command_line = [os.environ["NODE_SCRIPT"], *sys.argv[1:], f"features.url={json.dumps(urls)}"]
         exit_code = _run_job(command_line, only_gpus(job_gpus) | {"NPROC": str(ranks)})
@@ -58,6 +59,21 @@ def _check_before_starting(settings: Settings) -> None:
     served = replace(settings, features=replace(settings.features, url="ours", path=None))
     if COMMAND == "train" and not settings.run_dir.saved_checkpoints() and needs_answers(served):
         check_can_answer(served)
+
+
+def _has_images(settings: Settings) -> bool:
+    """Whether the servers need the vision tower. A run that has begun may have only its store of images left."""
+    from dflash_ddp.data.readers.sources import holds_images
+    from dflash_ddp.images.processor import why_no_images
+    from dflash_ddp.images.store import ImageStore
+
+    if why_no_images(settings.target):
+        return False
+    if ImageStore.of(settings).folder.is_dir():
+        return True
+    with suppress(UserError):  # The job meets the same fault if it needs that data, and says more about it.
+        return any(holds_images(path, settings.data) for path in (settings.evaluate.path, settings.data.path) if path)
+    return False
 
 
 def _layers_to_serve(settings: Settings) -> list[int]:

@@ -79,6 +79,11 @@ class Settings:
         target_name = Path(os.path.abspath(os.path.expanduser(self.target.name))).name
         return RunDir(Path(self.output_dir or f"runs/{target_name}").expanduser())
 
+    @property
+    def corpus_dir(self) -> Path:
+        """The folder for corpora and for the store of images: data.cache_dir, or else one in the run's folder."""
+        return Path(self.data.cache_dir).expanduser() if self.data.cache_dir else self.run_dir.corpora
+
     def with_values(self, values: Mapping[str, Any]) -> "Settings":
         """Return a copy with other values. Each is named by its section and key, as in "train.lr"."""
         changed = copy.deepcopy(self)

@@ -10,7 +10,7 @@ from dflash_ddp.core.errors import UserError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # data.columns can name the user's column for each of these.
-COLUMNS = ("messages", "prompt", "input", "answer", "system", "tools", "text")
+COLUMNS = ("messages", "prompt", "input", "answer", "system", "tools", "images", "text")
 # These arguments of a chat template come from the data, so data.template_kwargs may not set them.
 NOT_VARIABLES = ("messages", "conversation", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
 # Everything else about a kind is in drafter/kinds/. These facts are here since settings are checked without torch.
@@ -160,6 +160,21 @@ class DataSettings:
         fixed=True,
     )
     template_kwargs: dict[str, Any] = key({}, "Extra variables for the target's chat template.", fixed=True)
+    image_root: str | None = key(
+        None,
+        "The folder that the paths of images start from, and may not leave. If unset, it is the data file's folder.",
+    )
+    max_pixels: int | None = key(
+        None,
+        "The most pixels that an image has once the target's processor has scaled it, which limits its tokens. Give "
+        "the limit that you serve with. If unset, the processor's own limit holds.",
+        least=1,
+        fixed=True,
+    )
+    fetch_images: bool = key(
+        False,
+        "Whether to download the images that the data gives by an http address. Otherwise it skips those records.",
+    )
     cache_dir: str | None = key(
         None, "The folder for the corpus, which is the tokenized and packed data. If unset, it is output_dir/corpus."
     )

@@ -20,7 +20,7 @@ class Row:
     chunks, each of which is a row of the usual length.
     """
 
-    token_ids: Tensor  # [row_tokens] int64, 0 on padding
+    token_ids: Tensor  # [row_tokens] int64, 0 on padding, and negative for an image (see images/marks.py)
     position: Tensor  # [row_tokens] int64, restarts at 0 in each conversation, and again where the padding starts
     trainable: Tensor  # [row_tokens] bool, true on the tokens that the target would generate
     lengths: tuple[int, ...]  # The conversations' lengths, in order. Padding fills the rest of the row.

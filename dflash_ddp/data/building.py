@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,19 @@ from dflash_ddp.core.console import Progress, counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.data.conversation import Tally
-from dflash_ddp.data.corpus import ARRAYS, FORMAT_VERSION, HELD_OUT, MANIFEST, pack
+from dflash_ddp.data.corpus import (
+    ARRAYS,
+    FIRST_IMAGE,
+    FORMAT_VERSION,
+    HELD_OUT,
+    IMAGE_LIST,
+    MANIFEST,
+    pack,
+    with_image_ids,
+)
 from dflash_ddp.data.encoding import Batch
+from dflash_ddp.data.image_intake import refuse_if_most_are_lost
+from dflash_ddp.data.image_list import how_images_are_read, image_folders
 from dflash_ddp.data.readers.paths import data_path, source_labels
 from dflash_ddp.data.readers.sources import records_of
 from dflash_ddp.data.selection import Candidates, Group, hold_out, marked_groups, mix, repeated_answers
@@ -26,6 +38,7 @@ from dflash_ddp.data.templates.passages import NO_ANSWER
 from dflash_ddp.data.workers import encode_all, worker_count
 
 _TOKEN_BYTES = np.dtype(ARRAYS["token_ids"]).itemsize
+_KEYS_FOR_ANSWERING = ("path", "subset", "split", "columns", "thinking", "image_root", "max_pixels")
 _SPAN_FIELDS = [("turn", "i4"), ("prompt", "i4"), ("start", "i4"), ("stop", "i4")]
 _HASH_FIELDS = [("said", "u8"), ("thought", "u8"), ("last", "?")]
 # Each table is in file order. A field that is named after another table counts this line's lines in that table.
@@ -48,6 +61,7 @@ class Index:
     source: np.ndarray  # [conversations] a place in `source_names`
     source_names: list[str]
     used_ids: set[int]
+    image_ids: np.ndarray
     skipped: Tally
     noted: Tally
     lost: int  # answer tokens past the limits
@@ -85,6 +99,7 @@ def build(
     usable = len(index.conversations)
     if not usable:
         raise UserError(_nothing_usable(index.skipped, settings))
+    refuse_if_most_are_lost(index.skipped, usable + index.skipped.counts.total(), f"data.path={data_path(settings)}")
     if data.deduplicate:
         index = _remove_repeats(folder, index)
     weights = _checked_weights(index, settings)
@@ -98,8 +113,9 @@ def build(
     array_lengths = _write_rows(folder, index, epoch, data.row_tokens)
 
     checksums = {file.name: checksum(file) for file in sorted(folder.iterdir())}
+    of_image_list = checksums.pop(IMAGE_LIST, None)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if len(index.image_ids) else 1,
         "fingerprint": digest([checksums, data.row_tokens]),
         "date": date,
         "tokens": int(index.sequences["length"][epoch].sum(dtype=np.int64)),
@@ -109,6 +125,9 @@ def build(
         "held_out_sources": source[is_held_sequence].tolist(),
         "report": _report(index, usable, data.holdout, held, epoch),
     }
+    if of_image_list:
+        folders = image_folders(settings, chain.from_iterable(files))
+        manifest["images"] = {"list": of_image_list, "processor": how_images_are_read(settings), "folders": folders}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
@@ -118,6 +137,7 @@ def _write_batches(folder: Path, batches: Iterable[Batch], labels: list[str]) ->
     names = dict(enumerate(labels)) if len(labels) > 1 else {}  # by their place in data.path
     source = array("i")
     used_ids: set[int] = set()
+    image_ids = array("q")
     skipped = Tally()
     noted = Tally()
     lost = 0
@@ -127,7 +147,14 @@ def _write_batches(folder: Path, batches: Iterable[Batch], labels: list[str]) ->
         # The tables also wait on disk, while the workers need the memory.
         table_files = {name: files.enter_context(tempfile.TemporaryFile(dir=folder)) for name in _TABLES}
         for batch in batches:
-            token_ids.write(batch.token_ids)
+            ids = np.frombuffer(batch.token_ids, ARRAYS["token_ids"])
+            is_image = ids >= FIRST_IMAGE
+            ids[is_image] += len(image_ids)
+            token_ids.write(ids.tobytes())
+            image_ids.extend(batch.image_ids)
+            if batch.image_uses:
+                with (folder / IMAGE_LIST).open("a") as listing:
+                    listing.writelines(json.dumps(use) + "\n" for use in batch.image_uses)
             loss_mask.write(batch.loss_mask)
             for table, file in table_files.items():
                 file.write(np.array(getattr(batch, table), _TABLES[table]).tobytes())
@@ -136,7 +163,7 @@ def _write_batches(folder: Path, batches: Iterable[Batch], labels: list[str]) ->
                 place, name = named if named and len(labels) == 1 else (read_from, labels[read_from])
                 source.append(place)
                 names.setdefault(place, name)
-            used_ids.update(np.unique(np.frombuffer(batch.token_ids, ARRAYS["token_ids"])).tolist())
+            used_ids.update(np.unique(ids[~is_image]).tolist())
             skipped.extend(batch.skipped)
             noted.extend(batch.noted)
             lost += batch.lost
@@ -151,6 +178,7 @@ def _write_batches(folder: Path, batches: Iterable[Batch], labels: list[str]) ->
         source=np.searchsorted(places, source).astype(np.int32),
         source_names=[names[place] for place in places],
         used_ids=used_ids,
+        image_ids=np.array(image_ids, np.int64),
         skipped=skipped,
         noted=noted,
         lost=lost,
@@ -245,7 +273,7 @@ def _serving_prompts(folder: Path, index: Index, groups: list[Group]) -> list[li
         answer = first + (turns.argmax() if group.opens_alike else turns.argmin())
         offset = _TOKEN_BYTES * starts[sequence_of[answer]]
         ids = np.fromfile(folder / "token_ids.bin", ARRAYS["token_ids"], index.answers["prompt"][answer], offset=offset)
-        prompts.append(ids.tolist())
+        prompts.append(with_image_ids(ids, index.image_ids).tolist())
     return prompts
 
 
@@ -258,6 +286,8 @@ def _write_rows(folder: Path, index: Index, epoch: np.ndarray, row_tokens: int) 
         "row_starts": row_starts,
         "used_ids": sorted(index.used_ids),
     }
+    if len(index.image_ids):
+        arrays["image_ids"] = index.image_ids
     tokens = int(arrays["starts"][-1])
     lengths = {"token_ids": tokens, "loss_mask": tokens}
     for name, values in arrays.items():
@@ -312,7 +342,8 @@ def _nothing_usable(skipped: Tally, settings: Settings) -> str:
         return message
     data = settings.data
     answers = settings.run_dir.answers.name
-    given = {f"data.{name}": getattr(data, name) for name in ("path", "subset", "split", "columns", "thinking")}
+    given = {f"data.{name}": getattr(data, name) for name in _KEYS_FOR_ANSWERING}
+    given |= {"data.fetch_images": data.fetch_images or None}
     given |= {f"+data.template_kwargs.{name}": value for name, value in data.template_kwargs.items()}
     given |= {"target.name": settings.target.name, "regenerate.out": answers}
     command = command_line("regenerate", {name: value for name, value in given.items() if value is not None})

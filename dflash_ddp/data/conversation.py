@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -13,6 +14,9 @@ from dflash_ddp.core.errors import UserError
 HELD_OUT_MARK = "dflash_held_out"  # whether to hold the conversation out
 SOURCE_MARK = "dflash_source"  # the entry of data.path that its prompts came from
 GENERATED = "dflash_generated"  # the token ids of its answers
+# It adds these two fields to an image that has a path.
+IMAGE_ROOT = "dflash_root"  # the folder that the path started from
+IMAGE_CHECKSUM = "dflash_checksum"  # the image's key
 
 # This is the `finish_reason` of an answer that a client's stop string ended, or may have ended.
 STOP_STRING = "stop_sequence"
@@ -25,6 +29,7 @@ class Record(NamedTuple):
     origin: str  # the file and the place in it, for messages to the user
     size: int  # in characters or bytes
     source: int = 0  # the place in data.path of the entry that holds the record
+    folder: Path = Path()  # of its file
 
 
 class Entry(NamedTuple):
@@ -40,7 +45,7 @@ class Conversation:
 
     # Messages are in OpenAI's form. `content` is always a string, and a call's `arguments` are always an object.
     # An assistant turn may carry `reasoning_content`, `weight: 0` (it is only context) and a `finish_reason` of
-    # "length" (it was cut off) or STOP_STRING.
+    # "length" (it was cut off) or STOP_STRING. An image is a mark in `content`, as `images/marks.py` explains.
     messages: list[dict]
     tools: list[dict] | None = None
     origin: str = ""  # the file and the record, for messages to the user
@@ -53,6 +58,7 @@ class Conversation:
     generated: dict[str, list[int]] = field(default_factory=dict)  # the token ids of answers, by `AnswerKeys.key`
     source: Entry | None = None  # set where data.path is a list, or was a list when the answers were generated
     extras: dict[str, Any] = field(default_factory=dict)  # columns such as an id, which are read only to be copied
+    images: dict[str, dict[str, str]] = field(default_factory=dict)  # by key, each image's path or else its store
 
 
 class Unusable(UserError):

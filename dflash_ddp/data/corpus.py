@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,13 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import checksum
 from dflash_ddp.core.loops import without_loops
 from dflash_ddp.core.records import Row
+from dflash_ddp.images.marks import has_images
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A corpus without images is still written in format 1.
 MANIFEST = "manifest.json"
 HELD_OUT = "held_out.json"
+IMAGE_LIST = "images.jsonl"  # It says where the images were, so it is no part of the fingerprint.
+FIRST_IMAGE = 2**31  # In token_ids, this plus n stands for a token of the image whose id is the nth of image_ids.
 ARRAYS = {
     "token_ids": "<u4",  # every sequence, end to end in file order
     "loss_mask": "?",  # one for each token
@@ -26,6 +29,7 @@ ARRAYS = {
     "packed": "<i8",  # the numbers of the training sequences, row after row; data.weights repeats some
     "row_starts": "<i8",  # where each row starts in `packed`, followed by its length
     "used_ids": "<u4",  # each token id that occurs, once
+    "image_ids": "<i8",  # only in format 2
 }
 _PACKING_SEED = 0  # This is not the run's seed, so that runs which differ only in their seed can share a corpus.
 
@@ -58,6 +62,7 @@ class Corpus:
             self._packed = np.array(self._map("packed"))
             self._row_starts = np.array(self._map("row_starts"))
             self._used_ids = np.array(self._map("used_ids"))
+            self._image_ids = np.array(self._map("image_ids")) if version > 1 else np.zeros(0, np.int64)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise self._damaged() from error
 
@@ -105,6 +110,11 @@ class Corpus:
     def conversations(self, count: int) -> list[IdsAndMask]:
         """Return the first `count` training sequences, in the order of the rows."""
         return [self._sequence(number) for number in self._packed[:count]]
+
+    def first_with_images(self) -> list[IdsAndMask]:
+        """Return the first training sequence that has an image, or nothing if none has."""
+        sequences = map(self._sequence, self._packed) if len(self._image_ids) else ()
+        return list(islice((each for each in sequences if has_images(each[0])), 1))
 
     def longest(self) -> IdsAndMask:
         return self._sequence(int(np.diff(self._starts).argmax()))
@@ -165,13 +175,22 @@ class Corpus:
 
     def _sequence(self, number: int) -> IdsAndMask:
         start, end = self._starts[number : number + 2]
-        return np.array(self._token_ids[start:end], np.int64), np.array(self._loss_mask[start:end])
+        return with_image_ids(self._token_ids[start:end], self._image_ids), np.array(self._loss_mask[start:end])
 
     def _map(self, name: str) -> np.ndarray:
         return np.memmap(self.folder / f"{name}.bin", ARRAYS[name], "r", shape=self.manifest["lengths"][name])
 
     def _damaged(self) -> Damaged:
         return Damaged(f"{self.folder} does not hold an intact corpus; run prepare or train again, which rebuilds it.")
+
+
+def with_image_ids(stored: np.ndarray, image_ids: np.ndarray) -> np.ndarray:
+    """Return token ids as int64, given them as they are stored."""
+    ids = np.array(stored, np.int64)
+    if len(image_ids):
+        is_image = ids >= FIRST_IMAGE
+        ids[is_image] = image_ids[ids[is_image] - FIRST_IMAGE]
+    return ids
 
 
 def pack(lengths: np.ndarray, row_tokens: int) -> tuple[list[int], list[int]]:

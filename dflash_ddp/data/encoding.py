@@ -4,14 +4,15 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dflash_ddp.config import Settings
-from dflash_ddp.core.pretrained import load_facts
+from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.data.conversation import (
     AnswerHash,
     Conversation,
@@ -23,17 +24,23 @@ from dflash_ddp.data.conversation import (
     questions_of,
     text_hash,
 )
+from dflash_ddp.data.corpus import FIRST_IMAGE
 from dflash_ddp.data.generated import AnswerKeys
-from dflash_ddp.data.readers.shapes import read_conversation
+from dflash_ddp.data.image_intake import NO_ROOM_BESIDE_IMAGES, ImageIntake, Use
+from dflash_ddp.data.readers.detection import UNREAD_MEDIA
+from dflash_ddp.data.readers.sources import read_each
 from dflash_ddp.data.templates.chat_template import (
     DATE,
     Template,
     is_chat,
+    placeholders_for,
     questions_in,
     template_variables,
     tokenize_start,
 )
 from dflash_ddp.data.templates.passages import Passage, Splitter, after_ready_prompt, by_markers, trained_turns
+from dflash_ddp.images.marks import keys_in
+from dflash_ddp.images.tokens import ImageTokens
 
 _NEVER_A_REPEAT = AnswerHash(said=0, thought=0, last=True)
 _SAMPLED_CHARACTERS = 20_000  # The tokens of a longer text are estimated from this much of it.
@@ -46,6 +53,10 @@ class Span(NamedTuple):
     prompt: int  # the number of tokens in its serving prompt
     start: int  # its first token with loss
     stop: int
+
+
+# It takes a sequence's ids and answers, and returns both with the images expanded.
+Expansion = Callable[[list[int], list[Span]], tuple[list[int], list[Span]]]
 
 
 @dataclass(frozen=True)
@@ -74,6 +85,8 @@ class Batch:
     """The encoding of some consecutive records. The lists of tuples are lines of the tables in `building.Index`."""
 
     token_ids: bytearray = field(default_factory=bytearray)  # little-endian uint32, of all sequences end to end
+    image_ids: list[int] = field(default_factory=list)  # The token id FIRST_IMAGE + n stands for the nth of these.
+    image_uses: list[Use] = field(default_factory=list)
     loss_mask: bytearray = field(default_factory=bytearray)
     conversations: list[tuple] = field(default_factory=list)
     sequences: list[tuple] = field(default_factory=list)
@@ -87,7 +100,12 @@ class Batch:
 
     def add(self, conversation: Conversation, encoded: _Encoded, source: int) -> None:
         for sequence in encoded.sequences:
-            self.token_ids += np.array(sequence.token_ids, "<u4").tobytes()
+            ids = np.array(sequence.token_ids, np.int64)
+            if conversation.images:
+                image_ids, numbers = np.unique(ids[ids < 0], return_inverse=True)
+                ids[ids < 0] = FIRST_IMAGE + len(self.image_ids) + numbers
+                self.image_ids += image_ids.tolist()
+            self.token_ids += ids.astype("<u4").tobytes()
             self.loss_mask += sequence.loss_mask
             self.sequences.append((len(sequence.token_ids), sequence.loss_mask.count(1), len(sequence.spans)))
             for span in sequence.spans:
@@ -107,6 +125,7 @@ class Encoder:
         clock = {DATE: date} if date else {}
         self.template = Template(tokenizer, clock | template_variables(self.data))
         self._passage_tokenizer = PassageTokenizer(tokenizer, self.data.max_length)
+        self._intake = ImageIntake(settings)
         self._answer_keys = AnswerKeys(self.template)
         self._tokenizer_size = len(tokenizer)
         self._cut_note = f"cut to data.max_length={self.data.max_length} tokens"
@@ -116,11 +135,15 @@ class Encoder:
         self.tokenizer.backend_tokenizer.no_truncation()
         self.tokenizer.backend_tokenizer.no_padding()
         batch = Batch()
-        for record in records:
+        for record, conversation, uses in self._intake.take_all(read_each(records, self.data)):
+            batch.image_uses += uses
             try:
-                conversation = read_conversation(record.value, record.origin, self.data)
+                if isinstance(conversation, Unusable):
+                    raise conversation
                 encoded = self._encode_conversation(conversation)
                 batch.lost += encoded.lost
+                if not encoded.sequences and conversation.images:
+                    raise Unusable(NO_ROOM_BESIDE_IMAGES, f"or raise data.max_length={self.data.max_length}")
                 if not encoded.sequences:
                     raise Unusable(f"no answer starts within data.max_length={self.data.max_length} tokens; raise it")
             except Unusable as error:
@@ -140,6 +163,7 @@ class Encoder:
             if 1 not in mask:
                 raise Unusable("its loss mask is all zero")
             self._check_vocabulary(conversation.token_ids)
+            self._refuse_expanded_images(conversation.token_ids)
             return self._encode_tokens(conversation.token_ids, mask, notes=[])
         if conversation.text is None:
             return self._encode_chat(conversation)
@@ -163,6 +187,7 @@ class Encoder:
         if ready_prompt:
             return self._encode_rendered(after_ready_prompt(template, ready_prompt, messages[1], generated.get(1)))
         splitter = Splitter(template, conversation, generated)
+        expand = partial(_with_images, self._intake.tokens, messages) if conversation.images else None
 
         def sequences_of(turns: list[int]) -> Iterator[Sequence]:
             for passage in splitter.passages(turns, self._passage_tokenizer.length_check()):
@@ -170,7 +195,7 @@ class Encoder:
                     notes.extend(placed.answer.notes)
                 if tools and tools[0]["function"]["name"] not in passage.first_prompt:
                     notes.append("the chat template does not show the tools")
-                yield from self._passage_tokenizer.sequences(passage)
+                yield from self._passage_tokenizer.sequences(passage, expand)
 
         sequences, is_capped = _sequences_within(self.data.split_limit * self.data.max_length, sequences_of, turns)
         if is_capped:
@@ -238,6 +263,15 @@ class Encoder:
         if min(ids) < 0 or (max(ids) >= self._tokenizer_size and max(ids) >= self._embedding_size):
             raise Unusable("its token ids do not fit the target's vocabulary", f"{min(ids)} to {max(ids)}")
 
+    def _refuse_expanded_images(self, ids: list[int]) -> None:
+        placeholder = self._placeholder
+        if placeholder in ids and (placeholder, placeholder) in pairwise(ids):
+            raise Unusable(UNREAD_MEDIA, "its token ids hold an image's tokens; give its messages and images")
+
+    @cached_property
+    def _placeholder(self) -> int | None:
+        return getattr(load_config(self.target), "image_token_id", None)
+
     @cached_property
     def _embedding_size(self) -> int:
         """The number of ids that the target can embed, which may be more than the tokenizer has."""
@@ -267,10 +301,34 @@ def _sequences_within(
     return kept, True
 
 
+def _with_images(
+    images: ImageTokens, messages: list[dict], ids: list[int], spans: list[Span]
+) -> tuple[list[int], list[Span]]:
+    """Expand the images in the prompts of these answers, and move the answers to their new places."""
+    last = spans[-1]
+    keys = keys_in(messages[: last.turn])
+    places = placeholders_for(keys, ids[: last.prompt], images)
+    if images.processor.placeholder in ids[last.stop :]:  # A later prompt has begun, whose answer has no room.
+        ids = ids[: last.stop]
+    added = [0, *accumulate(len(images.tokens_of(key)) - 1 for key in keys)]
+    moved = []
+    for span in spans:
+        shift = added[bisect_left(places, span.prompt)]
+        moved.append(Span(span.turn, span.prompt + shift, span.start + shift, span.stop + shift))
+    return images.expanded(ids, places, keys), moved
+
+
 def _own_text(answer: dict) -> str:
     """Return an answer's reasoning, text and calls, without what a template puts around them."""
     calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in answer.get("tool_calls", [])]
     return "".join([answer.get("reasoning_content") or "", answer["content"], *calls])
+
+
+def _end_outside_images(ids: list[int], spans: list[Span], max_length: int) -> int:
+    """Return where to cut a sequence. If the limit falls into a prompt, that is the end of the answer before."""
+    if len(ids) <= max_length:
+        return max_length
+    return min(max_length, max((span.stop for span in spans if span.start < max_length), default=0))
 
 
 def _turns_in(sequences: list[Sequence]) -> set[int]:
@@ -287,7 +345,7 @@ class PassageTokenizer:
         self._separator = next((token.content for token in self._added.values() if not token.rstrip), "")
         self._header_ids = lru_cache(maxsize=16)(self.ids)
 
-    def sequences(self, passage: Passage) -> Iterator[Sequence]:
+    def sequences(self, passage: Passage, expand: Expansion | None = None) -> Iterator[Sequence]:
         """Tokenize the passage whole, as a server would. An answer whose own tokens differ gets a sequence of its own.
 
         They differ when a prompt's last token merges with the answer's first, or when the target spelled a word in
@@ -313,7 +371,7 @@ class PassageTokenizer:
             if ids[marker : marker + len(expected)] != expected:
                 filler = self._continuation(answer.filler)
                 own = ids[:marker] + header + filler + (answer.token_ids or self._continuation(answer.text))
-                yield from self.masked(own, [Span(turn, prompt, prompt + len(filler), len(own))])
+                yield from self.masked(own, [Span(turn, prompt, prompt + len(filler), len(own))], expand)
                 continue
 
             answer_start = prompt_end + len(answer.filler)
@@ -327,12 +385,16 @@ class PassageTokenizer:
             shared.append(Span(turn, prompt, start, stop))
         if shared:
             needs_all_tokens = reached_the_limit or shared[-1].turn == passage.answers[-1].turn
-            yield from self.masked(ids if needs_all_tokens else ids[: shared[-1].stop], shared)
+            yield from self.masked(ids if needs_all_tokens else ids[: shared[-1].stop], shared, expand)
 
-    def masked(self, ids: list[int], spans: list[Span]) -> Iterator[Sequence]:
+    def masked(self, ids: list[int], spans: list[Span], expand: Expansion | None = None) -> Iterator[Sequence]:
         """Yield these ids as a sequence, cut to data.max_length. Yield nothing if no answer starts before the cut."""
-        cut = any(span.stop > self._max_length for span in spans)
-        ids = ids[: self._max_length]
+        end = self._max_length
+        if expand:
+            ids, spans = expand(ids, spans)
+            end = _end_outside_images(ids, spans, end)
+        cut = any(span.stop > end for span in spans)
+        ids = ids[:end]
         if cut:
             spans = [span._replace(stop=min(span.stop, len(ids))) for span in spans]
         spans = [span for span in spans if span.start < span.stop]

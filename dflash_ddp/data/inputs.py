@@ -18,7 +18,7 @@ from dflash_ddp.data.generated import vocabulary_checksum
 from dflash_ddp.data.readers.paths import data_path, files_of_split, is_on_hub, saved_shards, source_files, source_names
 
 # Raise this whenever the same input would give other tokens or masks. New runs then build their corpus again.
-READER_VERSION = 3
+READER_VERSION = 4
 _SELECTING_KEYS = ("subset", "split", "columns")  # The other data keys that decide a corpus are fixed with the run.
 
 

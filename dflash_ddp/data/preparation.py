@@ -21,10 +21,12 @@ from dflash_ddp.core.run_dir import RunDir, own_file
 from dflash_ddp.data.building import build
 from dflash_ddp.data.corpus import MANIFEST, Corpus
 from dflash_ddp.data.generated import refuse_unfinished
+from dflash_ddp.data.image_list import change_of_images
 from dflash_ddp.data.inputs import DataInputs, survey
 from dflash_ddp.data.readers.paths import data_path, refuse_to_write_into
 from dflash_ddp.data.readers.sources import DATA_CHANGED
 from dflash_ddp.data.templates.chat_template import template_variables
+from dflash_ddp.images.tokens import ImageTokens
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ def prepare(settings: Settings) -> PrepareResult:
         refuse_to_write_into(data_path(settings), "prepare.out", out)
     with own_file(out, "prepare.out") if out else nullcontext():
         corpus = prepare_corpus(settings, tokenizer, inputs)
-        _show_sequences(corpus, tokenizer, settings.prepare.show)
+        _show_sequences(corpus, tokenizer, settings.prepare.show, ImageTokens(settings))
         if out:
-            _write_tokens(corpus, out)
+            _write_tokens(corpus, out, ImageTokens(settings))
     report = corpus.manifest["report"]
     skipped = report["read"] - report["kept"]
     return PrepareResult(corpus.folder, report["kept"], report["held_out"], skipped, corpus.tokens, len(corpus))
@@ -86,19 +88,26 @@ def cached_corpus(
 ) -> Corpus:
     """Reuse or build the corpus, without the checks and the report of `prepare_corpus`."""
     key = _cache_key(inputs, tokenizer, settings.data)
-    folder = _cache_dir(settings) / (digest([key, "segment"]) if is_segment else key)
-    corpus = _reuse(folder)
-    if not corpus:
-        with _build_lock(folder):  # Another process may have built the corpus while we waited for the lock.
-            corpus = _reuse(folder, remove_damaged=True)
-            corpus = corpus or _build(folder, inputs, tokenizer, settings, expected, is_segment)
-    _check_fingerprint(corpus, expected)
-    return corpus
+    folder = settings.corpus_dir / (digest([key, "segment"]) if is_segment else key)
+    while True:
+        corpus = _reuse(folder)
+        if not corpus:
+            with _build_lock(folder):  # Another process may have built the corpus while we waited for the lock.
+                corpus = _reuse(folder, remove_damaged=True)
+                if not corpus:
+                    return _build(folder, inputs, tokenizer, settings, expected, is_segment)
+        change = change_of_images(corpus, settings, (file for file, _ in inputs.files))
+        if not change:
+            log.info(f"Reusing the corpus in {folder}")
+            _check_fingerprint(corpus, expected)
+            return corpus
+        log.info(f"The corpus in {folder} is out of date: {change}.")
+        folder = folder.with_name(digest([folder.name, "other images"]))  # Another run may still use that corpus.
 
 
 def stored_corpora(settings: Settings, run: RunDir, fingerprint: str) -> Iterator[Corpus]:
     """Yield the intact copies of the corpus with this fingerprint, whichever release built them."""
-    for root in dict.fromkeys([_cache_dir(settings), run.corpora]):
+    for root in dict.fromkeys([settings.corpus_dir, run.corpora]):
         for manifest in sorted(root.glob(f"*/{MANIFEST}")):
             if manifest.parent.suffix:  # This folder is still being written.
                 continue
@@ -117,16 +126,12 @@ def what_decides_tokens(tokenizer: Any) -> list[Any]:
     return [backend.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
 
 
-def _cache_dir(settings: Settings) -> Path:
-    return Path(settings.data.cache_dir).expanduser() if settings.data.cache_dir else settings.run_dir.corpora
-
-
 def _cache_key(inputs: DataInputs, tokenizer: Any, data: DataSettings) -> str:
     """Return the name of a corpus's folder. If the inputs name no date, a corpus from any day has the same name."""
     # Files count by their content, since a file can change and keep its size and its time.
     contents = [(file.suffixes, content) for file, content in inputs.files]
     keys = [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)]
-    keys += [data.weights, data.deduplicate, data.split_limit]
+    keys += [data.weights, data.deduplicate, data.split_limit, data.max_pixels, data.fetch_images]
     if len(inputs.sources) > 1:
         keys += [[source.name, len(source.files)] for source in inputs.sources]
     return digest([contents, what_decides_tokens(tokenizer), keys, inputs.reader, inputs.date])
@@ -144,7 +149,6 @@ def _reuse(folder: Path, remove_damaged: bool = False) -> Corpus | None:
             with writing(folder):
                 shutil.rmtree(folder)
         return None
-    log.info(f"Reusing the corpus in {folder}")
     return corpus
 
 
@@ -237,19 +241,19 @@ def _log_conversations(report: dict[str, Any]) -> None:
         log.info(f"Kept {line}")
 
 
-def _show_sequences(corpus: Corpus, tokenizer: Any, count: int) -> None:
+def _show_sequences(corpus: Corpus, tokenizer: Any, count: int, images: ImageTokens) -> None:
     for number, (ids, mask) in enumerate(islice(corpus.kept(), count), 1):
         pieces = []
         for has_loss, run in groupby(zip(ids.tolist(), mask.tolist(), strict=True), key=itemgetter(1)):
-            text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+            text = tokenizer.decode(images.unexpanded([token for token, _ in run]), clean_up_tokenization_spaces=False)
             pieces.append(f"[[{text}]]" if has_loss else text)
         log.info(f"\nSequence {number}: {counted(len(ids), 'token')}, {mask.sum():,} with loss, in [[double brackets]]")
         log.info("".join(pieces))
 
 
-def _write_tokens(corpus: Corpus, path: Path) -> None:
+def _write_tokens(corpus: Corpus, path: Path, images: ImageTokens) -> None:
     verb = "Replaced" if path.exists() else "Wrote"
     with atomic_file(path) as file:
         for ids, mask in corpus.kept():
-            print(json.dumps({"input_ids": ids.tolist(), "loss_mask": mask.astype(int).tolist()}), file=file)
+            print(json.dumps({"input_ids": images.plain(ids), "loss_mask": mask.astype(int).tolist()}), file=file)
     log.info(f"{verb} {path}")

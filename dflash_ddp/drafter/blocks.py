@@ -101,11 +101,12 @@ def place_blocks(row: Row, anchors: Tensor, count: int, spec: DrafterSpec) -> Bl
     index = (anchor[:, None] + ahead).clamp(max=len(row.token_ids) - 1)
     same_conversation = row.position[index] == row.position[anchor, None] + ahead
     trainable = real[:, None] & same_conversation & row.trainable[index]
+    token_ids = row.token_ids[index].clamp_min(0)  # A block may run on into an image, where no draft is valid.
     return Blocks(
         anchor=anchor,
         start=torch.where(real, anchor - row.position[anchor], anchor),
-        label=row.token_ids[index[:, 1:]],
-        previous=row.token_ids[index[:, :-1]],
+        label=token_ids[:, 1:].contiguous(),
+        previous=token_ids[:, :-1].contiguous(),
         teacher=index[:, :-1].contiguous(),
         valid=spec.rules.valid_drafts(trainable[:, 1:]).contiguous(),
     )

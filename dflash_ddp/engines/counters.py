@@ -22,6 +22,7 @@ import httpx
 from dflash_ddp.config.sections import EvaluateSettings
 from dflash_ddp.core.console import Progress
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.engines import image_requests
 from dflash_ddp.engines.endpoints import (
     KEY_VARIABLE,
     api_key,
@@ -31,6 +32,8 @@ from dflash_ddp.engines.endpoints import (
     quoted,
     root_of,
 )
+from dflash_ddp.images.marks import has_images
+from dflash_ddp.images.tokens import ImageTokens
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}  # The keys are what servers call themselves.
 _NO_PENALTY = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -40,6 +43,7 @@ class Prompt(NamedTuple):
     token_ids: list[int]  # A prompt is sent as ids, so that the server's chat template plays no part.
     most: int  # The answer has at most this many tokens.
     seed: int | None = None
+    images: ImageTokens | None = None  # A prompt that has images needs this.
 
 
 class Reply(NamedTuple):
@@ -134,7 +138,9 @@ class Server:
         def post(path: str, body: dict[str, Any]) -> Any:
             return self._client.post(path, json=body).raise_for_status().json()
 
-        if self.kind == "vllm":
+        if has_images(ids):
+            answer = self._complete_with_images(prompt, sampling | _NO_PENALTY, salt)
+        elif self.kind == "vllm":
             body = {"model": self.model, "prompt": ids, "max_tokens": prompt.most} | _NO_PENALTY
             body |= {"return_token_ids": True, "cache_salt": salt}
             answer = post("/v1/completions", body | sampling | seed)["choices"][0]["token_ids"]
@@ -148,6 +154,23 @@ class Server:
             body |= {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}  # Mirostat would replace them.
             answer = post("/completion", body | sampling | seed | {"top_k": keys.top_k})["tokens"]
         return Reply(answer, time.perf_counter() - started, counts)
+
+    def _complete_with_images(self, prompt: Prompt, sampling: dict[str, Any], salt: str) -> list[int]:
+        images = prompt.images
+        assert images
+        if self.kind != "vllm":
+            raise UserError(
+                f"{self.named} is {ENGINES[self.kind]}, and only vLLM can be measured on prompts with images. Set "
+                "evaluate.path to prompts of text, or evaluate.suites to standard benchmarks."
+            )
+        sampling = sampling | {"max_tokens": prompt.most, "seed": prompt.seed}
+        body = image_requests.request_body(images, prompt.token_ids, sampling) | {"cache_salt": salt}
+        response = self._client.post(image_requests.PATH, json=body)
+        if response.status_code in (400, 403, 404):
+            raise UserError(f"{self.named} says: {quoted(response.text)}\n{image_requests.REMEDY}.")
+        reply = response.raise_for_status().json()
+        image_requests.require_our_prompt(images, prompt.token_ids, reply["prompt_token_ids"], self.named)
+        return reply["choices"][0]["token_ids"]
 
     def _counters(self) -> Traffic:
         """Returns the counts since the server's start, summed over its replicas."""

@@ -55,8 +55,8 @@ def completions_endpoint(given: object, name: str) -> str:
     return _endpoint(given, name, "/completions")
 
 
-def root_of(chat_url: str) -> str:
-    return chat_url.removesuffix("/chat/completions").removesuffix("/v1")
+def root_of(endpoint: str) -> str:
+    return endpoint.removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
 
 
 def _endpoint(given: object, name: str, path: str) -> str:

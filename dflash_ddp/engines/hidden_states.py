@@ -17,22 +17,30 @@ from pathlib import Path
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import write_json
+from dflash_ddp.engines.image_requests import ENABLING
 from dflash_ddp.engines.launcher import fetch_weights, target_arguments, vllm_server
 from dflash_ddp.engines.sizing import ServerMemory, sized_arguments
 
 RECORD = "layers.json"  # This file lies beside the states, and holds {"layer_ids": [...]} as the server was given them.
+_KINDS = ("cmpl-", "generate-tokens-")  # vLLM starts a file's name so, for a request without images and with them.
 
 # This shell script outlives us. Unless we send it a line to say that all is tidy, it removes our files when we end,
 # and goes on removing those that were still being written.
-_JANITOR = 'exec 3<&0; (read -r _ <&3 || for pause in 0 1 2 4 8 16; do sleep $pause; rm -f -- "$1"*; done) &'
+_JANITOR = 'exec 3<&0; (read -r _ <&3 || for pause in 0 1 2 4 8 16; do sleep $pause; rm -f -- "$1"* "$2"*; done) &'
 
 
 @contextmanager
 def state_servers(
-    settings: Settings, layers: list[int], replicas: list[list[str]], memory: ServerMemory | None
+    settings: Settings,
+    layers: list[int],
+    replicas: list[list[str]],
+    memory: ServerMemory | None,
+    has_images: bool = False,
 ) -> Iterator[list[str]]:
     """Starts a server on each replica's GPUs, all at once, and yields their addresses. `memory` is None on a CPU."""
-    sized = sized_arguments(settings, len(layers), memory)
+    sized = sized_arguments(settings, len(layers), memory, has_images)
+    if has_images:
+        sized.append(ENABLING)
     fetch_weights(settings.target, settings.features.vllm_args)
     given_up = threading.Event()
 
@@ -146,7 +154,7 @@ class RequestFiles:
         """Starts a process that removes our files from `folder` if we are killed."""
         with self._lock:
             if folder not in self._janitors:
-                line = ["sh", "-c", _JANITOR, "sh", str(folder / f"cmpl-{self._process_prefix}")]
+                line = ["sh", "-c", _JANITOR, "sh", *(f"{folder}/{kind}{self._process_prefix}" for kind in _KINDS)]
                 quiet = subprocess.DEVNULL
                 janitor = subprocess.Popen(
                     line, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
@@ -157,9 +165,10 @@ class RequestFiles:
     def sweep(self) -> None:
         """Removes the files of all requests that nobody waits for."""
         for folder in list(self._janitors):
-            for path in list(folder.glob(f"cmpl-{self._owner_prefix}*")):
-                if not path.name.removeprefix("cmpl-").startswith(tuple(self._in_flight.copy())):
-                    path.unlink(missing_ok=True)
+            for kind in _KINDS:
+                for path in list(folder.glob(f"{kind}{self._owner_prefix}*")):
+                    if not path.name.removeprefix(kind).startswith(tuple(self._in_flight.copy())):
+                        path.unlink(missing_ok=True)
 
     def close(self, tidy: bool) -> None:
         """Removes our files. `tidy` is false if a server may yet write the file of a request that was given up."""

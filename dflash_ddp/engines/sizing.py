@@ -13,6 +13,7 @@ from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.devices import GIB, free_memory
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import base_of, facts_of, load_config
+from dflash_ddp.engines.image_requests import media_arguments
 from dflash_ddp.engines.launcher import last_value
 from dflash_ddp.target.checkpoint_files import fetch, quantization_of
 from dflash_ddp.target.loading import weight_bytes
@@ -66,11 +67,11 @@ class GpuMemory(NamedTuple):
         return min(MOST_UTILIZATION, max(1, percent) / 100)
 
 
-def engine_arguments(settings: Settings, memory: GpuMemory | None) -> list[str]:
+def engine_arguments(settings: Settings, memory: GpuMemory | None, has_images: bool = False) -> list[str]:
     """Returns the arguments that size a server that generates. It reads no weights. `memory` is None on a CPU."""
     config = load_config(settings.target)
     arguments = ["--max-model-len", "auto"]  # This takes the target's context, or as much of it as the memory holds.
-    arguments += _text_only_arguments(config)
+    arguments += media_arguments(settings, config, has_images)
     if memory is None:
         return arguments
     sequences = _most_sequences(settings, config, memory)
@@ -124,7 +125,9 @@ class ServerMemory:
     share: float = 1.0  # The server may use this share, which is lower where other processes use the GPU too.
 
 
-def sized_arguments(settings: Settings, layers: int, memory: ServerMemory | None) -> list[str]:
+def sized_arguments(
+    settings: Settings, layers: int, memory: ServerMemory | None, has_images: bool = False
+) -> list[str]:
     """Returns the arguments that size a server that hands out so many `layers`. It refuses one that cannot fit."""
     config = load_config(settings.target)
     cache = StateCache(config, layers, settings.target.gpus)
@@ -132,7 +135,7 @@ def sized_arguments(settings: Settings, layers: int, memory: ServerMemory | None
     weights = _least_weight_bytes(settings.target) if memory else 0
     needs = _Needs(cache, weights, settings.data.max_length, answer_tokens)
     arguments = ["--max-model-len", str(needs.length), "--max-num-seqs", str(STATES_SEQUENCES)]
-    arguments += _text_only_arguments(config)
+    arguments += media_arguments(settings, config, has_images)
     if memory is None:
         return arguments
     if all(last_value(settings.features.vllm_args, name) is None for name in _BEYOND_THE_ESTIMATE):
@@ -338,11 +341,6 @@ def _given_utilization(arguments: list[str]) -> float | None:
         return None if text is None else float(text)
     except ValueError:
         raise UserError(f"features.vllm_args has --gpu-memory-utilization={text}; give a share, as in 0.5.") from None
-
-
-def _text_only_arguments(config: Any) -> list[str]:
-    """Returns the arguments with which vLLM neither loads a target's image encoder nor keeps room for it."""
-    return [] if config.get_text_config() is config else ["--language-model-only"]
 
 
 def _layer_kinds(text_config: Any) -> list[str]:

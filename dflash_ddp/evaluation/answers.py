@@ -28,6 +28,7 @@ from dflash_ddp.generation.turns import Question
 from dflash_ddp.reporting.trained_for import recorded_identity
 from dflash_ddp.target.identity import identify, pinned, stop_tokens, version_of
 from dflash_ddp.target.sampling import Sampler
+from dflash_ddp.target.vision import Vision
 
 FORMAT_VERSION = 2  # of a file of answers
 
@@ -41,13 +42,15 @@ def draws_for(purpose: str, seed: int, case: Case, prompt: list[int], count: int
     return np.random.default_rng(int(digest([purpose, seed, case.number, prompt]), 16)).random(count)
 
 
-def answer_with_model(settings: Settings, model: Any, cases: Sequence[Case]) -> list[Case]:
+def answer_with_model(
+    settings: Settings, model: Any, cases: Sequence[Case], vision: Vision | None = None
+) -> list[Case]:
     """Return the cases with their answers. The loaded target generates those that are missing."""
     missing = sum(not case.turns for case in cases)
     if not missing:
         log.info("The target's answers were kept from an earlier evaluation.")
         return list(cases)
-    return answer_cases(settings, model, _model_batch(settings, model, missing), cases)
+    return answer_cases(settings, model, _model_batch(settings, model, missing, vision), cases)
 
 
 def answer_with_servers(settings: Settings, states: ServedStates, cases: Sequence[Case]) -> list[Case]:
@@ -117,7 +120,7 @@ def _requests_of(settings: Settings, case: Case, chat: Callable[[], Chat], max_p
         yield request
 
 
-def _model_batch(settings: Settings, model: Any, conversations: int) -> Batch:
+def _model_batch(settings: Settings, model: Any, conversations: int, vision: Vision | None) -> Batch:
     sampler = sampler_of(settings.evaluate)
     stops = stop_tokens(settings.target)
     batch_size = settings.regenerate.batch_size
@@ -127,10 +130,10 @@ def _model_batch(settings: Settings, model: Any, conversations: int) -> Batch:
         keys = RegenerateSettings(max_new_tokens=settings.evaluate.max_new_tokens, batch_size=batch_size)
         room = room_to_batch(model, keys, conversations, "evaluate")
         if isinstance(room, Capacity):
-            return ContinuousBatch(model, room, sampler, stops)
+            return ContinuousBatch(model, room, sampler, stops, vision)
         reason = room
     log.info(f"The answers come in padded batches, which are slower, since {reason}.")
-    return PaddedBatch(model, batch_size or DEFAULT_BATCH_SIZE, sampler, stops)
+    return PaddedBatch(model, batch_size or DEFAULT_BATCH_SIZE, sampler, stops, vision)
 
 
 class _ServedBatch:

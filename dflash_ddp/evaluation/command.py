@@ -18,6 +18,7 @@ from dflash_ddp.evaluation.results import Evaluation, announce, kept_evaluation,
 from dflash_ddp.evaluation.speedup import drafts_served, server_keys, with_server
 from dflash_ddp.evaluation.suites import Suite, cases_of, suites_for_drafter
 from dflash_ddp.evaluation.summary import inputs_of
+from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.reporting.advice import say_how_to_serve
 from dflash_ddp.reporting.evaluations import read_results
 from dflash_ddp.reporting.html_report import write_report
@@ -93,7 +94,7 @@ def _prepare_for_servers(
     keys = settings.evaluate
     if not server_keys(keys):
         return settings, None
-    served = drafts_served(keys, [case.prompt for case in cases_of(suites)])
+    served = drafts_served(keys, [case.prompt for case in cases_of(suites)], ImageTokens(settings))
     store = AnswerStore(settings)
     kept = kept_evaluation(settings.run_dir, inputs_of(store, drafter, suites))
     scored = [each["drafts"] for each in kept.by_drafts] if kept else []

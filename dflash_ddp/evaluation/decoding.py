@@ -19,13 +19,16 @@ from dflash_ddp.drafter.drafting import Drafting
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.evaluation.answers import draws_for, sampler_of
 from dflash_ddp.evaluation.suites import Case
+from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import cache_name
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention, decoder_of, last_places, tapped
+from dflash_ddp.target.vision import Vision, as_transformers_reads
 
-SAMPLE_PROMPT_TOKENS = 400  # The report shows so many tokens from the end of a prompt.
+SAMPLE_PROMPT_TOKENS = 400  # The report shows so many tokens from the end of a prompt,
+SAMPLE_IMAGES = 4  # and so many of its last images.
 MOST_REREAD = 48  # With so many tokens and a block of 16, a pass fits one 64-token chunk of the delta rule.
 
 
@@ -50,7 +53,9 @@ class Decoded:
     sample: dict[str, Any]  # the text, for the report
 
 
-def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequence[Case]) -> list[Decoded]:
+def decode_cases(
+    settings: Settings, model: Any, drafter: Drafter, cases: Sequence[Case], vision: Vision | None = None
+) -> list[Decoded]:
     """Decode each case both ways. The cases must have their answers, so that decoding can end where scoring does."""
     if not cases:
         return []
@@ -63,8 +68,8 @@ def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequen
         seed = int(draws_for("decoding", settings.seed, case, case.prompt, 1)[0] * 2**53)
         sampler = replace(sampler_of(settings.evaluate), generator=torch.Generator(model.device).manual_seed(seed))
         limit = min(limit, settings.evaluate.max_new_tokens, facts.max_positions - len(case.prompt))
-        speculative = decode_speculatively(model, drafter, vocabulary, case.prompt, limit, stops, sampler)
-        plain = decode_plainly(model, case.prompt, limit, stops, sampler)
+        speculative = decode_speculatively(model, drafter, vocabulary, case.prompt, limit, stops, sampler, vision)
+        plain = decode_plainly(model, case.prompt, limit, stops, sampler, vision)
         return speculative, plain
 
     warm_up_tokens = drafter.spec.block_size + 1 if model.device.type == "cuda" else 2
@@ -81,7 +86,7 @@ def decode_cases(settings: Settings, model: Any, drafter: Drafter, cases: Sequen
                 plain_tokens=sum(plain.rounds),
                 plain_seconds=plain.seconds,
                 identical=speculative.tokens == plain.tokens,
-                sample=_sample_text(tokenizer, case.prompt, speculative),
+                sample=_sample(tokenizer, ImageTokens(settings), case.prompt, speculative),
             )
         )
         progress.advance()
@@ -94,10 +99,12 @@ def draft_sampler(sampler: Sampler) -> Sampler:
 
 
 @torch.no_grad()
-def decode_plainly(model: Any, prompt: list[int], limit: int, stops: Collection[int], sampler: Sampler) -> Answer:
+def decode_plainly(
+    model: Any, prompt: list[int], limit: int, stops: Collection[int], sampler: Sampler, vision: Vision | None = None
+) -> Answer:
     cache = cache_name(model)
-    with any_length_attention():
-        output = model(torch.tensor([prompt], device=model.device), use_cache=True, logits_to_keep=1)
+    with any_length_attention(), as_transformers_reads(model, vision, torch.tensor([prompt])) as (model, inputs):
+        output = model(**inputs, use_cache=True, logits_to_keep=1)
         token = sampler.pick(output.logits[:, -1].float())
         tokens = token.tolist()
         started = time.perf_counter()
@@ -117,11 +124,12 @@ def decode_speculatively(
     limit: int,
     stops: Collection[int],
     sampler: Sampler,
+    vision: Vision | None = None,
 ) -> Answer:
-    with any_length_attention():
+    with any_length_attention(), as_transformers_reads(model, vision, torch.tensor([prompt])) as (model, inputs):
         drafting = Drafting(drafter, vocabulary)
         picker = draft_sampler(sampler)
-        verifier = Verifier(model, drafter.spec.target_layer_ids, torch.tensor(prompt, device=model.device))
+        verifier = Verifier(model, drafter.spec.target_layer_ids, inputs.pop("input_ids")[0], **inputs)
         features = verifier.prompt_features
         gained = sampler.pick(verifier.prompt_logits)
         tokens = gained.tolist()
@@ -153,12 +161,12 @@ class Verifier:
 
     cache: Any = None
 
-    def __init__(self, model: Any, taps: Sequence[int], prompt: Tensor) -> None:
+    def __init__(self, model: Any, taps: Sequence[int], prompt: Tensor, **images: Tensor) -> None:
         self.model = model
         self.decoder = decoder_of(model)
         self.taps = taps
         self._cache_name = cache_name(model)
-        self.prompt_logits, self.prompt_features = self._forward(prompt, logits=1, features=len(prompt))
+        self.prompt_logits, self.prompt_features = self._forward(prompt, logits=1, features=len(prompt), **images)
         self.recurrent = not self.cache.is_croppable or any(hasattr(each, "conv_states") for each in self.cache.layers)
         if not self.recurrent:
             self.cache.activate_past_recording()  # Sliding layers would drop keys that a rejection needs again.
@@ -185,13 +193,14 @@ class Verifier:
         else:
             self.unread = self.unread[:0]
 
-    def _forward(self, tokens: Tensor, logits: int, features: int) -> tuple[Tensor, Tensor]:
+    def _forward(self, tokens: Tensor, logits: int, features: int, **images: Tensor) -> tuple[Tensor, Tensor]:
         """`logits` and `features` say for how many of the last tokens each is wanted."""
         embedding = self.model.get_input_embeddings().weight
         out = embedding.new_empty(features, len(self.taps) * embedding.shape[1])
         kept = last_places(tokens, logits)
         with tapped(self.decoder, self.taps, out):
-            output = self.model(tokens[None], **{self._cache_name: self.cache}, use_cache=True, logits_to_keep=kept)
+            cache = {self._cache_name: self.cache}
+            output = self.model(tokens[None], **cache, **images, use_cache=True, logits_to_keep=kept)
         self.cache = getattr(output, self._cache_name)
         return output.logits[0, -logits:].float(), out
 
@@ -203,8 +212,8 @@ def _through_first_stop(tokens: list[int], stops: Collection[int]) -> list[int]:
     return tokens
 
 
-def _sample_text(tokenizer: Any, prompt: list[int], answer: Answer) -> dict[str, Any]:
-    """Return the prompt's text, and the answer's text in pieces, each with whether it was drafted."""
+def _sample(tokenizer: Any, images: ImageTokens, prompt: list[int], answer: Answer) -> dict[str, Any]:
+    """Return the prompt's text and small copies of its images, and the answer in pieces that were drafted or not."""
     text = tokenizer.decode(answer.tokens)
     pieces = []
     tokens = 0
@@ -216,4 +225,8 @@ def _sample_text(tokenizer: Any, prompt: list[int], answer: Answer) -> dict[str,
         end = max(start, len(prefix))
         pieces.append((text[start:end], drafted))
         start = end
-    return {"prompt": tokenizer.decode(prompt[-SAMPLE_PROMPT_TOKENS:]), "answer": pieces}
+    return {
+        "prompt": tokenizer.decode(images.unexpanded(prompt)[-SAMPLE_PROMPT_TOKENS:]),
+        "images": [images.store.thumbnail(image.key) for image in images.placed(prompt)[-SAMPLE_IMAGES:]],
+        "answer": pieces,
+    }

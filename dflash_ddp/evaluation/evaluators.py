@@ -47,9 +47,11 @@ from dflash_ddp.evaluation.suites import Case, Suite, Turn, cases_of
 from dflash_ddp.evaluation.summary import Measured, evaluation_of
 from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
 from dflash_ddp.features.host_states import HostStates, open_states
+from dflash_ddp.images.marks import has_images
 from dflash_ddp.target.loading import load_model, read_vocabulary, vocabulary_of
 from dflash_ddp.target.self_check import SAMPLES, Sample
 from dflash_ddp.target.taps import decoder_of
+from dflash_ddp.target.vision import Vision
 
 
 def evaluate_together(
@@ -78,10 +80,11 @@ def evaluate_together(
 
     # The answers are kept before anything is scored, so that a failure in scoring does not lose them.
     own_cases = _deal(job, split, "the prompts to evaluate on", cases_of(suites))
+    vision = Vision(settings, job.device)
     if own_cases:
         model = load_model(settings.target, job.device, replica)
         watch_collectives(job, decoder_of(model), replica)
-        own_cases = answer_with_model(settings, model, own_cases)
+        own_cases = answer_with_model(settings, model, own_cases, vision)
     shares = _collect(job, split, "the answers to evaluate on", [vars(case) for case in own_cases])
     answered = [Case.from_json(case) for case in _interleave(shares)]
     if job.rank == 0:
@@ -93,9 +96,9 @@ def evaluate_together(
     if own_cases:
         free_memory()
         loaded = load_drafter(drafter, load_facts(settings.target), job.device, compute_dtype(job.device))
-        decoded = decode_cases(settings, model, loaded, to_decode)
+        decoded = decode_cases(settings, model, loaded, to_decode, vision)
         started = time.perf_counter()
-        rounds = _score_with_model(settings, model, loaded, counts, own_cases)
+        rounds = _score_with_model(settings, model, loaded, counts, own_cases, vision)
         seconds = time.perf_counter() - started
         own = {"rounds": rounds, "decoded": [asdict(each) for each in decoded], "seconds": seconds}
     parts = _collect(job, split, "the evaluation", own)
@@ -170,12 +173,13 @@ def vocabulary_on(device: torch.device, settings: Settings) -> Vocabulary:
 
 
 def _score_with_model(
-    settings: Settings, model: Any, drafter: Drafter, counts: list[int], cases: list[Case]
+    settings: Settings, model: Any, drafter: Drafter, counts: list[int], cases: list[Case], vision: Vision
 ) -> list[list[Rounds]]:
     vocabulary = vocabulary_of(model, load_facts(settings.target))
     scorer = Scorer(drafter, vocabulary, sampler_of(settings.evaluate), counts)
-    samples = [as_sample(case.turns[0]) for case in cases[:SAMPLES]]
-    return score_cases(settings, scorer, cases, states_from_target(scorer, settings.target, model, samples))
+    with_images_first = sorted(cases, key=lambda case: not has_images(case.prompt))
+    samples = [as_sample(case.turns[0]) for case in with_images_first[:SAMPLES]]
+    return score_cases(settings, scorer, cases, states_from_target(scorer, settings.target, model, samples, vision))
 
 
 def _measure_with_states(

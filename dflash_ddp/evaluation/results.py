@@ -51,6 +51,7 @@ class Evaluation:
     settings: dict[str, Any] = field(default_factory=dict)
     interval: list[float] | None = None
     suites: list[dict[str, Any]] = field(default_factory=list)
+    by_images: list[dict[str, Any]] = field(default_factory=list)
     by_context: list[dict[str, Any]] = field(default_factory=list)
     by_drafts: list[dict[str, Any]] = field(default_factory=list)
     longest: int = 0  # tokens of a prompt and its answer

@@ -34,6 +34,7 @@ from dflash_ddp.features.host_states import HostStates, states_of
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.self_check import Sample, checked_target
 from dflash_ddp.target.taps import any_length_attention
+from dflash_ddp.target.vision import Vision
 
 ROW_TOKENS = 8192  # The target reads so many tokens at once, unless one turn has more.
 
@@ -132,9 +133,11 @@ class Scorer:
         return torch.cat(accepted)
 
 
-def states_from_target(scorer: Scorer, target: TargetSettings, model: Any, samples: Sequence[Sample]) -> FillFeatures:
+def states_from_target(
+    scorer: Scorer, target: TargetSettings, model: Any, samples: Sequence[Sample], vision: Vision | None = None
+) -> FillFeatures:
     """Take the hidden states from a loaded target, once it has passed its self-check on `samples`."""
-    checked, _ = checked_target(model, load_facts(target), scorer.layout.layers, samples)
+    checked, _ = checked_target(model, load_facts(target), scorer.layout.layers, samples, vision=vision)
     return checked.features
 
 

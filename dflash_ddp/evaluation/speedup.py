@@ -14,6 +14,7 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.engines.counters import ENGINES, Prompt, Server, Traffic, server_at
 from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.suites import Suite, Turn
+from dflash_ddp.images.tokens import ImageTokens
 
 WARM_UP_TOKENS = (16, 8, 24)
 ADAPTIVE = "adaptive verification"  # This names a server that leaves drafts unchecked, unless evaluate.variant does.
@@ -31,12 +32,14 @@ def server_keys(keys: EvaluateSettings) -> list[str]:
     return [key for key in ("baseline_url", "url") if getattr(keys, key)]
 
 
-def drafts_served(keys: EvaluateSettings, prompts: list[list[int]]) -> int | None:
+def drafts_served(keys: EvaluateSettings, prompts: list[list[int]], images: ImageTokens | None = None) -> int | None:
     """Return the draft tokens in a round at evaluate.url. Refuse a server of the wrong sort, before any long work."""
     drafts = None
     for key in server_keys(keys):
         with server_at(keys, key) as server:
-            tries = (server.run([Prompt(ids, 8)], 1) for ids in prompts[:8])  # An answer may end before any round.
+            tries = (
+                server.run([Prompt(ids, 8, images=images)], 1) for ids in prompts[:8]
+            )  # An answer may end before any round.
             traffic = next((each for each in tries if each.tokens > 2 or each.rounds), None)
         if traffic and traffic.rounds:
             if key == "baseline_url":
@@ -83,10 +86,11 @@ def _turns_of(suites: list[Suite]) -> list[Turn]:
 
 def _prompts_of(settings: Settings, turns: list[Turn]) -> list[Prompt]:
     max_positions = load_facts(settings.target).max_positions
+    images = ImageTokens(settings)
     prompts = []
     for turn in turns:
         most = min(settings.evaluate.max_new_tokens, max_positions - len(turn.prompt))
-        prompts.append(Prompt(turn.prompt, turn.limit(most)))
+        prompts.append(Prompt(turn.prompt, turn.limit(most), images=images))
     return prompts
 
 

@@ -19,6 +19,7 @@ from dflash_ddp.core.pretrained import load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.conversation import Conversation, Unusable
 from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.image_intake import ImageIntake
 from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus
 from dflash_ddp.data.readers.fields import column_name
 from dflash_ddp.data.readers.paths import data_path, source_files, source_names
@@ -34,6 +35,9 @@ from dflash_ddp.evaluation.trained_prompts import (
     record_segments,
     run_of_drafter,
 )
+from dflash_ddp.images.marks import image_ids
+from dflash_ddp.images.store import ImageStore
+from dflash_ddp.images.tokens import ImageTokens
 
 MOST_CATEGORIES = 100
 LONGEST_HELD_OUT = 32_768  # This limits a prompt's tokens, since evaluation reads each prompt in one piece.
@@ -240,7 +244,7 @@ def _read_user_files(settings: Settings) -> Iterator[Categorized]:
     group_by = settings.evaluate.group_by
     columns: dict[str, None] = {}
     try:
-        for chat in read_conversations(settings.evaluate.path, settings.data, extras=True):
+        for chat in read_conversations(settings.evaluate.path, settings.data, ImageIntake(settings), extras=True):
             extras = {column_name(name): value for name, value in chat.extras.items()}
             columns |= dict.fromkeys(extras)
             value = extras.get(column_name(group_by or "category"))
@@ -290,13 +294,23 @@ def _held_out_suite_for(settings: Settings, drafter: str | Path, trained: Traine
     trained = trained.joined(recorded.trained, trained.known)
     if any(getattr(data, name) != saved[name] for name in ("thinking", "template_kwargs") if name in saved):
         # The recorded prompts were rendered in another mode. What the run did not train on is what it held out.
-        chats = ((chat, None) for chat in read_conversations(data_path(settings), data))
+        chats = ((chat, None) for chat in read_conversations(data_path(settings), data, ImageIntake(settings)))
         cases, left_out = _draw_cases(settings, chats, trained, f"data.path={data_path(settings)}")
         return Suite("held_out", {"path": data.path}, cases, left_out, trained.known)
     if is_other_data:
         log.info(f"The held-out prompts are those that {run} recorded. Other prompts go in evaluate.path.")
     suite = _held_out_suite(settings, recorded.held_out, trained)
+    _borrow_images(settings, suite, run, saved.get("cache_dir"))
     return replace(suite, source={"path": saved.get("path", data.path)})
+
+
+def _borrow_images(settings: Settings, suite: Suite, run: RunDir, cache_dir: str | None) -> None:
+    """The held-out prompts of another run have their images in that run's store."""
+    theirs = ImageStore.of(replace(settings, output_dir=str(run), data=replace(settings.data, cache_dir=cache_dir)))
+    images = ImageTokens(settings)
+    for case in suite.cases:
+        for image in image_ids(case.prompt):
+            images.store.borrow(images.key_of(image), theirs)
 
 
 def _prompts_of_rebuilt_corpus(settings: Settings, run: RunDir) -> RunPrompts:
@@ -348,10 +362,11 @@ def _draw_cases(
     """Return a sample of the conversations, and how many prompts of them all were left out as trained on."""
     template = template_of(load_tokenizer(settings.target), settings.data)
     longest = load_facts(settings.target).max_positions - 1
+    images = ImageTokens(settings)
     left_out = 0
 
     def prompt_of(chat: Conversation, end: int) -> list[int]:
-        return prompt_ids(template.given(chat.variables), chat.messages[:end], chat.tools, longest)
+        return prompt_ids(template.given(chat.variables), chat.messages[:end], chat.tools, longest, images)
 
     def is_trained(chat: Conversation, end: int) -> bool:
         try:

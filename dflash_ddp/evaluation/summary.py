@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from dflash_ddp.evaluation.results import Evaluation
 from dflash_ddp.evaluation.scoring import Rounds
 from dflash_ddp.evaluation.suites import Case, Suite, cases_of
 from dflash_ddp.evaluation.trained_prompts import drafter_checksum
+from dflash_ddp.images.marks import has_images
 from dflash_ddp.reporting.evaluations import interval_around, ratio_and_influence, standard_error
 
 SHOWN_SAMPLES = 4  # The report shows so many decoded answers.
@@ -106,6 +107,7 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
             "revision": settings.target.revision,
         },
         suites=by_suite,
+        by_images=by_images(scored),
         by_context=by_context(scored),
         by_drafts=drafts,
         longest=max(turn.tokens for suite in suites for turn in suite.turns),
@@ -158,6 +160,18 @@ def by_category(scored: Sequence[Scored]) -> list[dict[str, Any]]:
     if not any(groups):
         return []
     return [{"category": name} | totals(group) for name, group in groups.items()]
+
+
+def by_images(scored: Sequence[Scored]) -> list[dict[str, Any]]:
+    """Return the totals for the prompts with images and for those without. It is empty if no prompt has an image."""
+    groups: dict[bool, list[Scored]] = {True: [], False: []}
+    for each in scored:
+        for wanted, group in groups.items():
+            places = [place for place, turn in enumerate(each.case.turns) if has_images(turn.prompt) == wanted]
+            if places:
+                case = replace(each.case, turns=[each.case.turns[place] for place in places])
+                group.append(Scored(case, [each.turns[place] for place in places]))
+    return [{"images": wanted} | totals(group) for wanted, group in groups.items() if group and groups[True]]
 
 
 def by_context(scored: Sequence[Scored]) -> list[dict[str, Any]]:

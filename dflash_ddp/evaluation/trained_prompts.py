@@ -9,7 +9,8 @@ import base64
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ class TrainedPrompts:
         parts = [cls().hashes]
         while batch := list(islice(prompts, _DECODED_AT_ONCE)):
             pairs = []
-            for text in template.tokenizer.backend_tokenizer.decode_batch(batch, skip_special_tokens=False):
+            for text in _decode_all(template, batch):
                 for turn in _hash_turns(template, text):
                     pairs += [(words, turn.whole_prompt) for words in {turn.words_so_far, turn.last_words}]
             parts.append(np.array(pairs, np.uint64).T)
@@ -280,7 +281,19 @@ def _last_prompt(template: Template, ids: np.ndarray, mask: np.ndarray) -> list[
 
 
 def _decode(template: Template, ids: list[int]) -> str:
-    return template.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+    return _decode_all(template, [ids])[0]
+
+
+def _decode_all(template: Template, prompts: list[list[int]]) -> list[str]:
+    """An image becomes its id in digits, so the same words about another image are another prompt."""
+    decode = partial(template.tokenizer.backend_tokenizer.decode_batch, skip_special_tokens=False)
+    if all(min(ids, default=0) >= 0 for ids in prompts):
+        return decode(prompts)
+    texts = []
+    for ids in prompts:
+        stretches = [list(stretch) for _, stretch in groupby(ids, key=lambda token: min(token, 0))]
+        texts.append("".join(str(each[0]) if each[0] < 0 else decode([each])[0] for each in stretches))
+    return texts
 
 
 def _distinct(parts: list[np.ndarray]) -> np.ndarray:

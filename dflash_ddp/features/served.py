@@ -17,10 +17,13 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import canonical_name, load_facts
 from dflash_ddp.distributed.health import Pace
+from dflash_ddp.engines import image_requests
 from dflash_ddp.engines.client import BadReply, OutOfTries, PooledServer, RetryPolicy, ServerPool
-from dflash_ddp.engines.endpoints import KEY_VARIABLE, api_key, completions_endpoint, listed, quoted
+from dflash_ddp.engines.endpoints import KEY_VARIABLE, api_key, completions_endpoint, listed, quoted, root_of
 from dflash_ddp.engines.hidden_states import RECORD, RequestFiles, layer_ids, written
 from dflash_ddp.features.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
+from dflash_ddp.images.marks import has_images
+from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.target.loading import read_final_norm, read_vocabulary
 
 PROBE = np.arange(48, 112, 4)  # This is the prompt of the self-check. Every target has these tokens.
@@ -70,6 +73,7 @@ class ServedStates:
         self.threads = keys.concurrency
         self.notes: list[str] = []  # These say what could not be verified.
         self._target = settings.target
+        self._images = ImageTokens(settings)
         self._facts = load_facts(settings.target)
         self._vocabulary = read_vocabulary(self._target, self._facts)
         self._norm = read_final_norm(self._target)
@@ -146,20 +150,32 @@ class ServedStates:
     ) -> Result:
         """Sends one request, and calls `use` on its file. That happens in a thread, so other requests go on."""
         with self._files.request() as request_id:
-            body = {"prompt": token_ids.tolist(), "max_tokens": 1, "request_id": request_id} | GREEDY | options
-            reply, path = await self._post(server, body)
+            sampling: dict[str, Any] = {"max_tokens": 1} | GREEDY | options
+            room = len(token_ids) + sampling["max_tokens"]
+            if has_images(token_ids):
+                sampling.pop("return_token_ids", None)
+                body = await asyncio.to_thread(image_requests.request_body, self._images, token_ids, sampling)
+                url = root_of(server.url) + image_requests.PATH
+                reply, path = await self._post(server, url, body | {"request_id": request_id}, room)
+                image_requests.require_our_prompt(self._images, token_ids, reply.get("prompt_token_ids") or [], url)
+                token_ids = np.array(self._images.plain(token_ids))
+            else:
+                body = {"prompt": token_ids.tolist(), "request_id": request_id} | sampling
+                reply, path = await self._post(server, server.url, body, room)
             return await asyncio.wrap_future(self._file_readers.submit(self._use_file, reply, path, token_ids, use))
 
-    async def _post(self, server: PooledServer, body: dict[str, Any]) -> tuple[Any, Path]:
+    async def _post(self, server: PooledServer, url: str, body: dict[str, Any], tokens: int) -> tuple[Any, Path]:
         """Returns the server's reply, and the path of the hidden states that it names."""
-        response = await self._pool.post(server, server.url, body)
+        response = await self._pool.post(server, url, body)
         if response.status_code != 200:
             self._pool.raise_if_transient(response)
             remedies = {
-                400: f"Its --max-model-len must be at least {len(body['prompt']) + body['max_tokens']}",
+                400: f"Its --max-model-len must be at least {tokens}",
                 401: f"Set {KEY_VARIABLE} to its key",
             }
             remedy = remedies.get(response.status_code, "Check features.url")
+            if url != server.url and response.status_code != 401:
+                remedy += f". {image_requests.REMEDY}"
             raise UserError(f"{server.url} said: {self._pool.describe(response)}\n{remedy}.")
         try:
             reply = response.json()

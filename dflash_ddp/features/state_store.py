@@ -23,6 +23,7 @@ from dflash_ddp.core.files import PARTIAL, digest, read_json, sync, write_json, 
 from dflash_ddp.core.records import Row
 from dflash_ddp.distributed.health import Pace
 from dflash_ddp.features.tensor_file import Entry, bytes_of, read_header, read_rows, read_whole
+from dflash_ddp.images.marks import has_images
 from dflash_ddp.target.identity import TargetIdentity
 
 FORMAT_VERSION = 1
@@ -86,7 +87,9 @@ class Shard(NamedTuple):
 
 
 def key_of(token_ids: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(np.asarray(token_ids, "<u4").tobytes()) >> 1
+    """An image's id needs 64 bits. It covers the image's bytes and the processor's settings."""
+    stored = np.asarray(token_ids, "<i8" if has_images(token_ids) else "<u4")
+    return xxhash.xxh3_64_intdigest(stored.tobytes()) >> 1
 
 
 def shard_files(folder: Path) -> list[Path]:

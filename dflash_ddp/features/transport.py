@@ -113,8 +113,9 @@ class OwnTarget:
         pass
 
     def finish(self, batch: MicroBatch, buffer: Tensor) -> float:
+        row = self.row_of(batch)
         self.watchdog.enter(f"computing row {batch.place}", "busy", batch.place)
-        self.target.features(self.row_of(batch), buffer)
+        self.target.features(row, buffer)
         return 0.0
 
 

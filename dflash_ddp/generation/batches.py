@@ -4,6 +4,8 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,9 +19,12 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import facts_of
 from dflash_ddp.generation.static_cache import Span, StaticCache, cache_bytes
 from dflash_ddp.generation.transformers_internals import attention_of
+from dflash_ddp.images.marks import image_ids
+from dflash_ddp.target.image_inputs import ImageInputs
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.sampling import Sampler
 from dflash_ddp.target.taps import any_length_attention
+from dflash_ddp.target.vision import Vision, as_transformers_reads
 
 DEFAULT_BATCH_SIZE = 32  # This applies where neither the user nor the GPU's memory decides.
 MOST_SLOTS = 256  # Past this, a step's time grows with its tokens.
@@ -42,6 +47,13 @@ class Request:
     # If the answer must not depend on its batch, each token has a random number in [0, 1) here. Either all requests
     # of a batch have them, or none does.
     draws: Sequence[float] = ()
+    rope_shift: int = (
+        0  # This is added to the answer's positions, since Qwen's images take fewer than they have tokens.
+    )
+
+    @cached_property
+    def images(self) -> list[int]:
+        return image_ids(self.prompt)
 
     def extend(self, tokens: Iterable[int], stops: Collection[int]) -> bool:
         """Adds tokens to the answer, and returns whether it has ended. Tokens past its end are dropped."""
@@ -94,7 +106,10 @@ class ContinuousBatch:
     A request reserves room for its longest answer, so none is ever preempted.
     """
 
-    def __init__(self, model: Any, room: Capacity, sampler: Sampler, stops: Collection[int]) -> None:
+    def __init__(
+        self, model: Any, room: Capacity, sampler: Sampler, stops: Collection[int], vision: Vision | None = None
+    ) -> None:
+        self.vision = vision
         self.size = room.slots
         self.sampler = sampler
         self.stops = set(stops)
@@ -102,8 +117,8 @@ class ContinuousBatch:
         self.vocabulary = vocabulary_of(model, facts_of(model.config))
         self.cache = StaticCache(model.get_decoder(), room.slots, room.tokens, self.device, room.in_fp8)
         self.running: dict[Request, Span] = {}
-        # The CUDA graphs read each slot's token, position and start in the cache from here.
-        self._inputs = torch.zeros(3, room.slots, dtype=torch.int64, device=self.device)
+        # The CUDA graphs read each slot's token, position, start in the cache and `rope_shift` from here.
+        self._inputs = torch.zeros(4, room.slots, dtype=torch.int64, device=self.device)
         self._in_burst: list[Request] = []  # The steps that are under way are for these.
         self._new_tokens: list[Tensor] = []  # Each of those steps gives one [width].
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # Each width has a graph and its output.
@@ -125,10 +140,28 @@ class ContinuousBatch:
             del self.running[request]
         self._in_burst = list(self.running)
         self._new_tokens = self._burst() if self.running else []
+        self._expect_images(waiting)
         while admitted := self._admit(waiting):
-            # A prompt's last token is left to its first step.
-            self.cache.prefill([each.prompt[:-1] for each in admitted], [self.running[each] for each in admitted])
+            prompts = [each.prompt[:-1] for each in admitted]  # A prompt's last token is left to its first step.
+            images = self._encode_images(admitted, prompts)
+            self._expect_images(waiting)
+            self.cache.prefill(prompts, [self.running[each] for each in admitted], images)
         return ended
+
+    def _expect_images(self, waiting: deque[Request]) -> None:
+        if self.vision:
+            self.vision.expect(each.images for each in waiting if each.images)
+
+    def _encode_images(self, requests: list[Request], prompts: list[list[int]]) -> ImageInputs | None:
+        if not any(each.images for each in requests):
+            return None
+        assert self.vision, "a caller that reads images has a tower"
+        lengths = [len(prompt) for prompt in prompts]
+        images = self.vision.inputs(torch.tensor(list(chain.from_iterable(prompts))), lengths)
+        if images.rope_position is not None:
+            for request, position in zip(requests, images.rope_position.split(lengths, 1), strict=True):
+                request.rope_shift = int(position.max()) + 1 - position.shape[1] if request.images else 0
+        return images
 
     def _admit(self, waiting: deque[Request]) -> list[Request]:
         """Gives a span to as many of the waiting requests as one prefill can read."""
@@ -174,15 +207,16 @@ class ContinuousBatch:
         width = min(self.size, multiple * math.ceil((1 + max(slots.values())) / multiple))
         steps = min(BURST, max(request.most - len(request.answer) for request in self.running))
 
-        by_slot = [(0, 0, 0, 0, 0)] * width
+        by_slot = [(0, 0, 0, 0, 0, 0)] * width
         for request, span in self.running.items():
             token = (request.answer or request.prompt)[-1]
             position = len(request.prompt) + len(request.answer) - 1
-            by_slot[span.slot] = (token, position, span.start, span.end - span.start - 1, request.greedy)
+            last_position = span.end - span.start - 1
+            by_slot[span.slot] = (token, position, span.start, request.rope_shift, last_position, request.greedy)
         uploaded = to_device(torch.tensor(by_slot), self.device).T
-        tokens, positions, _ = self._inputs[:, :width].copy_(uploaded[:3])
-        last_positions = uploaded[3]
-        greedy = uploaded[4].bool()
+        tokens, positions, *_ = self._inputs[:, :width].copy_(uploaded[:4])
+        last_positions = uploaded[4]
+        greedy = uploaded[5].bool()
 
         new_tokens = []
         for draws in _coming_draws(slots, width, steps, self.device):
@@ -208,10 +242,13 @@ class ContinuousBatch:
 class PaddedBatch:
     """A batch for transformers' `generate`. It takes any model, but lasts as long as its longest answer."""
 
-    def __init__(self, model: Any, size: int, sampler: Sampler, stops: Collection[int]) -> None:
+    def __init__(
+        self, model: Any, size: int, sampler: Sampler, stops: Collection[int], vision: Vision | None = None
+    ) -> None:
         from transformers import GenerationConfig
 
         self.model = model
+        self.vision = vision
         self.size = size
         self.sampler = sampler
         self.stops = set(stops)
@@ -229,7 +266,7 @@ class PaddedBatch:
         prompts = [each.prompt for each in requests]
         width = max(map(len, prompts))
         greedy = torch.tensor([each.greedy for each in requests], device=device)
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
         most = max(each.most for each in requests)
         draws = _coming_draws({each: row for row, each in enumerate(requests)}, len(requests), most, device)
@@ -238,9 +275,9 @@ class PaddedBatch:
             tokens = _next_tokens(self.sampler, logits, greedy, draws[so_far.shape[1] - width])
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
 
-        with any_length_attention():
-            generated = self.model.generate(
-                input_ids=ids, attention_mask=real, max_new_tokens=most, logits_processor=[leave_one_token]
+        with any_length_attention(), as_transformers_reads(self.model, self.vision, ids) as (model, inputs):
+            generated = model.generate(
+                **inputs, attention_mask=real, max_new_tokens=most, logits_processor=[leave_one_token]
             )
         for request, tokens in zip(requests, generated[:, width:].tolist(), strict=True):
             request.extend(tokens, self.stops)

@@ -24,7 +24,7 @@ from dflash_ddp.core.files import read_json, write_json, writing
 from dflash_ddp.data.conversation import Conversation, Entry
 from dflash_ddp.generation.journal import AnswerFile
 from dflash_ddp.generation.journal_header import JournalHeader, refusal, stored_header
-from dflash_ddp.generation.selection import Selection, Task, answers_file
+from dflash_ddp.generation.selection import Selection, Task, answers_file, segments_of
 from dflash_ddp.generation.writing import Part
 
 FORMAT_VERSION = 1
@@ -100,7 +100,7 @@ class SegmentFolder:
 
     def __init__(self, merged: Path) -> None:
         self.merged = merged
-        self.path = merged.with_name(f"{merged.name}.segments")
+        self.path = segments_of(merged)
         self._division = self.path / "division.json"
         self._tasks = self.path / "tasks"  # Every start writes these again, for the rank that will deal them out.
 

@@ -18,7 +18,7 @@ from dflash_ddp.data.templates.chat_template import template_variables
 from dflash_ddp.target.checkpoint_files import fetch, weight_files
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned, stop_tokens
 
-FORMAT = 3
+FORMAT = 4
 SHARE = "regenerate.share"
 PRECISION = "regenerate.precision"
 BEFORE_FORMAT_3 = {PRECISION: "bf16"}
@@ -54,6 +54,7 @@ class JournalHeader:
     data: Any = None  # This is data.path, for messages.
     keeps_plain: bool = False  # If this is true, records of text or tokens are copied as they are.
     unset_share: float | None = None  # If a recipe chose the share, an unset regenerate.share means this one.
+    skips_images: bool = False  # A file that was begun before format 4 goes on without the records that have images.
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT} | asdict(self)
@@ -66,7 +67,9 @@ class JournalHeader:
             raise UserError(f"{answers} was written by a newer dflash_ddp, with journal format {version}; upgrade.")
         try:
             if version == 1:
-                return _from_format_1(rest, target)
+                return replace(_from_format_1(rest, target), skips_images=True)
+            if version in (2, 3):
+                rest["skips_images"] = True
             if version == 2:
                 rest["settings"] = BEFORE_FORMAT_3 | rest["settings"]
             return replace(cls(**rest), target=Author.from_json(rest["target"]))
@@ -91,6 +94,7 @@ def recorded_settings(settings: Settings, share: float) -> dict[str, Any]:
         "data.thinking and data.template_kwargs": template_variables(settings.data),
         **what_decides_answers(settings, share),
         PRECISION: settings.regenerate.precision,
+        "data.max_pixels": settings.data.max_pixels,
         "seed": settings.seed,
     }
 
@@ -104,7 +108,8 @@ def continued(then: JournalHeader, now: JournalHeader, answers: Path, target: Ta
     for name, value in now.settings.items():
         if then.settings.get(name) != value:
             raise refusal(answers, f"was begun with {name}={then.settings.get(name)}, not {value}")
-    return replace(now, target=now.target.completed_by(then.target), unset_share=then.unset_share)
+    author = now.target.completed_by(then.target)
+    return replace(now, target=author, unset_share=then.unset_share, skips_images=then.skips_images)
 
 
 def refusal(answers: Path, why: str) -> UserError:
@@ -132,6 +137,11 @@ def local_author(target: TargetSettings, earlier: Author | None) -> Author:
     return replace(_without_weights(target), identity=identify(target, earlier.identity if earlier else None))
 
 
+def serves_unnamed_target(settings: Settings) -> bool:
+    """Whether regenerate.model names a model, while the user has not said in target.name what that model is."""
+    return settings.regenerate.model not in (None, DEFAULT_TARGET) and settings.target.name == DEFAULT_TARGET
+
+
 def served_author(settings: Settings, earlier: Author | None, needs_weights: bool) -> Author:
     """Describes the target behind regenerate.url. No weights are downloaded, unless the job `needs_weights` anyway."""
     target = settings.target
@@ -139,7 +149,7 @@ def served_author(settings: Settings, earlier: Author | None, needs_weights: boo
     served_as = None if model == target.name else model
     if needs_weights:
         return replace(local_author(target, earlier), served_as=served_as)
-    if served_as and target.name == DEFAULT_TARGET:  # Nobody has said that the servers run the default target.
+    if served_as and serves_unnamed_target(settings):
         return _by_name(Author(served_as), "target.name is not set")
     try:
         target = pinned(target)

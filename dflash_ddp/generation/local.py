@@ -36,9 +36,11 @@ from dflash_ddp.generation.fused_layers import can_fuse, fuse_layers
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.generation.transformers_internals import response_template_of
 from dflash_ddp.generation.turns import WINDOW, Dialogue, Question, assistant_message
+from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
 from dflash_ddp.target.sampling import Sampler
+from dflash_ddp.target.vision import Vision
 
 
 def answer_locally(
@@ -57,12 +59,13 @@ def answer_locally(
 @contextmanager
 def fastest_batch(model: Any, settings: Settings, stops: Collection[int]) -> Iterator[Batch]:
     """Yields a batch on fused layers if the target has them, and otherwise on transformers' own."""
+    vision = Vision(settings, model.device)
     if not can_fuse(model.config, settings, model.device):
-        yield new_batch(model, settings.regenerate, stops, settings.seed)
+        yield new_batch(model, settings.regenerate, stops, settings.seed, vision=vision)
         return
     with forgetting_graphs(settings.compile):
         with compiling(settings.compile, "target"):
-            batch = new_batch(model, settings.regenerate, stops, settings.seed, fuse_layers)
+            batch = new_batch(model, settings.regenerate, stops, settings.seed, fuse_layers, vision)
         yield batch
 
 
@@ -110,7 +113,12 @@ def _answer_in(
 
 
 def new_batch(
-    model: Any, asked: RegenerateSettings, stops: Collection[int], seed: int, fuse: Callable[..., None] | None = None
+    model: Any,
+    asked: RegenerateSettings,
+    stops: Collection[int],
+    seed: int,
+    fuse: Callable[..., None] | None = None,
+    vision: Vision | None = None,
 ) -> Batch:
     """Returns a continuous batch if possible, and otherwise a padded one.
 
@@ -127,14 +135,14 @@ def new_batch(
         rounded = " The layers' weights and the cache are in FP8." if room.in_fp8 else ""
         answers = counted(room.slots, "answer")
         log.info(f"Generating up to {answers} at once, in a cache of {room.tokens:,} tokens.{rounded}")
-        return ContinuousBatch(model, room, sampler, stops)
+        return ContinuousBatch(model, room, sampler, stops, vision)
     if asked.precision == "fp8":
         raise fp8_refusal(f"there is no continuous batching, since {room}")
     log.warning(
         f"There is no continuous batching, since {room}. Padded batches are correct, but many times slower "
         "on a GPU; regenerate.engine=vllm is the fast way."
     )
-    return PaddedBatch(model, asked.batch_size or DEFAULT_BATCH_SIZE, sampler, stops)
+    return PaddedBatch(model, asked.batch_size or DEFAULT_BATCH_SIZE, sampler, stops, vision)
 
 
 def room_to_batch(
@@ -198,12 +206,13 @@ class Chat:
         self.response_template = response_template_of(self.tokenizer, model.config)
         self._template = template_of(self.tokenizer, settings.data)
         self._keys = AnswerKeys(self._template)
+        self._images = ImageTokens(settings)
         self._warned = False
 
     def request(self, question: Question) -> Request:
         """Raises Unusable if the template refuses the question, or if its prompt fills the context."""
         template = self._template.given(question.variables)
-        prompt = prompt_ids(template, question.messages, question.tools, self.max_positions - 1)
+        prompt = prompt_ids(template, question.messages, question.tools, self.max_positions - 1, self._images)
         most = min(self.settings.regenerate.max_new_tokens, self.max_positions - len(prompt))
         return Request(prompt, most, question.greedy)
 
@@ -217,7 +226,7 @@ class Chat:
         """Returns a finished request's answer as a message, with its reasoning and tool calls in their own fields."""
         cut = request.answer[-1] not in self.stops
         without_stop = request.answer if cut else request.answer[:-1]
-        parsed = self._parse(question, request.prompt, request.answer)
+        parsed = self._parse(question, self._images.plain(request.prompt), request.answer)
         calls = [call["function"] for call in parsed.get("tool_calls") or []]
         if calls or "thinking" in parsed or "reasoning_content" in parsed:
             reasoning = parsed.get("thinking") or parsed.get("reasoning_content")

@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 
 from dflash_ddp.config import Settings
-from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.core.console import warn_from_any_rank
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
@@ -13,7 +12,11 @@ from dflash_ddp.data.conversation import GENERATED, Unusable
 from dflash_ddp.data.generated import FILTERED, AnswerKeys
 from dflash_ddp.data.templates.chat_template import Template, is_rendered, prompt_ids, template_of, template_variables
 from dflash_ddp.engines.client import BadReply
+from dflash_ddp.generation.journal_header import serves_unnamed_target
 from dflash_ddp.generation.turns import Question, assistant_message
+from dflash_ddp.images.marks import with_parts
+from dflash_ddp.images.store import ImageStore
+from dflash_ddp.images.tokens import ImageTokens
 
 # With these values of finish_reason, the target itself ended its answer. After any other, the answer counts as cut.
 REAL_ENDS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "tool_use")
@@ -31,10 +34,14 @@ class EmptyAnswer(BadReply):
 def request_body(question: Question, settings: Settings, as_transformers: bool) -> dict:
     """Returns a chat request. It states all the sampling, since servers fill gaps from generation_config.json."""
     asked = settings.regenerate
+
+    def image_part(key: str) -> dict:
+        return {"type": "image_url", "image_url": {"url": ImageStore.of(settings).data_url(key)}}
+
     temperature = 0.0 if question.greedy else asked.temperature
     body = {
         "model": asked.model or settings.target.name,
-        "messages": [_on_the_wire(message) for message in question.messages],
+        "messages": [with_parts(_on_the_wire(message), image_part) for message in question.messages],
         "max_tokens": asked.max_new_tokens,
         "temperature": temperature,
         "top_p": asked.top_p,
@@ -109,6 +116,7 @@ class ServedPrompts:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._images = ImageTokens(settings)
         self._warned: set[str] = set()
 
     def rendered(self, question: Question) -> list[int] | str | None:
@@ -148,12 +156,14 @@ class ServedPrompts:
         else:
             template, keys = self._ours
             with suppress(UserError):  # The server's template may take what ours refuses.
-                if prompt == prompt_ids(template.given(question.variables), question.messages, question.tools):
+                template = template.given(question.variables)
+                ours = prompt_ids(template, question.messages, question.tools, images=self._images)
+                if prompt == self._images.plain(ours):
                     key = keys.key(question.variables, len(question.messages), answer)
                     return {GENERATED: {key: ids}}
             self._warn_once(
                 f"The server's prompt is not what the tokenizer and template of {self._settings.target.name} give; "
-                "check its --chat-template and its default variables."
+                "check its --chat-template, its default variables and, for images, its pixel limit."
             )
         return {}
 
@@ -169,8 +179,7 @@ class ServedPrompts:
     @cached_property
     def _served_template(self) -> Template | None:
         """The template of the servers' model, or None if it is unknown."""
-        names_another_model = self._settings.regenerate.model not in (None, DEFAULT_TARGET)
-        if names_another_model and self._settings.target.name == DEFAULT_TARGET:  # The user has not set target.name.
+        if serves_unnamed_target(self._settings):
             return None
         if isinstance(self._ours, UserError) or not self._ours[0].tokenizer.chat_template:
             return None

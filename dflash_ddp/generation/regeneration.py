@@ -116,6 +116,7 @@ class Orders:
 
     header: JournalHeader
     has_tools: bool
+    has_images: bool
     max_length: int | None  # as in `Scope`
     choice: Choice | None  # There is no engine to choose if the user gives servers.
 
@@ -146,10 +147,11 @@ def plan_answers(job: Job, settings: Settings, for_training: bool) -> tuple[Orde
         job.watchdog.enter("fingerprinting the target", "slow")
         header = _header(settings, selection.scope, len(selection.asked))
         _warn_of_other_precision(settings)
-        message = [header.to_json(), selection.survey.has_tools, selection.scope.max_length, choice]
-    fields, has_tools, max_length, chosen = job.broadcast("the data", message)
+        survey = selection.survey
+        message = [header.to_json(), survey.has_tools, survey.has_images, selection.scope.max_length, choice]
+    fields, has_tools, has_images, max_length, chosen = job.broadcast("the data", message)
     header = JournalHeader.from_json(fields, answers_file(settings), settings.target)
-    orders = Orders(header, has_tools, max_length, chosen and Choice(*chosen))
+    orders = Orders(header, has_tools, has_images, max_length, chosen and Choice(*chosen))
     if orders.choice and job.node_of[job.rank] != job.node_of[0]:
         _check_own_copy(job, orders.applied_to(settings).target, header.target)
     return orders, selection
@@ -195,7 +197,7 @@ def _replicas(job: Job, settings: Settings, orders: Orders, ranks: Sequence[int]
     assert orders.choice
     pinned = orders.applied_to(settings)
     check = trainability_check(pinned, orders.max_length)
-    return Replicas(job, pinned, orders.has_tools, check, orders.choice.may_fall_back, ranks)
+    return Replicas(job, pinned, orders.has_tools, check, orders.choice.may_fall_back, ranks, orders.has_images)
 
 
 def _choose(job: Job, settings: Settings, selection: Selection, all_have_vllm: bool) -> Choice:
@@ -251,6 +253,7 @@ def _header(settings: Settings, scope: Scope, conversations: int | None) -> Jour
     header = JournalHeader(author, keys, conversations, settings.data.path, scope.keeps_plain)
     if stored:
         continued(stored, header, place, target)
+        header = replace(header, skips_images=stored.skips_images)
     return header
 
 

@@ -39,6 +39,7 @@ class Replicas:
         check: Check | None = None,
         may_fall_back: bool = False,
         ranks: Sequence[int] | None = None,
+        has_images: bool = False,
     ) -> None:
         """`ranks` are all of the job's by default, and every target.gpus of them in a row form a replica.
 
@@ -70,7 +71,9 @@ class Replicas:
         window = local_window
         if keys.engine == "vllm":
             memory = _least_memory(job, ranks[replica * gpus : (replica + 1) * gpus], ranks[0])
-            served = partial(answer_through_vllm, settings, memory, job.rank, has_tools, check_stop)
+            served = partial(
+                answer_through_vllm, settings, memory, job.rank, has_tools, check_stop, has_images=has_images
+            )
             self._engine = served
             window = SERVED_WINDOW * keys.vllm_concurrency
             if may_fall_back:

@@ -12,16 +12,20 @@ import numpy as np
 
 from dflash_ddp.config import Settings
 from dflash_ddp.config.sections import DataSettings
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
-from dflash_ddp.core.pretrained import load_tokenizer
+from dflash_ddp.core.pretrained import load_config, load_tokenizer
 from dflash_ddp.data.conversation import Conversation, Tally, Unusable, answer_hashes, questions_of
+from dflash_ddp.data.image_intake import NO_ROOM_BESIDE_IMAGES, ImageIntake, refuse_if_most_are_lost
 from dflash_ddp.data.readers.paths import data_path
 from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.selection import Candidates, hold_out, key_questions
-from dflash_ddp.data.templates.chat_template import Template, is_chat, template_of, tokenize_start
+from dflash_ddp.data.templates.chat_template import Template, is_chat, prompt_ids, template_of, tokenize_start
 from dflash_ddp.data.templates.passages import NO_ANSWER, by_markers
-from dflash_ddp.generation.journal_header import stored_header
+from dflash_ddp.generation.journal_header import serves_unnamed_target, stored_header
 from dflash_ddp.generation.turns import NO_ROOM, Check, Dialogue, Question, has_answers, lacks_an_answer
+from dflash_ddp.images.marks import has_mark
+from dflash_ddp.images.tokens import ImageTokens
 
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over any stretch of the data, and follow no period in it.
 COMMON_QUESTION = 512  # A question that opens more conversations than this does not say which belong together.
@@ -82,6 +86,7 @@ def select(conversations: Iterable[Conversation], settings: Settings, scope: Sco
     survey = Survey(scope, trainability_check(settings, scope.max_length), settings.data.deduplicate)
     for place, conversation in enumerate(conversations):
         survey.add(conversation, place)
+    refuse_if_most_are_lost(survey.lost_to_images, len(survey.anew), f"data.path={data_path(settings)}")
 
     anew = np.array(survey.anew, bool)
     held_out = np.zeros_like(anew)
@@ -102,6 +107,8 @@ class Survey:
         self._check = check
         self._deduplicate = deduplicate
         self.has_tools = False
+        self.has_images = False
+        self.lost_to_images = Tally()  # Their images make these prompts too long.
         self.untrainable = Tally()  # Training could not use the answers to these prompts.
         # These have one entry for each conversation.
         self.anew = bytearray()
@@ -125,6 +132,10 @@ class Survey:
             failure = Dialogue(conversation, place, keeps_answers=not anew, check=self._check).failure
         if failure:
             self.untrainable.add(failure.reason, conversation.origin, failure.detail)
+        if failure and failure.detail.startswith(NO_ROOM_BESIDE_IMAGES):
+            self.lost_to_images.add(failure.detail, conversation.origin)
+        if conversation.images:
+            self.has_images = True
         if conversation.tools:
             self.has_tools = True
         self.anew.append(anew)
@@ -192,6 +203,11 @@ def answers_file(settings: Settings) -> Path:
     return Path(settings.regenerate.out).expanduser() if settings.regenerate.out else settings.run_dir.answers
 
 
+def segments_of(answers: Path) -> Path:
+    """The folder beside a file of answers, which holds a file for each of its segments."""
+    return answers.with_name(f"{answers.name}.segments")
+
+
 def scope_of(settings: Settings, for_training: bool) -> Scope:
     """Where the user has not chosen otherwise, a file that has been begun goes on with the scope that it began with."""
     share = settings.regenerate.share
@@ -210,11 +226,27 @@ def scope_of(settings: Settings, for_training: bool) -> Scope:
 def conversations_of(settings: Settings, keeps_plain: bool, quiet: bool = True, **how: Any) -> Iterator[Conversation]:
     """Reads data.path. A text that is a rendered chat with no answer counts as a prompt, even with `keeps_plain`."""
     template = cache(lambda: template_of(load_tokenizer(settings.target), settings.data))
-    for each in read_conversations(data_path(settings), settings.data, plain=keeps_plain, quiet=quiet, **how):
+    images = _image_intake(settings)
+    for each in read_conversations(data_path(settings), settings.data, images, plain=keeps_plain, quiet=quiet, **how):
         if each.text is not None and _is_a_rendered_prompt(template(), each.text):
             yield replace(each, messages=[{"role": "user", "content": each.text}], text=None)
         else:
             yield each
+
+
+def _image_intake(settings: Settings) -> ImageIntake | None:
+    if settings.regenerate.out:
+        out = answers_file(settings)
+        begun = stored_header(out, settings.target) or stored_header(segments_of(out) / "0.jsonl", settings.target)
+        if begun and begun.skips_images:
+            return None
+    if settings.regenerate.url is None:
+        return ImageIntake(settings)
+    try:
+        load_config(settings.target)
+    except UserError:  # The servers' model need not be readable here.
+        return ImageIntake(settings, knows_target=False)
+    return ImageIntake(settings, knows_target=not serves_unnamed_target(settings))
 
 
 def trainability_check(settings: Settings, max_length: int | None) -> Check | None:
@@ -223,6 +255,7 @@ def trainability_check(settings: Settings, max_length: int | None) -> Check | No
         return None
     tokenizer = load_tokenizer(settings.target)
     usual = template_of(tokenizer, settings.data)
+    images = ImageTokens(settings)
 
     def tokenize(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -230,6 +263,10 @@ def trainability_check(settings: Settings, max_length: int | None) -> Check | No
     def check(question: Question) -> None:
         template = usual.given(question.variables)
         messages = question.messages
+        if any(map(has_mark, messages)):
+            if len(prompt_ids(template, messages, question.tools, images=images)) >= max_length:
+                raise Unusable(NO_ROOM, f"{NO_ROOM_BESIDE_IMAGES}, or raise data.max_length={max_length}.")
+            return
         text = template.ready_prompt(messages) or template.render(template.adapt(messages), question.tools, prompt=True)
         if len(text.encode(errors="replace")) < max_length:  # A token has at least one byte, and this is much faster.
             return

@@ -1,6 +1,7 @@
 """The engines that generate through servers: those in regenerate.url, or a vLLM that a replica starts and stops."""
 
 import asyncio
+import io
 import json
 import shlex
 from collections import deque
@@ -12,6 +13,7 @@ from itertools import chain, count, islice
 from pathlib import Path
 
 import httpx
+from PIL import Image
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import counted, log, warn_from_any_rank
@@ -26,6 +28,8 @@ from dflash_ddp.engines.launcher import last_value, last_words, server_environme
 from dflash_ddp.engines.sizing import GpuMemory, engine_arguments
 from dflash_ddp.generation.protocol import EmptyAnswer, ServedPrompts, as_completion, read_reply, request_body
 from dflash_ddp.generation.turns import Dialogue, Question
+from dflash_ddp.images.marks import MARK, keys_in
+from dflash_ddp.images.store import ImageStore
 from dflash_ddp.target.checkpoint_files import stamp_of, weight_files
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import merged
@@ -154,7 +158,21 @@ class Servers:
                     "Start vLLM with --enable-auto-tool-choice and --tool-call-parser, or SGLang with "
                     "--tool-call-parser; finished conversations are kept."
                 )
+        if keys_in(question.messages):
+            _, control = await self._ask(self._greeting_with_an_image(), origin, server)
+            if isinstance(control, Unusable):
+                raise UserError(
+                    f"{server.url} answers no conversation that has images, such as {origin}: {control}\n"
+                    "Start it with a model that reads images, and without --language-model-only; finished "
+                    "conversations are kept."
+                )
         return reply
+
+    def _greeting_with_an_image(self) -> Question:
+        blank = io.BytesIO()
+        Image.new("RGB", (64, 64)).save(blank, "PNG")
+        key = ImageStore.of(self._settings).add(blank.getvalue())
+        return Question([{"role": "user", "content": f"{MARK}{key} Say hello."}], None)
 
     async def _ask(
         self, question: Question, origin: str, only: PooledServer | None = None
@@ -265,13 +283,14 @@ def answer_through_vllm(
     has_tools: bool,
     check_stop: Callable[[], None],
     dialogues: Iterator[Dialogue],
+    has_images: bool = False,
 ) -> Generator[Dialogue, None, None]:
     """Starts a vLLM server, answers the dialogues through it, and starts it again if it dies.
 
     `memory` is None on a CPU.
     """
     asked = settings.regenerate
-    arguments = serve_arguments(settings, memory, has_tools)
+    arguments = serve_arguments(settings, memory, has_tools, has_images)
     out = Path(str(asked.out)).expanduser()
     log_path = out.with_name(f".{out.name}.vllm{rank}.log")
     client = replace(settings, regenerate=replace(asked, model=None, concurrency=asked.vllm_concurrency, retries=1))
@@ -322,13 +341,16 @@ def _weights_stamp(settings: Settings) -> str:
     return stamp_of(weight_files(merged(settings.target)))
 
 
-def serve_arguments(settings: Settings, memory: GpuMemory | None, has_tools: bool) -> list[str]:
+def serve_arguments(
+    settings: Settings, memory: GpuMemory | None, has_tools: bool, has_images: bool = False
+) -> list[str]:
     """Returns the arguments of `vllm serve`. The user's own come last, so that they override ours."""
     asked = settings.regenerate
     template = Template(load_tokenizer(settings.target), template_variables(settings.data))
     arguments = target_arguments(settings.target, on_cpu=memory is None)
-    arguments += engine_arguments(settings, memory)
-    arguments += ["--chat-template-content-format", "string"]  # Training renders the template in this way too.
+    arguments += engine_arguments(settings, memory, has_images)
+    # Training gives the template strings too, but for the parts by which it places images.
+    arguments += ["--chat-template-content-format", "openai" if has_images else "string"]
     arguments += ["--seed", str(settings.seed)]
     arguments += ["--generation-config", "vllm"]
     arguments += ["--override-generation-config", json.dumps({"max_new_tokens": asked.max_new_tokens})]

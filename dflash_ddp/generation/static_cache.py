@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from dflash_ddp.core import fp8
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.generation.transformers_internals import new_delta_net_states, run_delta_net, using_attention
+from dflash_ddp.target.image_inputs import ImageInputs, given_to
 from dflash_ddp.target.kernels import Bounds
 from dflash_ddp.target.prefill import packed_attention, rope_follows_length
 from dflash_ddp.target.taps import any_length_attention
 
 FAMILIES = (
     *("llama", "mistral", "granite", "gemma3_text", "gemma4_text"),
-    *("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text"),
 )
 
 
@@ -68,8 +69,8 @@ class StaticCache:
                     heads = decoder.config.num_attention_heads // attention.num_key_value_groups
                     self.keys_values[attention] = torch.empty(2, 1 + tokens, heads, attention.head_dim, dtype=dtype)
 
-    def prefill(self, prompts: Sequence[list[int]], spans: Sequence[Span]) -> None:
-        """Starts a sequence in each span. All the prompts are read in one packed row."""
+    def prefill(self, prompts: Sequence[list[int]], spans: Sequence[Span], images: ImageInputs | None = None) -> None:
+        """Starts a sequence in each span. All the prompts are read in one packed row, which `images` are for."""
         if self.states:
             taken = to_device(torch.tensor([span.slot for span in spans]), self.device)
             for state in chain.from_iterable(self.states.values()):
@@ -88,17 +89,22 @@ class StaticCache:
         work = Prefill(
             self, places, positions, Bounds.of(lengths, self.device), to_device(torch.tensor(slots), self.device)
         )
-        with any_length_attention():
-            self._forward(token_ids[None], positions[None], work)
+        if images:
+            token_ids = to_device(images.token_ids, self.device)
+        with any_length_attention(), given_to(self.decoder, images) as for_images:
+            self._forward(token_ids[None], work, **{"position_ids": positions[None]} | for_images)
 
-    def decode(self, token_ids: Tensor, position: Tensor, start: Tensor) -> Tensor:
-        """Reads one more token in each of the first slots. It takes tensors [slots], and returns [slots, hidden]."""
+    def decode(self, token_ids: Tensor, position: Tensor, start: Tensor, rope_shift: Tensor | int = 0) -> Tensor:
+        """Reads one more token in each of the first slots. It takes tensors [slots], and returns [slots, hidden].
+
+        `rope_shift` is as in `Request`.
+        """
         step = Step(self, start + position, start, position + 1, position.argsort(descending=True))
-        return self._forward(token_ids[:, None], position[:, None], step)[:, 0]
+        return self._forward(token_ids[:, None], step, position_ids=(position + rope_shift)[:, None])[:, 0]
 
-    def _forward(self, token_ids: Tensor, position: Tensor, work: "Prefill | Step") -> Tensor:
+    def _forward(self, token_ids: Tensor, work: "Prefill | Step", **arguments: Any) -> Tensor:
         with using_attention(self.decoder, "static_spans", _attend), _using_our_states(self.decoder):
-            return self.decoder(token_ids, position_ids=position, use_cache=False, work=work).last_hidden_state
+            return self.decoder(token_ids, use_cache=False, work=work, **arguments).last_hidden_state
 
 
 def cache_bytes(decoder: Any, in_fp8: bool = False) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dflash_ddp.data.conversation import GENERATED, HELD_OUT_MARK, SOURCE_MARK, Conversation, Unusable
+from dflash_ddp.data.image_intake import with_image_parts
 
 WINDOW = 16  # Finished conversations may run ahead of a slow one by this many times the answers in flight.
 NO_ROOM = "its answer would not start within data.max_length"
@@ -53,7 +54,7 @@ class Dialogue:
         self._check = check
         self._questions = self._last_question() if keeps_answers else self._walk()
         self._advance()
-        if not (self.question or self.failure or (keeps_answers and self._body())):
+        if not (self.question or self.failure or (keeps_answers and self._has_a_record())):
             self.failure = Unusable("it has no turn to answer")
 
     def hear(self, reply: dict | Unusable) -> None:
@@ -94,13 +95,18 @@ class Dialogue:
         given = {name: value for name, value in optional.items() if value}
         return {**body, **given, **source.extras}
 
+    def _has_a_record(self) -> bool:
+        return self.source.text is not None or self.source.token_ids is not None or any(map(_is_answer, self.messages))
+
     def _body(self) -> dict[str, Any] | None:
         if self.source.text is not None:
             return {"text": self.source.text}
         if self.source.token_ids is not None:
             return {"input_ids": self.source.token_ids, "loss_mask": self.source.loss_mask}
         answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
-        return {"messages": self.messages[: answers[-1] + 1]} if answers else None
+        if not answers:
+            return None
+        return {"messages": [with_image_parts(turn, self.source.images) for turn in self.messages[: answers[-1] + 1]]}
 
     def _advance(self) -> None:
         self.question = next(self._questions, None)

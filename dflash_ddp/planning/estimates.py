@@ -22,6 +22,8 @@ from dflash_ddp.generation.batches import CACHE_SHARE, DEFAULT_BATCH_SIZE, MOST_
 from dflash_ddp.generation.fused_layers import can_fuse
 from dflash_ddp.generation.selection import Selection, conversations_of
 from dflash_ddp.generation.static_cache import why_no_static_cache
+from dflash_ddp.images.marks import keys_in, without_marks
+from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.planning.cost import Costs, Footprint, Rates, Work
 from dflash_ddp.planning.memory import drafter_bytes, optimizer_bytes, trained_parameters
 
@@ -58,6 +60,7 @@ def work_of(settings: Settings, selection: Selection, tokenizer: Any) -> Work:
         "last": selection.asked & ~selection.anew,
         "none": ~selection.asked & ~selection.anew,
     }
+    images = ImageTokens(settings)
     totals = np.zeros(len(_Counts._fields))
     for new_answers, is_of_kind in kinds.items():
         count = int(is_of_kind.sum())
@@ -65,7 +68,7 @@ def work_of(settings: Settings, selection: Selection, tokenizer: Any) -> Work:
             continue
         conversations = compress(conversations_of(settings, selection.scope.keeps_plain), is_of_kind)
         sample = islice(conversations, min(SAMPLE, count))
-        counts = np.array([_count(conversation, tokenizer, answer, new_answers) for conversation in sample], float)
+        counts = np.array([_count(each, tokenizer, images, answer, new_answers) for each in sample], float)
         counts[:, 0] = counts[:, 0].clip(1, settings.data.max_length)
         totals += counts.mean(0) * count
     tokens, answers, prompt_tokens = totals.tolist()
@@ -89,7 +92,9 @@ def _answer_length(settings: Settings) -> int:
     return min(settings.plan.answer_tokens, settings.regenerate.max_new_tokens)
 
 
-def _count(conversation: Conversation, tokenizer: Any, answer_tokens: int, new_answers: NewAnswers) -> _Counts:
+def _count(
+    conversation: Conversation, tokenizer: Any, images: ImageTokens, answer_tokens: int, new_answers: NewAnswers
+) -> _Counts:
     def length_of(text: str) -> int:
         return len(tokenizer(text[:LONGEST_TEXT], add_special_tokens=False, verbose=False).input_ids)
 
@@ -98,7 +103,8 @@ def _count(conversation: Conversation, tokenizer: Any, answer_tokens: int, new_a
     tokens = answers = prompt_tokens = 0
     for message in conversation.messages:
         if new_answers != "all" or message["role"] != "assistant":
-            tokens += FRAME + length_of((message.get("reasoning_content") or "") + message["content"])
+            tokens += FRAME + length_of((message.get("reasoning_content") or "") + without_marks(message["content"]))
+            tokens += sum(len(images.tokens_of(key)) for key in keys_in([message]))
         if new_answers == "all" and message["role"] == "user":
             answers += 1
             prompt_tokens += tokens + FRAME

@@ -12,7 +12,7 @@ from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 from dflash_ddp.reporting.trained_for import own_provenance, target_places
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # Student's t for 95%, by degrees of freedom. It is nearly linear in their inverse.
 _STUDENT = {np.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 
@@ -29,7 +29,7 @@ def read_result(path: Path) -> Result:
     version = result.get("format_version", 1)
     if version > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer dflash_ddp; upgrade to open it.")
-    migrations = (_from_format_1, _from_format_2, _from_format_3, _from_format_4)
+    migrations = (_from_format_1, _from_format_2, _from_format_3, _from_format_4, _from_format_5)
     for migrate in migrations[version - 1 :]:
         result = migrate(result)
     return result
@@ -221,4 +221,9 @@ def _from_format_4(result: Result) -> Result:
     """Format 4 did not estimate the cost of a round, and does not hold the shapes that an estimate needs."""
     unknown = {"estimated_break_even": None}
     by_drafts = [each | unknown for each in result["by_drafts"]]
-    return result | unknown | {"by_drafts": by_drafts, "format_version": FORMAT_VERSION}
+    return result | unknown | {"by_drafts": by_drafts}
+
+
+def _from_format_5(result: Result) -> Result:
+    """No prompt had an image before format 6."""
+    return result | {"by_images": [], "format_version": FORMAT_VERSION}

@@ -113,6 +113,12 @@ def result_tables(result: Result) -> list[Table]:
     ]
     drafts = [[str(each["drafts"]), *_length_cells(result, each)] for each in result["by_drafts"]]
     tables = [suite_table(result)]
+    if result["by_images"]:
+        kinds = [
+            ["with images" if each["images"] else "without images", f"{each['prompts']:,}", length_of(each)]
+            for each in result["by_images"]
+        ]
+        tables.append(Table(["Kind", "Prompts", _LENGTH], kinds))
     if len(contexts) > 1:
         tables.append(Table(["Context, tokens", "Rounds", _LENGTH], contexts))
     if len(drafts) > 1:

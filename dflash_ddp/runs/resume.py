@@ -1,6 +1,7 @@
 """What must be the same for a resumed run to be the same run. Each refusal gives the cause and a remedy."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.pretrained import canonical_name
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
 from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.data.image_list import change_of_images
 from dflash_ddp.data.inputs import READER_VERSION, DataInputs, change_since, migrate_format_1_inputs, survey
 from dflash_ddp.data.preparation import AnotherCorpus, prepare_corpus, stored_corpora
 from dflash_ddp.drafter.optimizer import learning_rate
@@ -98,7 +100,9 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
     change = None
     if inputs:
         change = change_since(inputs, settings.data, tokenizer)
-        usable = [] if change else stored
+        usable: list[Corpus] = []
+        if not change:
+            usable, change = with_same_images(stored, settings, [file for file, _ in inputs.files])
     else:
         inputs = migrate_format_1_inputs(settings, tokenizer)
         usable = [each for each in stored if migration.was_built_from(each, inputs, saved, settings, tokenizer)]
@@ -114,6 +118,18 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
             f"corpus {saved.corpus}: {change or _why_another(saved.data, bool(stored), tokenizer)}. "
             f"Restore that to resume, {START_ANEW}."
         ) from None
+
+
+def with_same_images(
+    copies: Iterable[Corpus], settings: Settings, files: list[Path] | None = None
+) -> tuple[list[Corpus], str | None]:
+    """Return the first copy of a corpus whose images are unchanged. If there is none, say what has changed."""
+    change = None
+    for corpus in copies:
+        change = change_of_images(corpus, settings, files)
+        if not change:
+            return [corpus], None
+    return [], change
 
 
 def _why_another(then: DataInputs | None, stored: bool, tokenizer: Any) -> str:

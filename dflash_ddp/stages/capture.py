@@ -31,6 +31,7 @@ from dflash_ddp.distributed.topology import Launch, Split
 from dflash_ddp.drafter.learner import all_finite
 from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.features.host_states import ReadAhead, Staged, open_states, outside_layers, require_layers, store_folder
+from dflash_ddp.features.image_prefetch import ImagePrefetch
 from dflash_ddp.features.routing import MicroBatch, RowOf
 from dflash_ddp.features.state_store import MANIFEST, Manifest, StateStore, key_of, remove_half_written, shard_files
 from dflash_ddp.features.transport import FeatureSource, OwnTarget
@@ -242,10 +243,10 @@ def _source(
 ) -> Iterator[FeatureSource]:
     if settings.features.url is None:
         fast = not why_not_fast(load_config(settings.target), settings, job.device)
-        target = start_target(job, settings, make_groups(job, split).replica, corpus, layers, fast).target
-        for note in target.notes:
+        started = start_target(job, settings, make_groups(job, split).replica, corpus, layers, fast)
+        for note in started.target.notes:
             log.warning(note)
-        yield OwnTarget(target, row_of, job.watchdog)
+        yield OwnTarget(started.target, ImagePrefetch(started.vision, row_of, iter(batches)), job.watchdog)
         return
     job.watchdog.enter("checking the servers", "patient")
     spec = planned_spec(settings)

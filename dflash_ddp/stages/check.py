@@ -21,6 +21,7 @@ from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_config, load_facts, load_tokenizer
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.data.conversation import Unusable
+from dflash_ddp.data.image_intake import ImageIntake
 from dflash_ddp.data.readers.paths import data_path
 from dflash_ddp.data.readers.sources import read_conversations
 from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
@@ -45,6 +46,7 @@ from dflash_ddp.target.identity import TargetIdentity, difference, identify, pin
 from dflash_ddp.target.layer_check import MOST_TOKENS
 from dflash_ddp.target.loading import read_vocabulary
 from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED, SAMPLES
+from dflash_ddp.target.vision import Vision
 
 
 def check_inputs(job: Job, settings: Settings) -> Checked:
@@ -201,23 +203,26 @@ def _run_trial(job: Job, settings: Settings, trial: _Trial, replica: ProcessGrou
     model = load_target(job, settings, replica, on_fast_path)
     samples = [(np.array(ids), np.zeros(len(ids), bool)) for ids in trial.samples]
     with compiling(settings.compile, "target") if on_fast_path else nullcontext():
-        _, vocabulary = run_self_check(job, settings, model, samples, trial.layers, on_fast_path)
+        _, vocabulary = run_self_check(
+            job, settings, model, Vision(settings, job.device), samples, trial.layers, on_fast_path
+        )
     if job.launch.world > 1 and vocabulary.checksum() != trial.vocabulary:
         raise UserError(OTHER_VOCABULARY)
 
 
 def _sample_prompts(settings: Settings, vocab_size: int) -> list[list[int]]:
-    """Return the first prompts, and their tokens once more at the length that a prompt and its answer may reach."""
+    """Return the first prompts, and their text once more at the length that a prompt and its answer may reach."""
     template = template_of(load_tokenizer(settings.target), settings.data)
     longest = min(settings.data.max_length, load_facts(settings.target).max_positions)
+    intake = ImageIntake(settings)
 
     def prompts() -> Iterator[list[int]]:
-        for chat in read_conversations(data_path(settings), settings.data, quiet=True):
+        for chat in read_conversations(data_path(settings), settings.data, intake, quiet=True):
             roles = [message["role"] for message in chat.messages]
             if "user" in roles:
                 opening = chat.messages[: roles.index("user") + 1]
                 with suppress(Unusable):
-                    yield prompt_ids(template.given(chat.variables), opening, chat.tools, longest)
+                    yield prompt_ids(template.given(chat.variables), opening, chat.tools, longest, intake.tokens)
 
     first = list(islice(prompts(), SAMPLES))
     if not first:  # The data's only usable records are plain text or tokens. Any ids will do for the check.
@@ -225,7 +230,8 @@ def _sample_prompts(settings: Settings, vocab_size: int) -> list[list[int]]:
     if max(map(max, first)) >= vocab_size:
         raise UserError(f"The target's tokenizer gives ids past its {vocab_size} embeddings; check target.name.")
     length = min(max(map(len, first)) + settings.regenerate.max_new_tokens, longest, MOST_TOKENS)
-    return [*first, np.resize(np.concatenate(first), length).tolist()]
+    ids = np.concatenate(first)
+    return [*first, np.resize(ids[ids >= 0], length).tolist()]
 
 
 def require_first_nodes_target(job: Job, first: TargetIdentity, target: TargetSettings) -> None:

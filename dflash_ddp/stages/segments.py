@@ -28,7 +28,7 @@ from dflash_ddp.generation.selection import answers_file
 from dflash_ddp.generation.turns import Dialogue, Engine
 from dflash_ddp.generation.writing import Writer, check_answered, report
 from dflash_ddp.runs.checkpoints import RunState
-from dflash_ddp.runs.resume import START_ANEW
+from dflash_ddp.runs.resume import START_ANEW, with_same_images
 from dflash_ddp.stages.answer_checks import with_answers_as_data, with_answers_as_output
 from dflash_ddp.stages.records import RunPlan
 from dflash_ddp.training.progress import LaterAnswers
@@ -103,10 +103,13 @@ def same_segments(saved: RunState, settings: Settings) -> list[Corpus]:
     folder = SegmentFolder(answers_file(settings))
     corpora = []
     for number, fingerprint in enumerate(saved.segments):
-        corpus = next(stored_corpora(settings, settings.run_dir, fingerprint), None)
+        usable, change = with_same_images(stored_corpora(settings, settings.run_dir, fingerprint), settings)
+        corpus = next(iter(usable), None)
         if corpus is None and folder.answers(number).is_file():
             with suppress(AnotherCorpus):
                 corpus, _ = build_segment(settings, number, saved.data.date, fingerprint)
+        if corpus is None and change:
+            raise UserError(f"The run in {settings.run_dir} cannot resume, since {change}. Restore it, {START_ANEW}.")
         if corpus is None:
             raise UserError(
                 f"The run in {settings.run_dir} was trained on corpus {fingerprint}, whose folder is gone or damaged, "

@@ -25,6 +25,7 @@ from dflash_ddp.drafter.spec import DrafterSpec
 from dflash_ddp.evaluation.evaluators import check_greedy
 from dflash_ddp.features.host_states import HostStates, open_states, outside_layers, states_of
 from dflash_ddp.features.state_store import StateStore
+from dflash_ddp.images.marks import has_images
 from dflash_ddp.planning.memory import check_target_fits
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.target.fast import FastPath
@@ -44,6 +45,7 @@ from dflash_ddp.target.self_check import (
     reading_of_states,
 )
 from dflash_ddp.target.taps import decoder_of
+from dflash_ddp.target.vision import Vision
 from dflash_ddp.training.warmup import warm_up_rank_first
 
 
@@ -58,6 +60,7 @@ class Observations:
 @dataclass(frozen=True)
 class StartedTarget:
     target: Target
+    vision: Vision
     vocabulary: Vocabulary
     compiled: CompileRecord
     observations: Observations
@@ -86,13 +89,16 @@ def start_target(
     """Load the target and run its self-check, which on the fast path is also its compile warm-up."""
     model = load_target(job, settings, replica, on_fast_path)
     held_out = corpus.held_out_conversations(GREEDY_SAMPLES) if judges_answers else []
-    greedy = are_greedy(model, held_out)
+    vision = Vision(settings, job.device)
+    greedy = are_greedy(model, held_out, vision)
     with warm_up_rank_first(job, settings.compile, "target") if on_fast_path else nullcontext():
         started = time.time()
         samples = [*corpus.conversations(SAMPLES), corpus.longest()]
-        target, vocabulary = run_self_check(job, settings, model, samples, layers, on_fast_path)
+        if not any(has_images(ids) for ids, _ in samples[:SAMPLES]):
+            samples = corpus.first_with_images() + samples
+        target, vocabulary = run_self_check(job, settings, model, vision, samples, layers, on_fast_path)
         compiled = CompileRecord.since(started)
-    return StartedTarget(target, vocabulary, compiled, Observations(greedy, target.feature_rms))
+    return StartedTarget(target, vision, vocabulary, compiled, Observations(greedy, target.feature_rms))
 
 
 def load_target(job: Job, settings: Settings, replica: ProcessGroup | None, on_fast_path: bool) -> Any:
@@ -103,13 +109,19 @@ def load_target(job: Job, settings: Settings, replica: ProcessGroup | None, on_f
 
 
 def run_self_check(
-    job: Job, settings: Settings, model: Any, samples: Sequence[Sample], layers: Sequence[int], on_fast_path: bool
+    job: Job,
+    settings: Settings,
+    model: Any,
+    vision: Vision,
+    samples: Sequence[Sample],
+    layers: Sequence[int],
+    on_fast_path: bool,
 ) -> tuple[Target, Vocabulary]:
     """Build the checked target from `model`, which is taken apart. Call this inside the target's compile cache."""
     job.watchdog.enter("checking the target", "slow")
     fast = FastPath(settings.data.row_tokens, settings.target.precision) if on_fast_path else None
     facts = load_facts(settings.target)
-    target, vocabulary = checked_target(model, facts, layers, samples, fast, settings.data.in_chunks)
+    target, vocabulary = checked_target(model, facts, layers, samples, fast, settings.data.in_chunks, vision)
     synchronize(job.device)
     if fast and fast.precision == "fp8":
         target.notes.append(accept_fp8(max(target.errors), settings.target.fp8_tolerance))
@@ -132,11 +144,11 @@ def check_outside_source(settings: Settings, spec: DrafterSpec) -> None:
 
 
 def check_source_covers_corpus(settings: Settings, state: RunState, corpus: Corpus) -> None:
-    """Files must hold this target's states for every sequence, and servers must accept the longest sequence."""
+    """Files must hold this target's states for every sequence, and servers must accept the longest one and images."""
     with open_states(settings, state.spec, rank=0) as states:
         if not isinstance(states, StateStore):
-            longest, _ = corpus.longest()
-            states.read(longest, states.staging(state.spec.target_layer_ids, len(longest), pinned=False))
+            for ids, _ in [corpus.longest(), *corpus.first_with_images()]:
+                states.read(ids, states.staging(state.spec.target_layer_ids, len(ids), pinned=False))
             return
         assert state.target
         require_stored_target(states, state.target, settings.target)
@@ -144,7 +156,8 @@ def check_source_covers_corpus(settings: Settings, state: RunState, corpus: Corp
         if missing:
             raise UserError(
                 f"features.path={states.folder} lacks {missing:,} of the corpus's sequences. Its capture did not "
-                "finish, or had other data or another data.max_length. capture with this command's keys adds them."
+                "finish, or had other data, other images or another data.max_length. capture with this command's keys "
+                "adds them."
             )
 
 

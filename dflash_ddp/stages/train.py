@@ -27,6 +27,7 @@ from dflash_ddp.drafter.optimizer import Optimizer, learning_rate
 from dflash_ddp.evaluation.suites import suites_of_run
 from dflash_ddp.evaluation.trained_prompts import record_segments
 from dflash_ddp.features.host_states import HostStates, ReadAhead, open_states
+from dflash_ddp.features.image_prefetch import ImagePrefetch
 from dflash_ddp.features.routing import Routing
 from dflash_ddp.features.transport import FeatureRing, FeatureSource, OwnTarget, Sender, TargetRanks
 from dflash_ddp.runs.checkpoints import Tensors, load_into
@@ -178,7 +179,11 @@ def _start_target_rank(job: Job, placement: Placement, plan: RunPlan, schedule: 
     sender = Sender(
         job, placement.groups.links, placement.routing, _buffer_maker(plan, job.device), plan.settings.train
     )
-    stream = partial(stream_features, job, schedule, placement.routing, plan.row, started.target, sender)
+    routing = placement.routing
+    first_of_replica = routing.split.replica_of(job.rank)[0]
+    mine = schedule.to_compute_if_known(lambda batch: routing.sender(batch) == first_of_replica)
+    row_of = ImagePrefetch(started.vision, plan.row, mine)
+    stream = partial(stream_features, job, schedule, routing, row_of, started.target, sender)
     checksum = started.vocabulary.checksum()
     return _Startup(started.compiled, checksum, started.target.notes, started.observations, stream=stream)
 
@@ -193,7 +198,8 @@ def _start_drafter_rank(
     notes = []
     if job.role == "both":
         started = _load_target(job, placement, plan)
-        source = OwnTarget(started.target, plan.row, job.watchdog)
+        mine = schedule.to_compute_if_known(lambda batch: placement.routing.receiver(batch) == job.rank)
+        source = OwnTarget(started.target, ImagePrefetch(started.vision, plan.row, mine), job.watchdog)
         vocabulary = started.vocabulary
         observations = started.observations
         notes = started.target.notes

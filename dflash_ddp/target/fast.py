@@ -1,4 +1,4 @@
-"""The fast path: Llama, Granite, Qwen3 and Qwen3.5/3.6, dense or mixtures, as compiled graphs over rows of one shape.
+"""The fast path: Llama, Granite, Qwen3, Qwen3-VL and Qwen3.5/3.6, as compiled graphs over rows of one shape.
 
 A layer alternates between the graphs at the end of this file and the kernels of `kernels.py`. The graphs take their
 weights as arguments, in the records of `fast_weights.py`, so all layers of one kind share a compiled graph.
@@ -33,11 +33,13 @@ from dflash_ddp.target.fast_weights import (
     layer_in_fp8,
     layer_weights,
 )
+from dflash_ddp.target.image_inputs import ImageInputs
 from dflash_ddp.target.layer_check import Routing
 from dflash_ddp.target.taps import LayerHook
 
 HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text")
-FAMILIES = ("llama", "granite", "granitemoe", "qwen3", "qwen3_moe", *HYBRIDS)
+THREE_AXES = (*HYBRIDS, "qwen3_vl_text")  # These have positions of time, height and width, which differ in an image.
+FAMILIES = ("llama", "granite", "granitemoe", "qwen3", "qwen3_moe", *THREE_AXES)
 # Padding is read as conversations of this length. fla tunes its kernels once, on the first row that it sees. That row
 # is mostly padding, which must therefore look like real work.
 USUAL_LENGTH = 2048
@@ -125,17 +127,24 @@ class FastLayers:
         self._cast = graph(partial(fp8.cast, by_row=True), path.compiled)
         self._dequantized = graph(dequantized, path.compiled)
 
-    def features(self, row: Row, out: Tensor, after_layer: LayerHook | None = None) -> None:
+    def features(
+        self, row: Row, out: Tensor, after_layer: LayerHook | None = None, images: ImageInputs | None = None
+    ) -> None:
         """Fill the first `row.tokens` of `out`. A row that is shorter than the compiled shape is padded to it."""
-        layout = self._layout(row, out.device)
-        token_ids = F.pad(row.token_ids[: row.tokens], (0, self.path.row_tokens - row.tokens))
+        layout = self._layout(row, out.device, images and images.rope_position)
+        token_ids = F.pad((images or row).token_ids[: row.tokens], (0, self.path.row_tokens - row.tokens))
         x = self.decoder.get_input_embeddings()(to_device(token_ids, out.device)[None])[0]
+        if images:
+            places = images.places()
+            x.index_copy_(0, places, images.embeddings)
         x = _scaled(x, getattr(self.decoder, "embedding_multiplier", 1.0))
         columns = dict(zip(self.taps, out[: row.tokens].chunk(len(self.taps), 1), strict=True))
         for index, (_, rest) in enumerate(self.layers):
             x = self._after_attention(x, *self._attend(index, row, x, layout), rest, self.config.rms_norm_eps)
             if isinstance(rest.mlp, Mixture):  # Here the graph has returned the experts' inputs too.
                 x = self._run_experts(rest, *x)
+            if images and index < len(images.after_layers):
+                x.index_add_(0, places, images.after_layers[index])
             if after_layer:
                 after_layer(index, x[: row.tokens])
             if index in columns:
@@ -160,14 +169,17 @@ class FastLayers:
         added = self._run_experts(rest, x.zero_(), normed, given_chosen, given_weights)[:tokens]
         return Routing(chosen[:tokens], weights[:tokens]), added.float() / rest.residual_scale
 
-    def _layout(self, row: Row, device: torch.device) -> Layout:
+    def _layout(self, row: Row, device: torch.device, rope_position: Any = None) -> Layout:
         tokens = self.path.row_tokens
         padding_lengths = [min(USUAL_LENGTH, tokens - start) for start in range(row.tokens, tokens, USUAL_LENGTH)]
         padding_positions = [torch.arange(length) for length in padding_lengths]
         position = to_device(torch.cat([row.position[: row.tokens], *padding_positions]), device)
-        # transformers reads only the dtype and device of its first argument. A hybrid has three axes of positions.
+        for_rope = position.expand(3, 1, -1) if self.config.model_type in THREE_AXES else position[None]
+        if rope_position is not None:
+            for_rope = to_device(F.pad(rope_position, (0, tokens - row.tokens))[:, None], device)
+        # transformers reads only the dtype and device of its first argument.
         in_float32 = torch.empty(1, dtype=torch.float32, device=device)
-        cos_and_sin = self.decoder.rotary_emb(in_float32, position.expand(3, 1, -1) if self.hybrid else position[None])
+        cos_and_sin = self.decoder.rotary_emb(in_float32, for_rope)
         table = rope_table(*(each[0] for each in cos_and_sin))
         return Layout(position, table, kernels.Bounds.of([*row.lengths, *padding_lengths], device))
 

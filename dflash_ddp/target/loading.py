@@ -3,10 +3,12 @@
 A target that is a LoRA adapter is merged into its base once. Everything then loads, and serves, the merged copy.
 """
 
+import logging
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +34,7 @@ from dflash_ddp.core.pretrained import (
     loading,
 )
 from dflash_ddp.core.records import Vocabulary
+from dflash_ddp.images.processor import FAMILIES as IMAGE_FAMILIES
 from dflash_ddp.target.checkpoint_files import (
     MATRIX_NAMES,
     fetch,
@@ -83,6 +86,61 @@ def load_model(
             "Raise target.gpus, or free the memory that other programs hold."
         ) from error
     return model.eval().requires_grad_(False)
+
+
+def load_tower(target: TargetSettings, device: torch.device) -> Any:
+    """Load transformers' model for images and text, frozen, and without its language model and its head."""
+    from transformers import AutoModelForImageTextToText
+
+    if device.type == "cpu":
+        hide_gpu_kernels()
+    source = merged(target)
+    if not hasattr(
+        load_config(source), "vision_config"
+    ):  # An adapter of the language model was merged into that alone.
+        source = base_of(target)
+    config = _without_layers(load_config(source), "text_config")
+    options = _loading_options(config, torch.device("cpu"), compute_dtype(device))
+    with _without_load_report():
+        wrapper, report = from_pretrained(
+            AutoModelForImageTextToText, source, config=config, output_loading_info=True, **options
+        )
+    _refuse_unread_tensors(target, report | {"unexpected_keys": []})
+    setattr(wrapper.model, language_model_name(wrapper), None)
+    wrapper.lm_head = None
+    return wrapper.to(device).eval().requires_grad_(False)
+
+
+def language_model_name(wrapper: Any) -> str:
+    return "text_model" if hasattr(wrapper.model, "text_model") else "language_model"
+
+
+def _without_layers(config: Any, part: str) -> Any:
+    """Change a config for images and text, so that one part of its model has no layers to load."""
+    sizes = getattr(config, part)
+    setattr(sizes, "depth" if hasattr(sizes, "depth") else "num_hidden_layers", 0)
+    if hasattr(sizes, "deepstack_visual_indexes"):
+        sizes.deepstack_visual_indexes = []
+    if config.model_type == "gemma4":
+        config.audio_config = None
+        if part == "text_config":
+            sizes.hidden_size_per_layer_input = 0
+    return config
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would list the tensors that we leave out on purpose. We report any others ourselves."""
+    logger = logging.getLogger("transformers.modeling_utils")
+
+    def is_not_the_report(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger.addFilter(is_not_the_report)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_not_the_report)
 
 
 def check_loadable(target: TargetSettings) -> None:
@@ -167,6 +225,11 @@ def _read(
     if shrinker:
         model, report = read_piecewise(auto_class, target, shrinker.keeping, **options)
         shrinker.finish()
+    elif config.model_type in IMAGE_FAMILIES and not config.model_type.startswith("qwen3_5"):
+        # These have no class for text alone. `load_tower` loads the tower if an image comes.
+        options["config"] = _without_layers(config, "vision_config") if config.vision_config else config
+        with _without_load_report():
+            model, report = from_pretrained(auto_class, target, output_loading_info=True, **options)
     else:
         model, report = from_pretrained(auto_class, target, output_loading_info=True, **options)
     _refuse_unread_tensors(target, report)

@@ -8,6 +8,8 @@ token alone, so they get the whole row at once. Attention runs once for each con
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -17,9 +19,12 @@ from torch import Tensor, nn
 from dflash_ddp.core.devices import to_device
 from dflash_ddp.core.records import Row, soft_cap
 from dflash_ddp.core.torch_internals import causal_mask_at_end
+from dflash_ddp.images.marks import has_images
 from dflash_ddp.target.fast import FastLayers, FastPath
+from dflash_ddp.target.image_inputs import ImageInputs, given_to
 from dflash_ddp.target.layer_check import MixtureErrors
 from dflash_ddp.target.taps import LayerHook, any_length_attention, decoder_of, tapped, watched
+from dflash_ddp.target.vision import Vision
 
 # The name under which our attention is registered. transformers takes any name that contains "flash", as our package's
 # name does, for FlashAttention.
@@ -35,13 +40,20 @@ class Target:
     A tap on the last layer reads the state after the final norm, which is the state that distillation needs.
     """
 
-    def __init__(self, model: Any, taps: Sequence[int], fast: FastPath | None = None) -> None:
+    def __init__(
+        self, model: Any, taps: Sequence[int], fast: FastPath | None = None, vision: Vision | None = None
+    ) -> None:
         self.decoder = decoder_of(model)
         self.taps = list(taps)
         del self.decoder.layers[max(taps) + 1 :]
         self.fast = FastLayers(self.decoder, taps, fast) if fast else None
         self.packing = None if fast else Packing(self.decoder)
+        self.vision = vision  # Only a target that has this reads rows with images.
         self._cache = ChunkCache(self.decoder)
+        self._images: ImageInputs | None = None  # They are those of the whole row whose chunks are being read.
+        self._read_ahead = torch.zeros(
+            0
+        )  # These are the features of the tokens after the last chunk, if it cut an image.
         # The self-check fills in the rest.
         self.notes: list[str] = []  # Warnings for the user.
         self.errors: list[float] = []  # The relative error of the features at each tap.
@@ -55,10 +67,17 @@ class Target:
         out[row.tokens :] = 0
         if not row.lengths:
             return
+        if not row.start:
+            self._images = self._images_of(row.whole or row)
+        images = self._images and self._images.part(row.start, row.start + row.tokens)
         if self.fast:
-            self.fast.features(row, out, after_layer)
+            self.fast.features(row, out, after_layer, images)
+        elif row.whole and images and images.sees_ahead is not None:
+            self._read_to_end_of_image(row, out[: row.tokens], int(images.sees_ahead[-1]))
         else:
-            self._run_transformers_layers(row, out[: row.tokens], after_layer)
+            self._run_transformers_layers(row, out[: row.tokens], after_layer, images)
+        if not row.goes_on:
+            self._images = None
 
     def stop_packing(self) -> None:
         """Read one conversation at a time from now on."""
@@ -66,19 +85,53 @@ class Target:
             self.packing.undo()
         self.packing = None
 
-    def _run_transformers_layers(self, row: Row, out: Tensor, after_layer: LayerHook | None) -> None:
-        token_ids = to_device(row.token_ids[: row.tokens], out.device)
+    def _images_of(self, row: Row) -> ImageInputs | None:
+        token_ids = row.token_ids[: row.tokens]
+        if not has_images(token_ids.numpy()):
+            return None
+        assert self.vision, "a caller that reads images has a tower"
+        return self.vision.inputs(token_ids, row.lengths)
+
+    def _read_to_end_of_image(self, chunk: Row, out: Tensor, beyond: int) -> None:
+        """Read a chunk and `beyond` more tokens, since an image's tokens see each other. Later chunks get those."""
+        assert chunk.whole and self._images
+        known = self._read_ahead if chunk.start else out[:0]
+        start = chunk.start + len(known)
+        stop = chunk.start + chunk.tokens + beyond
+        new = out.new_empty(stop - start, out.shape[1])
+        if len(new):
+            rest = replace(chunk, position=torch.arange(start, stop), lengths=(len(new),), start=start)
+            self._run_transformers_layers(rest, new, None, self._images.part(start, stop))
+        own, self._read_ahead = torch.cat([known, new]).split([chunk.tokens, beyond])
+        out.copy_(own)
+
+    def _run_transformers_layers(
+        self, row: Row, out: Tensor, after_layer: LayerHook | None, images: ImageInputs | None
+    ) -> None:
+        token_ids = to_device((images or row).token_ids[: row.tokens], out.device)
         position = to_device(row.position[: row.tokens], out.device)
-        with any_length_attention(), watched(self.decoder, after_layer), self._cache.reading(row) as options:
+
+        @contextmanager
+        def filling(start: int, stop: int) -> Iterator[dict[str, Any]]:
+            with (
+                given_to(self.decoder, images and images.part(start, stop)) as for_images,
+                watched(self.decoder, after_layer),
+                tapped(self.decoder, self.taps, out[start:stop]),
+            ):
+                yield for_images
+
+        with any_length_attention(), self._cache.reading(row) as options:
             if self.packing:
-                with tapped(self.decoder, self.taps, out):
-                    self.packing.forward(token_ids, position, row.lengths, **options)
+                with filling(0, row.tokens) as for_images:
+                    self.packing.forward(token_ids, position, row.lengths, **options | for_images)
                 return
             if row.whole:  # A chunk holds one conversation, whose positions go on from the chunk before.
                 options["position_ids"] = position[None]
-            for ids, part in zip(token_ids.split(row.lengths), out.split(row.lengths), strict=True):
-                with tapped(self.decoder, self.taps, part):
-                    self.decoder(ids[None], **options)
+            for start, stop in pairwise([0, *accumulate(row.lengths)]):
+                with filling(start, stop) as for_images:
+                    if "sees_ahead" in for_images:
+                        raise Unpackable("only our own attention lets the tokens of an image see each other")
+                    self.decoder(token_ids[None, start:stop], **options | for_images)
 
 
 class Unpackable(Exception):
@@ -106,7 +159,7 @@ class Packing:
     def forward(self, token_ids: Tensor, position: Tensor, lengths: tuple[int, ...], **options: Any) -> None:
         for wrapper in self._wrappers.values():
             wrapper.lengths = lengths
-        self._decoder(token_ids[None], position_ids=position[None], conversation_lengths=lengths, **options)
+        self._decoder(token_ids[None], conversation_lengths=lengths, **{"position_ids": position[None]} | options)
 
     def undo(self) -> None:
         self._decoder.set_attn_implementation(self._original_attention)
@@ -174,24 +227,40 @@ def packed_attention(
     sinks = options.get("s_aux")
     cached = key.shape[2] - query.shape[2]  # These keys come from the first conversation's earlier chunks.
     key_lengths = (lengths[0] + cached, *lengths[1:])
-    conversations = zip(query.split(lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True)
-    outputs = [_attend(q, k, v, scale, window, cap, sinks).transpose(1, 2) for q, k, v in conversations]
+    sees_ahead = options.get("sees_ahead") if window else None  # Only Gemma 4's sliding layers see a whole image.
+    conversations = zip(
+        query.split(lengths, 2),
+        key.split(key_lengths, 2),
+        value.split(key_lengths, 2),
+        [None] * len(lengths) if sees_ahead is None else sees_ahead.split(lengths),
+        strict=True,
+    )
+    outputs = [_attend(q, k, v, scale, window, cap, sinks, ahead).transpose(1, 2) for q, k, v, ahead in conversations]
     return torch.cat(outputs, 1), None
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
+    sees_ahead: Tensor | None = None,
 ) -> Tensor:
     """Run causal attention within one conversation, whose queries belong to the last of its keys.
 
     `cap` bounds the scores, as in Gemma 2. `sinks` are extra logits that take a share of the softmax, as in gpt-oss.
+    `sees_ahead` is as in `ImageInputs`.
     """
     _, heads, queries, head_size = query.shape
     tokens = key.shape[2]
     cached = tokens - queries
     window = window or tokens
     is_plain_softmax = cap is None and sinks is None
-    if is_plain_softmax and tokens <= window and head_size == value.shape[-1] <= LARGEST_FLASH_HEAD:
+    most_ahead = 0 if sees_ahead is None else int(sees_ahead.max())
+    if is_plain_softmax and not most_ahead and tokens <= window and head_size == value.shape[-1] <= LARGEST_FLASH_HEAD:
         if cached:
             mask = causal_mask_at_end(queries, tokens)
             return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
@@ -203,12 +272,13 @@ def _attend(
     outputs = []
     for start in range(cached, tokens, QUERIES_AT_ONCE):
         end = start + QUERIES_AT_ONCE
-        in_reach = slice(max(0, start - window + 1), end)
+        in_reach = slice(max(0, start - window + 1), end + most_ahead)
         q = query[:, :, start - cached : end - cached]
         k = key[:, :, in_reach]
         v = value[:, :, in_reach]
         distance = position[start:end, None] - position[in_reach]
-        visible = (distance >= 0) & (distance < window)
+        ahead = 0 if sees_ahead is None else to_device(sees_ahead[start - cached : end - cached, None], query.device)
+        visible = (distance >= -ahead) & (distance < window)
         if is_plain_softmax:
             outputs.append(F.scaled_dot_product_attention(q, k, v, visible, scale=scale))
             continue

@@ -18,18 +18,20 @@ from torch import Tensor
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.records import Row, Vocabulary
+from dflash_ddp.images.marks import end_between_images, has_images
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.layer_check import MOST_TOKENS, LongReading, MixtureReading, layer_tolerance, mixture_fault
 from dflash_ddp.target.loading import vocabulary_of
 from dflash_ddp.target.prefill import Target, Unpackable
-from dflash_ddp.target.taps import LayerHook, any_length_attention, decoder_of, last_places
+from dflash_ddp.target.taps import LayerHook, any_length_attention, decoder_of, last_places, tapped
+from dflash_ddp.target.vision import Vision, as_transformers_reads
 
 Sample = tuple[np.ndarray, np.ndarray]  # A conversation's token ids and its loss mask.
 
 SAMPLES = 8  # The reference model reads this many conversations.
 PACKED_SAMPLES = 3  # We read this many of them in one row.
 ANSWER_TOKENS = 128  # A conversation is read as far as this many tokens after the start of its first answer.
-LONGEST_SAMPLE = 2048  # It is never read further than this.
+LONGEST_SAMPLE = 2048  # It is never read further than this, or than MOST_TOKENS if it has images.
 CHUNKS = 3
 CHUNK_TOKENS = 16  # The test chunks are so short that nearly every token depends on what is carried over.
 LEAK_TOKENS = 16
@@ -56,6 +58,7 @@ class Reading:
 
     def shortened(self, tokens: int) -> "Reading":
         ids, mask = self.sample
+        tokens = end_between_images(ids, tokens)
         return Reading((ids[:tokens], mask[:tokens]), self.features[:tokens], self.surprise)
 
 
@@ -66,11 +69,12 @@ def checked_target(
     samples: Sequence[Sample],
     fast: FastPath | None = None,
     in_chunks: bool = False,
+    vision: Vision | None = None,
 ) -> tuple[Target, Vocabulary]:
     """Make a `Target` from `model`, and refuse it unless it passes the self-check.
 
     `samples` are a few real conversations, the longest of which is read at length. Set `in_chunks` if the target will
-    be given conversations that are longer than a row.
+    be given conversations that are longer than a row. Images need `vision`, and are checked if a sample has one.
     """
     assert samples, "the self-check needs a conversation"
     # FP8's own error would hide a small fault, so the same layers are first checked without it.
@@ -79,22 +83,25 @@ def checked_target(
         first_path = FastPath(min(fast.row_tokens, MOST_TOKENS), compiled=False)
 
     vocabulary = vocabulary_of(model, facts)
-    readings = _read_alone(model, vocabulary, taps, samples)
+    readings = _read_alone(model, vocabulary, taps, samples, vision)
     layers = max(taps) + 1
-    longest = max((ids for ids, _ in samples), key=len)
+    texts = [ids[ids >= 0] for ids, _ in samples]  # The checks of single layers leave the images out.
+    longest = max(texts, key=len)
     long = LongReading(decoder_of(model), layers, longest, fast.row_tokens if fast else None)
     mixtures = None
     if first_path:  # Off the fast path, the routers and experts are transformers' own.
-        all_ids = np.concatenate([ids for ids, _ in samples])
+        all_ids = np.concatenate(texts)
         mixtures = MixtureReading(decoder_of(model), layers, all_ids, first_path.row_tokens)
 
-    target = Target(model, taps, first_path)
+    target = Target(model, taps, first_path, vision)
     _check_rows(target, readings, long, mixtures)
     if fast and target.fast and first_path is not fast:
         target.fast.configure(fast)
         _check_rows(target, readings, long, mixtures)
     if in_chunks:
         _check_chunks(target, max(readings, key=lambda each: len(each.features)), long.mixture)
+    if with_images := [each for each in readings if has_images(each.sample[0])]:
+        _check_images(target, with_images[0], long.mixture)
 
     target.feature_rms = feature_rms(readings).tolist()
     note = foreign_answers_note(readings)
@@ -139,13 +146,18 @@ def accept_fp8(error: float, limit: float | None) -> str:
 
 
 @torch.no_grad()
-def _read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples: Sequence[Sample]) -> list[Reading]:
+def _read_alone(
+    model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples: Sequence[Sample], vision: Vision | None
+) -> list[Reading]:
     """Read each conversation's opening. Refuse a model whose embeddings or logits `vocabulary` does not reproduce."""
     readings = []
     for sample in samples[:SAMPLES]:
-        ids, mask = _opening(sample)
+        ids, mask = _opening(sample, vision)
         tokens = torch.tensor(ids, device=model.device)
         last = min(len(ids), ANSWER_TOKENS + 1)
+        if has_images(ids):
+            readings.append(_read_with_images(model, vision, taps, (ids, mask), last))
+            continue
         with any_length_attention():
             output = model(
                 tokens[None], use_cache=False, output_hidden_states=True, logits_to_keep=last_places(tokens, last)
@@ -161,6 +173,20 @@ def _read_alone(model: Any, vocabulary: Vocabulary, taps: Sequence[int], samples
     return readings
 
 
+def _read_with_images(model: Any, vision: Vision | None, taps: Sequence[int], sample: Sample, last: int) -> Reading:
+    """Only the tapped states are kept, since images make a conversation long."""
+    tokens = torch.tensor(sample[0])
+    embedding = model.get_input_embeddings().weight
+    features = embedding.new_empty(len(tokens), len(taps), embedding.shape[1])
+    with (
+        any_length_attention(),
+        as_transformers_reads(model, vision, tokens[None]) as (whole, inputs),
+        tapped(decoder_of(model), taps, features.flatten(1)),
+    ):
+        logits = whole(**inputs, use_cache=False, logits_to_keep=last_places(tokens, last).to(model.device)).logits
+    return Reading(sample, features, _surprise(sample, logits[0, -last:].float()))
+
+
 def reading_of_states(sample: Sample, states: Tensor, vocabulary: Vocabulary) -> Reading:
     """Make a reading without a model. `states` is [tokens, layers, hidden], and its last layer is the final state."""
     ids, mask = _opening(sample)
@@ -169,11 +195,14 @@ def reading_of_states(sample: Sample, states: Tensor, vocabulary: Vocabulary) ->
     return Reading((ids, mask), states, _surprise((ids, mask), logits))
 
 
-def _opening(sample: Sample) -> Sample:
+def _opening(sample: Sample, vision: Vision | None = None) -> Sample:
     """Return a conversation as far as the first tokens of its answer."""
     ids, mask = sample
     answer_start = int(np.argmax(mask))
-    end = min(answer_start + ANSWER_TOKENS, LONGEST_SAMPLE)
+    end = min(answer_start + ANSWER_TOKENS, MOST_TOKENS if has_images(ids) else LONGEST_SAMPLE)
+    if vision and has_images(ids):
+        end = min(end, vision.readable_length(ids))
+    end = end_between_images(ids, end)
     return np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
 
 
@@ -191,7 +220,7 @@ def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:
 def _surprise(sample: Sample, logits: Tensor) -> Tensor:
     """Return `Reading.surprise`, given the logits at the last places of the conversation."""
     ids, mask = sample
-    next_token = torch.tensor(ids[-len(logits) :][1:], device=logits.device)
+    next_token = torch.tensor(ids[-len(logits) :][1:].clip(0), device=logits.device)
     is_answer = torch.tensor(mask[-len(logits) :][1:], device=logits.device)
     log_p = logits[:-1].log_softmax(-1)
     negative_entropy = (log_p.exp() * log_p).sum(-1)
@@ -299,8 +328,8 @@ def _check_chunks(target: Target, reading: Reading, mixture: bool) -> None:
     """Refuse the model if the start of a conversation gives other features when it is read in chunks."""
     size = min(CHUNK_TOKENS, target.fast.path.row_tokens) if target.fast else CHUNK_TOKENS
     ids, mask = reading.sample
-    length = max(len(ids), CHUNKS * size)  # A conversation that is too short is repeated.
-    row = Row.pack([(np.resize(ids, length), np.resize(mask, length))], size)
+    length = max(len(ids), CHUNKS * size)  # The text of a conversation that is too short is repeated.
+    row = Row.pack([(np.append(ids, np.resize(ids[ids >= 0], length - len(ids))), np.resize(mask, length))], size)
     out = _nan_features(CHUNKS * size, like=reading)
     for number, part in enumerate(out.split(size)):
         target.features(row.chunk(number, size), part.flatten(1))
@@ -312,6 +341,24 @@ def _check_chunks(target: Target, reading: Reading, mixture: bool) -> None:
                 f"The self-check failed: read in chunks, this {target.decoder.config.model_type} target's features "
                 f"after layer {tap} differ from the reference model's by {error:.2%}. "
                 "Lower data.max_length to data.row_tokens."
+            )
+
+
+def _check_images(target: Target, reading: Reading, mixture: bool) -> None:
+    """Refuse the model if a conversation's images, or the text after them, give other features."""
+    ids, _ = reading.sample
+    size = target.fast.path.row_tokens if target.fast else len(ids)
+    out = _nan_features(len(ids), like=reading)
+    for chunk, part in zip(Row.pack([reading.sample], size).chunks(size), out.split(size), strict=True):
+        target.features(chunk, part.flatten(1))
+    first = int(np.argmax(ids < 0))
+    errors = relative_error(out[first:], reading.features[first:]).tolist()
+    for tap, error in zip(target.taps, errors, strict=True):
+        if not error <= tolerance(reading.features.dtype, tap + 1, _runs_in_fp8(target), mixture):
+            raise UserError(
+                f"The self-check failed: on a conversation with images, this {target.decoder.config.model_type} "
+                f"target's features after layer {tap} differ from the reference model's by {error:.2%}. "
+                "Set target.fast=false, or let vLLM supply the hidden states with launch/vllm.sh."
             )
 
 
@@ -362,16 +409,16 @@ def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
 
 
 @torch.no_grad()
-def are_greedy(model: Any, samples: Sequence[Sample]) -> bool:
+def are_greedy(model: Any, samples: Sequence[Sample], vision: Vision | None = None) -> bool:
     """Whether the model would give these answers itself, but for near-ties and for text that tokenizes another way."""
 
     def logits_at(_all_ids: np.ndarray, tokens: Tensor, places: Tensor) -> Tensor:
         kept = last_places(tokens, len(tokens) - int(places[0]))
-        with any_length_attention():
-            logits = model(tokens[None], use_cache=False, logits_to_keep=kept).logits
+        with any_length_attention(), as_transformers_reads(model, vision, tokens[None].cpu()) as (whole, inputs):
+            logits = whole(**inputs, use_cache=False, logits_to_keep=kept).logits
         return logits[0, places - len(tokens)].float()
 
-    return _are_greedy(logits_at, samples, model.device)
+    return _are_greedy(logits_at, samples, model.device, vision)
 
 
 def are_greedy_by_states(
@@ -386,12 +433,15 @@ def are_greedy_by_states(
 
 
 def _are_greedy(
-    logits_at: Callable[[np.ndarray, Tensor, Tensor], Tensor], samples: Sequence[Sample], device: torch.device
+    logits_at: Callable[[np.ndarray, Tensor, Tensor], Tensor],
+    samples: Sequence[Sample],
+    device: torch.device,
+    vision: Vision | None = None,
 ) -> bool:
     """`logits_at` takes a whole conversation's ids, its opening as a tensor, and the places whose logits are wanted."""
     gaps = []
     for all_ids, whole_mask in samples:
-        ids, mask = _opening((all_ids, whole_mask))
+        ids, mask = _opening((all_ids, whole_mask), vision)
         tokens = torch.tensor(ids, device=device)
         is_answer = torch.tensor(mask, device=device)
         # An answer's last token is left out, since the chat template closes even an answer that was cut short.

@@ -20,6 +20,7 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
     """Make a forward pass inside this block fill `out`, [tokens, taps * hidden], from the end of its one sequence.
 
     Tap i is transformers' `hidden_states[i + 1]`. We use hooks, since `output_hidden_states` keeps all layers' outputs.
+    Qwen3-VL adds features of its images between layers, and engines tap it after that, at the next layer's input.
     A tap on the last layer takes the decoder's own output, since families have various names for their final norm.
     """
 
@@ -27,10 +28,17 @@ def tapped(decoder: Any, taps: Sequence[int], out: Tensor) -> Iterator[None]:
         # The reshape fails if there are too few tokens, where the copy alone would broadcast them.
         columns.copy_(_hidden_states(output)[-len(columns) :].reshape_as(columns))
 
+    def write_input(columns: Tensor, layer: nn.Module, inputs: Any) -> None:
+        write(columns, layer, None, inputs)
+
+    adds_between_layers = decoder.config.model_type.startswith("qwen3_vl")
     last_layer = decoder.config.num_hidden_layers - 1
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):
             columns = out.unflatten(1, (len(taps), -1))[:, index]
+            if adds_between_layers and tap + 1 < len(decoder.layers):
+                hooks.enter_context(decoder.layers[tap + 1].register_forward_pre_hook(partial(write_input, columns)))
+                continue
             source = decoder if tap == last_layer else decoder.layers[tap]
             hooks.enter_context(source.register_forward_hook(partial(write, columns)))
         yield

@@ -37,8 +37,9 @@ def stream_features(
         if routing.sender(batch) != replica[0]:
             continue
         buffer = sender.free_buffer()  # This waits for a slow drafter rank, which bounds memory.
+        row = row_of(batch)
         job.watchdog.enter(f"computing row {batch.place}", "busy", batch.place)
-        target.features(row_of(batch), buffer)
+        target.features(row, buffer)
         if job.rank == replica[0]:
             sender.send(batch)
         if len(replica) > 1:  # A pending send could deadlock with the replica's own collectives.

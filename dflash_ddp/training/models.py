@@ -34,7 +34,7 @@ def blank_vocabulary(sizes: DrafterSpec | TargetFacts, device: torch.device) -> 
 
 def random_model(config: Any, layers: int, device: torch.device) -> Any:
     """Return the text model that `config` describes, cut to its first layers, with random weights."""
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
     if device.type == "cpu":
         hide_gpu_kernels()
@@ -42,5 +42,6 @@ def random_model(config: Any, layers: int, device: torch.device) -> Any:
     config.num_hidden_layers = min(layers, config.num_hidden_layers)
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: config.num_hidden_layers]
+    auto_class = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel  # as for Qwen3-VL
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device)).eval().requires_grad_(False)
+        return auto_class.from_config(config, dtype=compute_dtype(device)).eval().requires_grad_(False)

@@ -70,7 +70,14 @@ class Schedule:
     def to_compute(self) -> Iterator[MicroBatch]:
         """Yield all micro-batches whose features the target must compute, in order."""
         for number in self.numbers():
-            yield from (batch for batch in self.step(number) + self.validation(number) if not batch.buffered)
+            yield from self._computed_in(number)
+
+    def to_compute_if_known(self, is_mine: Callable[[MicroBatch], bool]) -> Iterator[MicroBatch | None]:
+        """Yield one rank's part of `to_compute`, and None wherever that would wait."""
+        for number in self.numbers():
+            while not self.is_known(number):
+                yield None
+            yield from filter(is_mine, self._computed_in(number))
 
     def anchor_random(self, batch: MicroBatch) -> np.random.Generator:
         """Return the generator that places a micro-batch's anchors.
@@ -88,6 +95,9 @@ class Schedule:
     def turn(self, batch: MicroBatch) -> int:
         """Return the place of the micro-batch's step in its cycle of replay, counted from 0."""
         return (batch.replayed_in - 1) % self.train.replay if batch.replayed_in else 0
+
+    def _computed_in(self, number: int) -> list[MicroBatch]:
+        return [batch for batch in self.step(number) + self.validation(number) if not batch.buffered]
 
     def _batch(self, step: int) -> int:
         cycle, turn = divmod(step - 1, self.train.replay)

@@ -6,12 +6,13 @@ from importlib.metadata import files
 from tiny import make_tokenizer
 
 # These want a message's text in parts, as for images, or else drop it.
-FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")
-TEMPLATES = {
+ONLY_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
+ALL_TEMPLATES = {
     file.stem: file.read_text(encoding="utf-8")
     for file in files("trl")
-    if file.suffix == ".jinja" and "_training" not in file.stem and file.stem not in FOR_IMAGES
+    if file.suffix == ".jinja" and "_training" not in file.stem
 }
+TEMPLATES = {name: source for name, source in ALL_TEMPLATES.items() if name not in ONLY_PARTS}
 _BARS = "|\N{FULLWIDTH VERTICAL LINE}"
 _MARKERS = (
     rf"<[{_BARS}][\w▁\"]+[{_BARS}]?>",

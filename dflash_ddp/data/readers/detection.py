@@ -22,7 +22,7 @@ from dflash_ddp.data.readers.fields import (
     has_any,
     parsed,
 )
-from dflash_ddp.data.readers.messages import CONTENTS, HAS_MEDIA, role_of
+from dflash_ddp.data.readers.messages import CONTENTS, role_of
 
 # These are reasons to skip a record, and their remedies.
 REMEDIES = (
@@ -33,6 +33,7 @@ STREAMED = "its response is a stream of chunks; log the whole response"
 UNKNOWN_RESPONSE = f"its response has no known form; {REMEDIES}"
 PRINTED = "it holds messages as Python prints them; save the data with to_json or to_parquet"
 BROKEN = "it holds messages as JSON text that is damaged or breaks off; export it again, with no limit on length"
+UNREAD_MEDIA = "an image, audio or video that it depends on is missing, or is in a form that is not known"
 REDACTED = "the logger redacted its text; turn on the logging of messages"
 TRUNCATED = "the logger truncated its text; raise its limit, which in LiteLLM is MAX_STRING_LENGTH_PROMPT_IN_DB"
 
@@ -178,7 +179,7 @@ def refuse_redacted_response(record: dict) -> None:
 
 
 def refuse_incomplete(conversation: Conversation, raw: dict) -> None:
-    """Refuse a conversation whose text a logger has cut, or that depends on an image, audio or video."""
+    """Refuse a conversation whose text a logger has cut, or that depends on media which it does not hold."""
     for text in _texts_in(conversation):
         if text in _REDACTIONS:
             raise Unusable(REDACTED)
@@ -191,7 +192,7 @@ def refuse_incomplete(conversation: Conversation, raw: dict) -> None:
 def _refuse_media(prompts: list[str], raw: dict, is_chat: bool) -> None:
     """Refuse a record with media. Plain text depends on a picture beside it only if it has a placeholder for one."""
     if any(map(_has_sure_placeholder, prompts)):
-        raise Unusable(HAS_MEDIA, "its text has a placeholder for one")
+        raise Unusable(UNREAD_MEDIA, "its text has a placeholder for one")
     has_placeholder = any(map(_PLACEHOLDER.search, prompts))
     for name, value in fields_of(raw).items():
         has_media_name = bool(MEDIA_COLUMN.fullmatch(name)) and value not in EMPTY_VALUES
@@ -200,7 +201,8 @@ def _refuse_media(prompts: list[str], raw: dict, is_chat: bool) -> None:
         else:
             holds_media = is_chat and has_media_name and _is_media(value)
         if holds_media and name not in (*PROMPTS, *ANSWERS, "text"):
-            raise Unusable(HAS_MEDIA, f"in the column {name}; remove that column if the text does not depend on it")
+            remedy = "name it in data.columns as images, or remove it if the text does not depend on it"
+            raise Unusable(UNREAD_MEDIA, f"in the column {name}; {remedy}")
 
 
 def _has_sure_placeholder(text: str) -> bool:

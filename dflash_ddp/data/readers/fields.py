@@ -17,7 +17,8 @@ SAMPLES = "responses"  # several answers to one prompt
 MASKS = ("loss_mask", "assistant_masks", "completion_mask", "labels")
 SYSTEMS = ("system", "system_prompt", "instructions")
 TOOLS = ("tools", "functions")
-MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+RECORDINGS = ("audio", "audios", "video", "videos")
+MEDIA = ("image", "images", *RECORDINGS)
 MEDIA_COLUMN = re.compile(
     r"(\w+_)?(image|img|picture|pic|photo|screenshot|audio|video)s?"
     r"(_?(path|file|file_?name|name|url|id|base64|b64|bytes|data|list|\d+)s?)?|file_?name"

@@ -7,7 +7,7 @@ from typing import Any
 
 from dflash_ddp.data.conversation import STOP_STRING, Unusable
 from dflash_ddp.data.readers.fields import (
-    MEDIA,
+    RECORDINGS,
     as_list,
     as_text,
     column_name,
@@ -16,11 +16,13 @@ from dflash_ddp.data.readers.fields import (
     fields_of,
     first_of,
 )
+from dflash_ddp.data.readers.images import IMAGES, Given, given_in, with_own_images
+from dflash_ddp.images.marks import MARK
 
 CONTENTS = ("content", "value", "text", "parts")  # the names of a message's content
 # Servers give these reasons to finish when an answer reached a limit on its length.
 CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
-HAS_MEDIA = "it holds an image, audio or video"
+HAS_RECORDING = "it holds audio or video"
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -65,24 +67,28 @@ def read_turn(role: str, turn: dict) -> dict:
     content = first_of(turn, *CONTENTS)
     reasoning = as_text(first_of(turn, *_REASONING)) if role == "assistant" else ""
     calls = _read_calls(turn.get("tool_calls") or turn.get("function_call"))
-    if any(turn.get(name) for name in (*MEDIA, "image_url", "image_path")):
-        raise Unusable(HAS_MEDIA)
+    if any(turn.get(name) for name in RECORDINGS):
+        raise Unusable(HAS_RECORDING)
     if role == "user" and turn.get("files"):
         raise Unusable("a message has attached files; put their text into the message, and remove `files`")
 
     if role == "tool" and isinstance(content, dict | list) and not _are_typed_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
+    images: list[Given | None] = []
     if isinstance(content, list):
-        content, more_reasoning, more_calls = _read_parts(content)
+        content, more_reasoning, more_calls, images = _read_parts(content)
         reasoning += more_reasoning
         calls += more_calls
     if content is None and role != "assistant":
         raise Unusable("a message has no content or value field", f"its fields are {', '.join(turn)}")
-    content = as_text(content)
+    content, images = with_own_images(turn, as_text(content), images)
+    if images and role == "assistant":
+        raise Unusable("an image is part of an answer")
     if role == "assistant" and _DETAILS.search(content):
         reasoning, content = _without_html(content)
 
     optional: dict[str, Any] = {name: as_text(turn[name]) for name in ("name", "tool_call_id") if name in turn}
+    optional[IMAGES] = images
     if role == "assistant":
         optional["reasoning_content"] = reasoning
         optional["tool_calls"] = calls
@@ -160,25 +166,36 @@ def _split_off_results(role: str, turn: dict) -> list[dict]:
     return messages
 
 
-def _read_parts(parts: list) -> tuple[str, str, list[dict]]:
-    """Return the text, the reasoning and the tool calls in a message's list of parts."""
+def _read_parts(parts: list) -> tuple[str, str, list[dict], list[Given | None]]:
+    """Return the text, the reasoning, the tool calls and the images in a message's list of parts."""
     text = ""
     reasoning = ""
     calls = []
+    images = []
     for given in parts:
         part = fields_of(given) if isinstance(given, dict) else {"text": given}
-        kind = "reasoning" if part.get("thought") is True else str(part.get("type", "text")).lower()
+        kind = _kind_of(part)
         if kind in ("text", "input_text", "output_text"):
             text += as_text(first_of(part, "text", "value", "content", default=part))
         elif kind in _REASONING:
             reasoning += as_text(first_of(part, *_REASONING, "text", "value", "content"))
         elif kind in ("tool_call", "tool_use", "function_call"):
             calls += _read_calls(first_of(part, "tool_call", "value", default=part))
-        elif re.search("image|audio|video", f"{kind} {part.get('modality')}"):
-            raise Unusable(HAS_MEDIA)
+        elif re.search("audio|video", f"{kind} {part.get('modality')}"):
+            raise Unusable(HAS_RECORDING)
+        elif "image" in f"{kind} {part.get('modality')}":
+            text += MARK
+            images.append(given_in(part))
         elif kind != "redacted_thinking":
             raise Unusable("a part of a message has an unknown type", repr(kind))
-    return text, reasoning, calls
+    return text, reasoning, calls, images
+
+
+def _kind_of(part: dict) -> str:
+    """Qwen's own examples leave the type out."""
+    if part.get("thought") is True:
+        return "reasoning"
+    return str(part.get("type", "image" if part.keys() & {"image", "image_url"} else "text")).lower()
 
 
 def _are_typed_parts(content: dict | list) -> bool:

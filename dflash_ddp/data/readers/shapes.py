@@ -26,9 +26,9 @@ from dflash_ddp.data.readers.fields import (
     CONVERSATION_COLUMNS,
     LOG_COLUMNS,
     MASKS,
-    MEDIA,
     MISSING,
     PROMPTS,
+    RECORDINGS,
     REQUEST_HOLDERS,
     SYSTEMS,
     VARIABLES,
@@ -44,8 +44,9 @@ from dflash_ddp.data.readers.fields import (
     has_any,
     parsed,
 )
+from dflash_ddp.data.readers.images import IMAGES, UNMATCHED, image_column, place_column
 from dflash_ddp.data.readers.logs import find_exchange
-from dflash_ddp.data.readers.messages import HAS_MEDIA, read_messages, read_tools, read_turn
+from dflash_ddp.data.readers.messages import HAS_RECORDING, read_messages, read_tools, read_turn
 
 _USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("question", "response"), ("question", "answer"))
 _TEXT_OR_MESSAGES = {*PROMPTS, *ANSWERS, *SYSTEMS, "chosen", "choices"}  # These columns may hold either.
@@ -64,11 +65,13 @@ def read_conversation(raw: Any, origin: str, data: DataSettings) -> Conversation
     refuse_redacted_response(raw)
     notes: list[str] = []
     record = _apply_column_settings(raw, data, notes)
+    columns = fields_of(raw) | record
     record = _decode_structures(find_exchange(record))
     record = _split_flattened_chat(record, notes)
     record = exchange_as_chat(record, notes)
     conversation = _read_shape(record, raw, origin, notes)
-    refuse_incomplete(conversation, raw)
+    read = _add_images(conversation, columns | record, data)
+    refuse_incomplete(conversation, {name: value for name, value in raw.items() if column_name(name) not in read})
     if not has_any(raw, HELD_OUT_MARK, SOURCE_MARK, GENERATED):
         return conversation
     return replace(
@@ -83,11 +86,23 @@ def extra_columns(raw: dict, data: DataSettings) -> dict[str, Any]:
     """Return the columns of a usable record that hold no part of its conversation, such as an id."""
     record = _decode_structures(find_exchange(_apply_column_settings(raw, data, [])))
     spare = fields_of(raw).keys() - CONVERSATION_COLUMNS - columns_in_settings(data)
+    spare -= {image_column(fields_of(raw))}
     is_logged = exchange_as_chat(record, []) is not record
     if is_logged:
         loggers_own = LOG_COLUMNS | REQUEST_HOLDERS | {"input", "output"}
         spare = {name for name in spare if name == "tags" or name.partition(".")[0] not in loggers_own}
     return {name: value for name, value in raw.items() if column_name(name) in spare and not is_request(parsed(value))}
+
+
+def _add_images(conversation: Conversation, record: dict, data: DataSettings) -> set[str | None]:
+    """Give the conversation the images of its record's column. Return the names of the columns that this has read."""
+    column = image_column(record)
+    if not conversation.messages:
+        if column in (IMAGES, "image"):
+            raise Unusable(UNMATCHED, "a record of text or tokens cannot have images; give its messages")
+        return set()
+    place_column(conversation.messages, record[column] if column else None)
+    return {column, column_name((data.columns or {}).get(IMAGES, ""))}
 
 
 def _apply_column_settings(raw: dict, data: DataSettings, notes: list[str]) -> dict[str, Any]:
@@ -99,7 +114,12 @@ def _apply_column_settings(raw: dict, data: DataSettings, notes: list[str]) -> d
     if any(value is MISSING for value in named.values()):
         notes.append("the columns in data.columns are missing, so the usual names were read")
         return record
-    if set(named) - {"system", "tools", "input"}:  # The setting says where the conversation is, so others are dropped.
+    if set(named) - {
+        "system",
+        "tools",
+        "input",
+        "images",
+    }:  # The setting says where the conversation is, so others are dropped.
         record = {name: record[name] for name in (*CONTEXT_COLUMNS, *VARIABLES) if name in record}
     usual = {"prompt": "instruction", "answer": "response" if "messages" in named else "answer"}
     return record | fields_of({usual.get(ours, ours): value for ours, value in named.items()})
@@ -167,8 +187,8 @@ def _flattened_messages(text: str, ending: re.Match[str]) -> list[dict]:
 
 
 def _read_shape(record: dict, raw: dict, origin: str, notes: list[str]) -> Conversation:
-    if any(record[name] and record[name] != "[]" for name in record.keys() & MEDIA):
-        raise Unusable(HAS_MEDIA)
+    if any(record[name] and record[name] != "[]" for name in record.keys() & RECORDINGS):
+        raise Unusable(HAS_RECORDING)
     if "input_ids" in record and has_any(record, *MASKS):
         return _read_tokens(record, origin, notes)
     label = str(record.get("label")).strip().lower()
@@ -309,9 +329,11 @@ def _add_system_column(messages: list[dict], record: dict, notes: list[str]) -> 
     first = messages[0]
     if first["role"] != "system":
         messages.insert(0, turn)
-    elif first["content"] == turn["content"]:
+    elif first["content"] == turn["content"] and IMAGES not in turn:
         return
-    elif "instructions" in record:  # The Responses API sends both, but a template takes only one system turn.
+    elif (
+        "instructions" in record and IMAGES not in turn
+    ):  # The Responses API sends both, but a template takes only one system turn.
         first["content"] = f"{turn['content']}\n\n{first['content']}"
     else:
         notes.append("a system column beside a system turn: only the turn is used")

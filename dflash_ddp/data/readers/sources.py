@@ -15,6 +15,7 @@ from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Conversation, Entry, Record, Tally, Unusable
+from dflash_ddp.data.image_intake import ImageIntake, has_given_images, refuse_if_most_are_lost
 from dflash_ddp.data.readers.containers import read_records
 from dflash_ddp.data.readers.detection import ends_with_an_answer, speaker
 from dflash_ddp.data.readers.fields import (
@@ -43,22 +44,43 @@ def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = Fals
     return _join_batches(_records_in_files(sources, data, whole))
 
 
+def read_each(records: Iterable[Record], data: DataSettings) -> Iterator[tuple[Record, Conversation | Unusable]]:
+    """Yield each record with its conversation, or with the reason to skip it. No image is opened."""
+    for record in records:
+        try:
+            yield record, read_conversation(record.value, record.origin, data)
+        except Unusable as error:
+            yield record, error
+
+
+def holds_images(path: Any, data: DataSettings) -> bool:
+    """Say whether any record has an image. The data is read as far as the first that does."""
+    read = read_each(records_of(data_files(path, data), data), data)
+    return any(isinstance(result, Conversation) and has_given_images(result) for _, result in read)
+
+
 def read_conversations(
-    path: Any, data: DataSettings, *, extras: bool = False, quiet: bool = False, plain: bool = False
+    path: Any,
+    data: DataSettings,
+    images: ImageIntake | None = None,
+    *,
+    extras: bool = False,
+    quiet: bool = False,
+    plain: bool = False,
 ) -> Iterator[Conversation]:
     """Stream conversations for the target to answer, in file order. Each has `messages`, with or without answers.
 
     With `extras`, each also carries its record's other columns. With `quiet`, skipped records are not logged. With
-    `plain`, records of text or tokens come as they are, with no messages.
+    `plain`, records of text or tokens come as they are, with no messages. Without `images`, records that have any are
+    skipped.
     """
     labels = source_labels(path)
     skipped = Tally()
-    found_any = False
-    for record in records_of(data_files(path, data), data, whole=extras):
+    found = 0
+    read = read_each(records_of(data_files(path, data), data, whole=extras), data)
+    for record, result, *_ in images.take_all(read) if images else read:
         try:
-            conversation = read_conversation(record.value, record.origin, data)
-            if not plain:
-                conversation = _as_prompt(conversation)
+            conversation = _usable(result, plain)
         except Unusable as error:
             skipped.add(error.reason, record.origin, error.detail)
             if skipped.counts[error.reason] == 1 and not quiet:  # Warn at once, as the caller may stop reading early.
@@ -68,16 +90,23 @@ def read_conversations(
             conversation = replace(conversation, source=Entry(record.source, labels[record.source]))
         if extras:
             conversation = replace(conversation, extras=extra_columns(record.value, data))
-        found_any = True
+        found += 1
         yield conversation
-    if not found_any:
+    if not found:
         raise UserError("\n  ".join([f"{path} holds no usable record.", *skipped.lines()]))
+    refuse_if_most_are_lost(skipped, found + skipped.counts.total(), path)
     if not quiet:
         for line in skipped.lines():
             log.warning(f"Skipped {line}")
 
 
-def _as_prompt(conversation: Conversation) -> Conversation:
+def _usable(conversation: Conversation | Unusable, plain: bool) -> Conversation:
+    if isinstance(conversation, Unusable):
+        raise conversation
+    if has_given_images(conversation):
+        raise Unusable("it has an image, and the file of answers was begun by a release that left those out")
+    if plain:
+        return conversation
     if conversation.token_ids is not None:
         raise Unusable("it holds tokens, and a prompt has to be text")
     if conversation.text is None:
@@ -90,10 +119,11 @@ def _records_in_files(sources: list[list[Path]], data: DataSettings, whole: bool
     for source, files in enumerate(sources):
         for file in files:
             is_empty = True
+            folder = file.parent
             for record in read_records(file, used, whole):
                 is_empty = False
                 for part in _split_record(record, data):
-                    yield file, Record(part.value, part.origin, part.size, source)
+                    yield file, Record(part.value, part.origin, part.size, source, folder)
             if is_empty:
                 log.warning(f"{file} holds no records.")
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from copy import copy
 from datetime import datetime
 from functools import lru_cache
@@ -12,7 +13,9 @@ from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.data.conversation import Unusable
-from dflash_ddp.data.templates.probes import SWITCHES, THINK, Habits
+from dflash_ddp.data.templates.probes import ASK, SWITCHES, THINK, Habits
+from dflash_ddp.images.marks import has_mark, keys_in, with_parts
+from dflash_ddp.images.tokens import ImageTokens
 
 Tokens = TypeVar("Tokens", bound=Sized)
 
@@ -33,6 +36,7 @@ class Template:
     def __init__(self, tokenizer: Any, variables: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.variables = variables
+        self._takes_only_parts = _takes_only_parts(tokenizer)
         self.habits = Habits(tokenizer, self.render)
 
     def given(self, variables: dict[str, Any]) -> "Template":
@@ -56,6 +60,9 @@ class Template:
             if date is not None:
                 source = self.tokenizer.get_chat_template(variables.get("chat_template"), tools)
                 variables["chat_template"] = _with_fixed_date(source, date)
+            messages = [with_parts(turn, lambda _: {"type": "image"}) for turn in messages]
+            if self._takes_only_parts:
+                messages = list(map(_as_parts, messages))
             return self.tokenizer.apply_chat_template(
                 messages, tools, tokenize=False, add_generation_prompt=prompt, **variables
             )
@@ -102,7 +109,7 @@ class Template:
         """Return the serving prompt if the messages are one text that has already been through this template."""
         text = messages[0]["content"]
         habits = self.habits
-        if len(messages) > 1 or not text.lstrip().startswith(habits.openers):
+        if len(messages) > 1 or has_mark(messages[0]) or not text.lstrip().startswith(habits.openers):
             return None
         for end in habits.ends:
             if text.rstrip().endswith(end) and end in habits.lead_in:  # The generation prompt is still missing.
@@ -123,6 +130,22 @@ class Template:
         return self.with_text(turn, reasoning, content)
 
 
+def _takes_only_parts(tokenizer: Any) -> bool:
+    """Say whether the template drops a message's text unless that is a list of parts, as some for images do."""
+
+    def shows(turn: dict) -> bool:
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            return ASK["content"] in tokenizer.apply_chat_template([turn], tokenize=False)
+        return False
+
+    return "image" in str(tokenizer.chat_template) and not shows(ASK) and shows(_as_parts(ASK))
+
+
+def _as_parts(turn: dict) -> dict:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
 def template_of(tokenizer: Any, data: DataSettings) -> Template:
     """Return the template under the data settings. It is cached, so that its habits are probed only once."""
     return _cached_template(tokenizer, str(tokenizer.chat_template), json.dumps(template_variables(data)))
@@ -139,17 +162,41 @@ def template_variables(data: DataSettings) -> dict[str, Any]:
     return thinking | data.template_kwargs
 
 
-def prompt_ids(template: Template, messages: list[dict], tools: list[dict] | None, longest: int = 2**31) -> list[int]:
-    """Return the ids that a server would feed the target. Raise `Unusable` if the prompt is refused or too long."""
+def prompt_ids(
+    template: Template,
+    messages: list[dict],
+    tools: list[dict] | None,
+    longest: int = 2**31,
+    images: ImageTokens | None = None,
+) -> list[int]:
+    """Return the ids that a server would feed the target. Raise `Unusable` if the prompt is refused or too long.
+
+    Messages that have images need `images`, and give the ids of those images in place of the target's placeholders.
+    """
 
     def tokenize(part: str) -> list[int]:
         return template.tokenizer(part, add_special_tokens=False, verbose=False).input_ids
 
     text = template.ready_prompt(messages) or template.render(template.adapt(messages), tools, prompt=True)
     ids = tokenize_start(tokenize, text, longest)
+    if len(ids) <= longest and (keys := keys_in(messages)):
+        assert images, "a caller that reads images must expand them"
+        ids = images.expanded(ids, placeholders_for(keys, ids, images), keys)
     if len(ids) > longest:
         raise Unusable("too long for the target", f"Its prompt has more than {counted(longest, 'token')}.")
     return ids
+
+
+def placeholders_for(keys: list[str], prompt: list[int], images: ImageTokens) -> list[int]:
+    """Return where the template has put each of a prompt's images."""
+    placeholder = images.processor.placeholder
+    places = [place for place, token in enumerate(prompt) if token == placeholder]
+    if len(places) != len(keys):
+        raise Unusable(
+            "an image is left out by the chat template, or the text holds the target's own token for an image",
+            f"the numbers of images and of such tokens are {len(keys)} and {len(places)}",
+        )
+    return places
 
 
 def tokenize_start(tokenize: Callable[[str], Tokens], text: str, wanted: int) -> Tokens:
