@@ -82,12 +82,10 @@ def _write_config_and_processor(folder: str, text_config: Any) -> Any:
     config = transformers.Qwen3_5Config(
         text_config=text_config.to_dict(),
         vision_config={"out_hidden_size": text_config.hidden_size},
-        **{
-            "vision_start_token_id": start,
-            "vision_end_token_id": end,
-            "image_token_id": image,
-            "video_token_id": video,
-        },
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
     )
     config.save_pretrained(folder)
     markers = Tokenizer(models.BPE({marker: number for number, marker in enumerate(_MARKERS)}, []))
@@ -128,7 +126,7 @@ def _time_transformers(model: Any, vision: Vision, row: Row, repeats: int) -> fl
 
 
 def _stream(target: Target, vision: Vision, rows: list[Row], buffer: torch.Tensor) -> dict[str, float]:
-    """The first row only fills the pipeline. The rows come twice, so that each timed one has others decoded behind it."""
+    """The first row only fills the pipeline. The rows come twice, so that decoding goes on to the end."""
     batches = [MicroBatch(place, place % len(rows)) for place in range(2 * len(rows))]
     row_of = ImagePrefetch(vision, lambda batch: rows[batch.row], iter(batches))
 
@@ -170,12 +168,8 @@ def measure_image_gain(settings: Settings, device: torch.device) -> dict[str, An
     folder = settings.run_dir.path
     trained = write_prompts(folder / "data/trained.jsonl", range(TRAINED_PROMPTS))
     unseen = write_prompts(folder / "data/unseen.jsonl", range(TRAINED_PROMPTS, TRAINED_PROMPTS + UNSEEN_PROMPTS))
-    common = {
-        "target.name": settings.target.name,
-        "device": device.type,
-        "compile.cache_dir": settings.compile.cache_dir,
-    }
-    common |= {"evaluate.path": str(unseen), "evaluate.prompts": UNSEEN_PROMPTS}
+    common: dict[str, Any] = {"target.name": settings.target.name, "compile.cache_dir": settings.compile.cache_dir}
+    common |= {"device": device.type, "evaluate.path": str(unseen), "evaluate.prompts": UNSEEN_PROMPTS}
 
     def run(command: str, name: str, values: dict[str, Any]) -> RunDir:
         keys = overrides(common | values | {"output_dir": str(folder / name)})
@@ -196,7 +190,7 @@ def measure_image_gain(settings: Settings, device: torch.device) -> dict[str, An
         results[name] = {"answer_tokens": summary["data"]["trained"], "steps": summary["steps"]}
         results[name] |= {field: evaluation[field] for field in ("acceptance_length", "interval", "prompts")}
     accepted = {name: each["acceptance_length"] - 1 for name, each in results.items()}
-    return results | {"ratio_of_accepted_drafts": accepted["images"] / accepted["text"]}
+    return results | {"text_share_of_accepted_drafts": accepted["text"] / accepted["images"]}
 
 
 def _answer_tokens(line: str) -> int:

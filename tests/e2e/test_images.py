@@ -42,14 +42,11 @@ def test_one_command_goes_from_image_prompts_to_a_report_and_an_export_without_i
     result = json.loads((run / "evaluation.json").read_text())
     with_images, without = result["by_images"]
     assert (with_images["images"], without["images"]) == (True, False)
-    assert (
-        with_images["prompts"] + without["prompts"] == 9
-        and with_images["rounds"] + without["rounds"] == result["rounds"]
-    )
+    assert with_images["prompts"] + without["prompts"] == 9
+    assert with_images["rounds"] + without["rounds"] == result["rounds"]
     assert result["identical"] == 1 and result["trained_on"] == 0
-    assert read_jsonl(run / "metrics.jsonl")[-1]["validation_acceptance_length"] == pytest.approx(
-        result["acceptance_length"]
-    )
+    validated = read_jsonl(run / "metrics.jsonl")[-1]["validation_acceptance_length"]
+    assert validated == pytest.approx(result["acceptance_length"])
     report = (run / "report.html").read_text()
     assert 'src="data:image/jpeg;base64,/9j/' in report and "without images" in report
     assert not any(

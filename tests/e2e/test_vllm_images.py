@@ -9,8 +9,8 @@ import pytest
 import torch
 from chatter import chatter, counting_every_token, evaluate, printed, vllm
 from harness import SMALL, Launched, train_here
-from real_vllm import ARGUMENTS, DEVICE, ENVIRONMENT, FOR_DRAFTING, ON_GPU, SHAPES, use
-from seeing import Oracle, asking, make_seeing, picture, settings_for, turn
+from real_vllm import ARGUMENTS, DEVICE, ENVIRONMENT, FOR_DRAFTING, NO_HYBRID, ON_GPU, use
+from seeing import Oracle, asking, make_shaped, picture, settings_for, turn
 from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp.core.errors import UserError
@@ -20,7 +20,7 @@ from dflash_ddp.features.state_store import StateStore, shard_files
 from dflash_ddp.generation.regeneration import regenerate
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1500)]
-FAMILIES = ["qwen3_5", "qwen3_vl"]
+FAMILIES = [pytest.param("qwen3_5", marks=pytest.mark.skipif(not ON_GPU, reason=NO_HYBRID)), "qwen3_vl"]
 LIMIT = {"size": {"shortest_edge": 4096, "longest_edge": 16384}}
 CHATS = [
     asking(picture(0, (320, 200)), "What is this?", answer="Blocks of colour."),
@@ -32,21 +32,6 @@ CHATS = [
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     use(monkeypatch, ENVIRONMENT)
-
-
-def make_shaped(folder, family):
-    """Its heads have sizes for which vLLM has kernels."""
-    if family == "qwen3_5" and not ON_GPU:
-        pytest.skip("vLLM's CPU build does not run Qwen3.5's linear attention in float32")
-    sizes = {name: value for name, value in SHAPES["hybrid"].items() if name != "model_type"}
-    rope = dict(rope_type="default", rope_theta=1e4, mrope_interleaved=True)
-    if family == "qwen3_5":
-        rope |= dict(mrope_section=[11, 11, 10], partial_rotary_factor=0.25)
-    else:
-        sizes = {name: value for name, value in sizes.items() if "linear" not in name and name != "layer_types"}
-        sizes["head_dim"], rope["mrope_section"] = 128, [24, 20, 20]
-    vision = dict(hidden_size=128, intermediate_size=128, initializer_range=0.05)
-    return make_seeing(folder, family, vision, rope_parameters=rope, **sizes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -106,14 +91,14 @@ def test_vllm_counts_as_we_do_on_prompts_with_images(tmp_path, family, monkeypat
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [asking(picture(seed), "Say.") for seed in range(8)])
     keys = *SMALL, f"target.name={target}", f"data.path={prompts}", f"evaluate.path={prompts}", "data.holdout=0"
     keys += "regenerate.max_new_tokens=64", "regenerate.temperature=0", "regenerate.engine=transformers"
-    keys += "drafter.target_layer_ids=[0,2]", "drafter.block_size=8", "train.steps=100", "train.lr=1.5e-3"
+    keys += "drafter.target_layer_ids=[0,2]", "drafter.block_size=8", "train.steps=50", "train.lr=1.5e-3"
     keys += "data.row_tokens=384", "train.anchors_per_row=64", "train.rows_per_step=1", "evaluate.prompts=8"
     with counting_every_token():
         run = train_here(tmp_path / "run", *keys, "evaluate.max_new_tokens=64", "evaluate.decoded=1")
         (command,) = printed((run / "train.log").read_text(), "vLLM")
         with vllm([*shlex.split(command), "--enable-scale-out"], tmp_path / "vllm.log") as url:
             found = evaluate(run, f"evaluate.url={url}")
-            with pytest.raises(UserError, match="Its pixel limit must be that of data.max_pixels"):
+            with pytest.raises(UserError, match=r"Its pixel limit must be that of data.max_pixels"):
                 evaluate(run, f"evaluate.url={url}", "data.max_pixels=4096")
     print(f"ours {found.acceptance_length:.3f}; {found.served}; same answers {found.servers[-1]['same_answers']:.0%}")
     assert found.served["mismatch"] is None and 2 < found.acceptance_length < 7.7

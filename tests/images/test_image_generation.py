@@ -73,8 +73,9 @@ def test_exact_acceptance_equals_real_speculative_decoding(family, tmp_path, mon
     settings = settings_for(seeing(family), tmp_path)
     model, vision, facts = load_model(settings.target, CPU), Vision(settings, CPU), load_facts(settings.target)
     head = model.get_output_embeddings().weight
-    head[:40], head[42:] = 0, 0  # With two tokens and their opposites to choose from, a random drafter is often right.
-    head[42:44] = -head[40:42]
+    pair = head[head.any(1)][1:3]
+    head.zero_()
+    head[40:44] = torch.cat([pair, -pair])  # With four tokens to choose from, a random drafter is often right.
     torch.manual_seed(0)
     keys = DrafterSettings(kind="dflash", layers=2, block_size=5, target_layer_ids=[0, 2])
     drafter, vocabulary = Drafter(DrafterSpec.for_target(keys, facts, 3)), vocabulary_of(model, facts)
@@ -119,7 +120,7 @@ def test_a_file_of_answers_keeps_paths_and_inline_images_and_notices_a_changed_o
     assert ids[mask].tolist() == oracle.greedy(asking(picture(0), "What?")["messages"], 8) and ids.min() < 0
     (tmp_path / "a.png").write_bytes(picture(5))
     assert "has changed since the target answered" in corpus_of(elsewhere).manifest["report"]["skipped"][0]
-    with pytest.raises(UserError, match="was begun from other data: the first difference is at .*line 1"):
+    with pytest.raises(UserError, match=r"was begun from other data: the first difference is at .*line 1"):
         regenerate(answering(target, tmp_path))
 
 

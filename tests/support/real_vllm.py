@@ -56,11 +56,12 @@ SHAPES = {
     "hybrid": dict(_SIZES | _LINEAR, model_type="qwen3_5_text", num_hidden_layers=4, head_dim=256),
     "mixture": dict(_SIZES | _EXPERTS, model_type="qwen3_moe", num_hidden_layers=4, head_dim=128),
 }
+NO_HYBRID = "vLLM's CPU build runs Qwen3.5 only in bf16, and the tests on a CPU compare in float32"
 
 
 def make_shaped(folder, shape):
     if shape == "hybrid" and not ON_GPU:
-        pytest.skip("vLLM's Qwen3.5 imports torchvision, which does not work beside the CPU build of torch")
+        pytest.skip(NO_HYBRID)
     hide_gpu_kernels()  # In this process the target is the oracle, which runs on the CPU.
     return make_target(folder, **SHAPES[shape])
 

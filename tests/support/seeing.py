@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import string
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from families import LINEAR, SIZES, WINDOWED
 from PIL import Image
 from real_templates import ALL_TEMPLATES, TEMPLATES
+from real_vllm import SHAPES
 from tiny import make_tokenizer
 
 from dflash_ddp import api
@@ -92,7 +94,7 @@ def _idefics(_family, text, vision):
 
 
 def make_seeing(folder, family, vision=None, **text):
-    """Save a target with its processor. Its head never writes a marker, but for the end of a turn."""
+    """Save a target with its processor. It writes only letters."""
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     make = {"gemma4": _gemma, "idefics3": _idefics}.get(family, _qwen)
@@ -104,11 +106,24 @@ def make_seeing(folder, family, vision=None, **text):
         if name.endswith("A_log"):
             weight.fill_(-3)
     tokenizer = processor.tokenizer
-    markers = [token for token in tokenizer.added_tokens_decoder if token != tokenizer.eos_token_id]
-    model.lm_head.weight[[*markers, *range(len(tokenizer), 288)]] = 0
+    said = tokenizer.encode(string.ascii_letters, add_special_tokens=False)
+    model.lm_head.weight[[token for token in range(288) if token not in said]] = 0
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return Path(folder)
+
+
+def make_shaped(folder, family):
+    """Save a Qwen whose heads have sizes for which there are GPU kernels."""
+    sizes = {name: value for name, value in SHAPES["hybrid"].items() if name != "model_type"}
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_interleaved=True)
+    if family == "qwen3_5":
+        rope |= dict(mrope_section=[11, 11, 10], partial_rotary_factor=0.25)
+    else:
+        sizes = {name: value for name, value in sizes.items() if "linear" not in name and name != "layer_types"}
+        sizes["head_dim"], rope["mrope_section"] = 128, [24, 20, 20]
+    vision = dict(hidden_size=128, intermediate_size=128, initializer_range=0.05)
+    return make_seeing(folder, family, vision, rope_parameters=rope, **sizes)
 
 
 @functools.cache
