@@ -264,9 +264,14 @@ class Encoder:
             raise Unusable("its token ids do not fit the target's vocabulary", f"{min(ids)} to {max(ids)}")
 
     def _refuse_expanded_images(self, ids: list[int]) -> None:
-        placeholder = self._placeholder
-        if placeholder in ids and (placeholder, placeholder) in pairwise(ids):
+        added = self._added_ids
+        repeated = {first for first, second in pairwise(ids) if first == second and first in added}
+        if repeated and self._placeholder in repeated:
             raise Unusable(UNREAD_MEDIA, "its token ids hold an image's tokens; give its messages and images")
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self.tokenizer.added_tokens_decoder)
 
     @cached_property
     def _placeholder(self) -> int | None:

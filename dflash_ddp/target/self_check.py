@@ -84,6 +84,12 @@ def checked_target(
 
     vocabulary = vocabulary_of(model, facts)
     readings = _read_alone(model, vocabulary, taps, samples, vision)
+    packed = readings
+    if any(has_images(ids) for ids, _ in samples[:PACKED_SAMPLES]):
+        room = min(fast.row_tokens, MOST_TOKENS) // PACKED_SAMPLES if fast else MOST_TOKENS
+        packed = _read_alone(
+            model, vocabulary, taps, [_packable(each, room) for each in samples[:PACKED_SAMPLES]], vision
+        )
     layers = max(taps) + 1
     texts = [ids[ids >= 0] for ids, _ in samples]  # The checks of single layers leave the images out.
     longest = max(texts, key=len)
@@ -94,10 +100,10 @@ def checked_target(
         mixtures = MixtureReading(decoder_of(model), layers, all_ids, first_path.row_tokens)
 
     target = Target(model, taps, first_path, vision)
-    _check_rows(target, readings, long, mixtures)
+    _check_rows(target, packed, long, mixtures)
     if fast and target.fast and first_path is not fast:
         target.fast.configure(fast)
-        _check_rows(target, readings, long, mixtures)
+        _check_rows(target, packed, long, mixtures)
     if in_chunks:
         _check_chunks(target, max(readings, key=lambda each: len(each.features)), long.mixture)
     if with_images := [each for each in readings if has_images(each.sample[0])]:
@@ -196,14 +202,22 @@ def reading_of_states(sample: Sample, states: Tensor, vocabulary: Vocabulary) ->
 
 
 def _opening(sample: Sample, vision: Vision | None = None) -> Sample:
-    """Return a conversation as far as the first tokens of its answer."""
+    """Return a conversation as far as the first tokens of its answer. A bare prompt is read past its images."""
     ids, mask = sample
-    answer_start = int(np.argmax(mask))
+    answer_start = len(ids) if has_images(ids) and not np.any(mask) else int(np.argmax(mask))
     end = min(answer_start + ANSWER_TOKENS, MOST_TOKENS if has_images(ids) else LONGEST_SAMPLE)
     if vision and has_images(ids):
         end = min(end, vision.readable_length(ids))
     end = end_between_images(ids, end)
     return np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
+
+
+def _packable(sample: Sample, room: int) -> Sample:
+    """Return only the text if the first image does not fit. The few tokens before it would be too few to judge by."""
+    ids, mask = sample
+    if has_images(ids[:room]) and not has_images(ids[: end_between_images(ids, room)]):
+        return ids[ids >= 0], mask[ids >= 0]
+    return sample
 
 
 def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:

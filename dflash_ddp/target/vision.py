@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -22,6 +22,7 @@ from dflash_ddp.core.devices import compute_dtype, to_device
 from dflash_ddp.images.marks import TokenIds, has_images, image_ids, runs_of_images
 from dflash_ddp.images.processor import QWEN
 from dflash_ddp.images.tokens import ImageTokens
+from dflash_ddp.target.fast_tower import with_faster_parts
 from dflash_ddp.target.image_inputs import ImageInputs, tokens_ahead_in_image
 from dflash_ddp.target.loading import language_model_name, load_tower
 from dflash_ddp.target.taps import any_length_attention, decoder_of
@@ -131,10 +132,15 @@ class Vision:
     def _encode(self, batch: list[Pixels]) -> list[Tensor]:
         """Return the embeddings, and then what is added after the first layers. Each is [image tokens, hidden]."""
         joined = {name: torch.cat([to_device(each[name], self._device) for each in batch]) for name in batch[0]}
-        with any_length_attention():
+        with any_length_attention(), self._tower_for(batch):
             output = self.wrapper.model.get_image_features(**joined, return_dict=True)
         features = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return [each.flatten(0, -2) if isinstance(each, Tensor) else torch.cat(each) for each in features]
+
+    def _tower_for(self, batch: list[Pixels]) -> AbstractContextManager[None]:
+        if self.wrapper.config.model_type not in QWEN:
+            return nullcontext()
+        return with_faster_parts(self.wrapper.model.visual, [len(each["pixel_values"]) for each in batch])
 
     def _rows_of_features(self, tokens: np.ndarray, distinct: list[int]) -> Tensor:
         """Return the row of the tower's output for each image token. An image that recurs was encoded only once."""

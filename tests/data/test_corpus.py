@@ -195,7 +195,7 @@ def test_a_corpus_of_format_1_with_weighted_sources_opens():
 
 def test_a_corpus_of_a_newer_format_is_refused_and_left_alone(tmp_path, tiny_chats):
     manifest = prepare(tmp_path, tiny_chats).folder / "manifest.json"
-    manifest.write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match=r"format 2.*upgrade dflash_ddp"):
+    manifest.write_text('{"format_version": 3}')
+    with pytest.raises(UserError, match=r"format 3.*upgrade dflash_ddp"):
         prepare(tmp_path, tiny_chats)
-    assert manifest.read_text() == '{"format_version": 2}'
+    assert manifest.read_text() == '{"format_version": 3}'

@@ -162,7 +162,6 @@ SKIPPED = [
     (chat("What is in <image>?", A) | {"image_path": "photos/1"}, "an image"),
     (chat("What is in <image>?", A) | {"img": 17}, "an image"),
     (chat("What is in <image 1>?", A) | {"source": "a/b.PNG"}, "an image"),
-    (chat("What is this?", A) | {"imageUrl": "https://example.org/a.jpg?w=3"}, "an image"),
     (chat("<image>\nWhat is this?", A), "an image"),
     ({"text": "USER: <image> What is it?", "img": "a.png"}, "an image"),
 ]
@@ -205,11 +204,11 @@ def test_a_chat_that_only_resembles_those_is_read_as_it_is(tmp_path, row):
     assert found.messages == row["messages"]
 
 
-def test_skipped_records_are_counted_and_an_image_column_of_a_table_is_seen(tmp_path):
-    rows = [{"prompt": "See <image>.", "response": A, "img": b"\x89PNG"}, {"prompt": Q, "response": A, "img": None}]
+def test_skipped_records_are_counted_and_an_audio_column_of_a_table_is_seen(tmp_path):
+    rows = [{"prompt": "Hear <audio>.", "response": A, "audio": b"RIFF"}, {"prompt": Q, "response": A, "audio": None}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     corpus = prepare(tmp_path, tmp_path / "a.parquet")
-    assert len(listed(corpus)) == 1 and reported(corpus, "skipped").startswith("1 record: it holds an image")
+    assert len(listed(corpus)) == 1 and reported(corpus, "skipped").startswith("1 record: it holds audio")
 
 
 @pytest.mark.parametrize("holder", ["model_parameters", "modelParameters", "proxy_server_request"])

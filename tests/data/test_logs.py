@@ -185,8 +185,8 @@ def test_a_logged_answer_that_was_cut_off_has_no_stop_token(tmp_path, row):
         ({"request": {"input": "q", "previous_response_id": "r"}, "response": {"output": "a"}}, "history is not"),
         (chat("q", "a") | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "the template's variables"),
         (chat("q", "a") | {"loss_mask": [1]}, "one number for each message"),
-        (chat("<image>What?", "A bus.") | {"image": "bus.jpg"}, "an image"),
-        (chat("<image>What?", "A cat.") | {"images": ["cat.jpg"]}, "an image"),
+        (chat("<video>What?", "A bus.") | {"video": "bus.mp4"}, "audio or video"),
+        (chat("<audio>What?", "A cat.") | {"audios": ["cat.wav"]}, "audio or video"),
     ],
 )
 def test_what_cannot_be_trained_as_it_was_served_is_counted(tmp_path, row, reason):

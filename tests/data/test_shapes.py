@@ -86,7 +86,7 @@ def test_answers_that_are_context_have_no_loss(tmp_path):
     ("row", "reason"),
     [
         ({"messages": [{"role": "narrator", "content": "x"}]}, "a role is unknown (first: {}: 'narrator')"),
-        ({"messages": [user([{"type": "image_url", "image_url": "a.png"}]), R]}, "an image, audio or video"),
+        ({"messages": [user([{"type": "audio_url", "audio_url": "a.wav"}]), R]}, "audio or video"),
         ({"messages": [{"role": "user", "body": Q}, R]}, "its fields are role, body"),
         ({"messages": "[{'role': 'user'}]"}, "the conversation is not valid JSON"),
         ({"messages": "[" * 5000}, "nests deeper than the limit"),

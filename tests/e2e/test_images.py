@@ -2,15 +2,20 @@
 
 import json
 import re
+import resource
 import shutil
+import subprocess
+import sys
 
 import pytest
 from harness import SMALL, Launched, column, crash_after, train_here
-from seeing import asking, picture, seeing
-from tiny import read_jsonl, write_jsonl
+from seeing import Oracle, asking, bomb, picture, prepared, seeing
+from tiny import environment, read_jsonl, run, write_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.data.corpus import Corpus
+from dflash_ddp.images.marks import image_ids
 from dflash_ddp.target.vision import Vision
 
 
@@ -121,3 +126,41 @@ def test_the_images_of_coming_rows_are_begun_before_their_turn(tmp_path, monkeyp
     )
     in_training = on_time[[was for was, _ in on_time].index(True) :]
     assert len(in_training) > 6 and all(was for was, _ in in_training) and max(count for _, count in in_training) > 4
+
+
+def test_workers_build_the_same_corpus_and_prepare_writes_the_targets_own_ids(tmp_path):
+    qwen = seeing("qwen3_5")
+    seen = [asking(picture(seed), "What?", answer="Blocks.") for seed in range(3)]
+    records = [seen[number % 3] if number % 100 == 0 else asking(f"Q{number}", answer="A.") for number in range(700)]
+    alone = prepared(qwen, tmp_path, records, "data.deduplicate=false")
+    keys = f"target.name={qwen}", f"data.path={tmp_path / 'data.jsonl'}", f"output_dir={tmp_path / 'two'}"
+    keys += "recipe=smollm2", "data.holdout=0", "data.max_length=1024", "data.deduplicate=false", "data.workers=2"
+    output = run("prepare", *keys, f"prepare.out={tmp_path / 'out/ids.jsonl'}", "prepare.show=1")
+    assert "<|vision_start|><|image_pad|><|vision_end|>What?" in output
+    assert Corpus(next(tmp_path.glob("two/corpus/*/manifest.json")).parent).fingerprint == alone.fingerprint
+    chats = [ids for ids, _ in alone.kept()]
+    assert image_ids(chats[0]) == image_ids(chats[600]) != image_ids(chats[500])
+    assert (
+        read_jsonl(tmp_path / "out/ids.jsonl")[600]["input_ids"]
+        == Oracle(qwen).inputs(seen[0]["messages"])["input_ids"][0].tolist()
+    )
+
+
+def test_a_decompression_bomb_is_refused_under_a_memory_cap(tmp_path):
+    """Each would need more than the 200 MB that are left."""
+    script = f"""
+import pathlib, psutil, resource, sys
+from dflash_ddp.images.store import BadImage, ImageStore
+cap = psutil.Process().memory_info().vms + 200 * 2**20
+resource.setrlimit({resource.RLIMIT_AS}, (cap, cap))
+for file in sys.argv[1:]:
+    try:
+        ImageStore(pathlib.Path(file).parent).add(pathlib.Path(file).read_bytes())
+    except BadImage as error:
+        print(error.args[0])
+"""
+    files = [tmp_path / f"{side}.png" for side in (8200, 12_000, 30_000)]
+    for file in files:
+        file.write_bytes(bomb(int(file.stem)))
+    printed = subprocess.check_output([sys.executable, "-c", script, *files], env=environment(), text=True)
+    assert printed.count("an image has more than") == 3

@@ -18,6 +18,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.features.host_states import states_of
 from dflash_ddp.features.state_store import StateStore, shard_files
 from dflash_ddp.generation.regeneration import regenerate
+from dflash_ddp.target.loading import hide_gpu_kernels
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(1500)]
 FAMILIES = [pytest.param("qwen3_5", marks=pytest.mark.skipif(not ON_GPU, reason=NO_HYBRID)), "qwen3_vl"]
@@ -32,6 +33,7 @@ CHATS = [
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     use(monkeypatch, ENVIRONMENT)
+    hide_gpu_kernels()  # In this process the target is the oracle, which runs on the CPU.
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -127,7 +127,7 @@ def test_a_rank_on_another_node_does_not_answer_with_another_copy_of_the_target(
     settings.target.name = str(tiny_target)
     job.gather.return_value = [False, False]
     header = JournalHeader(local_author(settings.target, None), {}, 1)
-    job.broadcast.return_value = [header.to_json(), False, None, ["transformers", ""]]
+    job.broadcast.return_value = [header.to_json(), False, False, None, ["transformers", ""]]
     settings.target.name = str(model)
     retrain(model)
     with pytest.raises(UserError, match="is not the first node's: its weights have changed"):
@@ -211,7 +211,7 @@ def test_a_stored_file_of_format_3_goes_on_and_warns_of_another_precision(precis
 def test_a_journal_of_a_later_format_is_left_alone(tmp_path, server):
     folder = shutil.copytree(FIXTURES / "answers_v2", tmp_path / "stored")
     journal = folder / ".answers.jsonl.journal"
-    journal.write_text(journal.read_text().replace('"format": 2', '"format": 4'))
+    journal.write_text(journal.read_text().replace('"format": 2', '"format": 5'))
     before = contents(folder)
     with pytest.raises(UserError, match="newer dflash_ddp"):
         answer_file(folder / "prompts.jsonl", folder / "answers.jsonl", url=server.url)

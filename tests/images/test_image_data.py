@@ -3,11 +3,7 @@
 import base64
 import io
 import json
-import resource
 import shutil
-import struct
-import subprocess
-import sys
 import tempfile
 import threading
 import zlib
@@ -26,8 +22,8 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from PIL import Image
-from seeing import Oracle, asking, corpus_of, data_url, picture, seeing, settings_for, turn
-from tiny import ROOT, environment, read_jsonl, run, write_jsonl
+from seeing import Oracle, asking, bomb, corpus_of, data_url, picture, prepared, seeing, settings_for, turn
+from tiny import ROOT, write_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.core.errors import UserError
@@ -194,11 +190,6 @@ def test_every_form_gives_the_same_tokens_and_features(conversations):
         np.testing.assert_allclose(features, theirs, atol=3e-4, rtol=1e-3, err_msg=form.__name__)
 
 
-def prepared(target, folder, records, *keys):
-    write_jsonl(folder / "data.jsonl", records)
-    return corpus_of(settings_for(target, folder, *keys))
-
-
 def skipped_in(corpus):
     return "\n".join(corpus.manifest["report"]["skipped"])
 
@@ -287,17 +278,6 @@ def test_the_corpus_and_the_store_hold_no_copy_of_a_file(qwen, tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.glob("run/**/*") if file.is_file()) < 10_000
 
 
-def bomb(side):
-    """Return a whole PNG of one bit a pixel, which is small although it decodes to three bytes a pixel."""
-
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    pixels = zlib.compress(bytes(side * (1 + side // 8)))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
-
-
 def with_path(path):
     return {"question": "<image>What?", "answer": "It.", "image": path}
 
@@ -312,6 +292,7 @@ def with_path(path):
         (with_path("link.png"), "outside data.image_root"),
         (with_path("/no/such/secret.png"), "outside data.image_root"),
         (with_path("http://127.0.0.1:9/a.png?key=secret"), "data.fetch_images=false"),
+        ({"question": "What?", "answer": "It.", "imageUrl": "http://127.0.0.1:9/a.jpg?w=3"}, "data.fetch_images=false"),
         (with_path(["a.png", "a.png"]), "has no place in the text"),
         (with_path("data:image/png;base64,A"), "is damaged"),
         (asking(b"%!PS-Adobe-3.0 EPSF-3.0\n", answer="It."), "is damaged"),
@@ -398,26 +379,6 @@ def test_a_picture_is_turned_upright_and_put_on_white():
     assert decode(encoded.getvalue()).getpixel((0, 0)) == (255, 255, 255)
 
 
-def test_a_decompression_bomb_is_refused_under_a_memory_cap(tmp_path):
-    """Each would need more than the 200 MB that are left."""
-    script = f"""
-import pathlib, psutil, resource, sys
-from dflash_ddp.images.store import BadImage, ImageStore
-cap = psutil.Process().memory_info().vms + 200 * 2**20
-resource.setrlimit({resource.RLIMIT_AS}, (cap, cap))
-for file in sys.argv[1:]:
-    try:
-        ImageStore(pathlib.Path(file).parent).add(pathlib.Path(file).read_bytes())
-    except BadImage as error:
-        print(error.args[0])
-"""
-    files = [tmp_path / f"{side}.png" for side in (8200, 12_000, 30_000)]
-    for file in files:
-        file.write_bytes(bomb(int(file.stem)))
-    printed = subprocess.check_output([sys.executable, "-c", script, *files], env=environment(), text=True)
-    assert printed.count("an image has more than") == 3
-
-
 @contextmanager
 def file_server(folder):
     asked = []
@@ -445,22 +406,6 @@ def test_an_address_is_asked_only_with_the_key_and_only_once(qwen, tmp_path, mon
             corpus = prepared(qwen, tmp_path, records, "data.fetch_images=true", f"data.max_length={length}")
             assert corpus.manifest["report"]["kept"] == 4 and "its host answered 404" in skipped_in(corpus)
         assert sorted(asked) == ["/a.png", "/gone.png"]
-
-
-def test_workers_build_the_same_corpus_and_prepare_writes_the_targets_own_ids(qwen, oracle, tmp_path):
-    records = [GOOD[number % 3] if number % 100 == 0 else asking(f"Q{number}", answer="A.") for number in range(700)]
-    alone = prepared(qwen, tmp_path, records, "data.deduplicate=false")
-    keys = f"target.name={qwen}", f"data.path={tmp_path / 'data.jsonl'}", f"output_dir={tmp_path / 'two'}"
-    keys += "recipe=smollm2", "data.holdout=0", "data.max_length=1024", "data.deduplicate=false", "data.workers=2"
-    output = run("prepare", *keys, f"prepare.out={tmp_path / 'out/ids.jsonl'}", "prepare.show=1")
-    assert "<|vision_start|><|image_pad|><|vision_end|>What?" in output
-    assert Corpus(next(tmp_path.glob("two/corpus/*/manifest.json")).parent).fingerprint == alone.fingerprint
-    chats = [ids for ids, _ in alone.kept()]
-    assert image_ids(chats[0]) == image_ids(chats[600]) != image_ids(chats[500])
-    assert (
-        read_jsonl(tmp_path / "out/ids.jsonl")[600]["input_ids"]
-        == oracle.inputs(GOOD[0]["messages"])["input_ids"][0].tolist()
-    )
 
 
 def test_a_stored_corpus_of_format_2_opens_with_its_images(qwen, tmp_path):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from families import CPU, features_in_chunks, features_packed, grouped_matmul
@@ -12,7 +13,7 @@ from tiny import write_jsonl
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.images.tokens import ImageTokens
-from dflash_ddp.target import kernels
+from dflash_ddp.target import kernels, self_check
 from dflash_ddp.target import vision as vision_module
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.image_inputs import ImageInputs
@@ -127,6 +128,25 @@ def test_the_self_check_notices_each_familys_trap(family, left_out, tmp_path, mo
     monkeypatch.setattr(ImageInputs, "part", lambda *given: replace(part(*given), **left_out))
     with pytest.raises(UserError, match="The self-check failed"):
         checked(settings, chats)
+
+
+def test_a_bare_prompt_is_checked_past_its_image_and_judged_by_more_than_the_tokens_before_it(tmp_path, monkeypatch):
+    settings, ((ids, _), *_) = prepared(seeing("qwen3_5"), tmp_path)
+    prompts, compared, errors = [(ids, np.zeros(len(ids), bool))], [], self_check._feature_errors
+
+    def watched(target, readings):
+        compared.extend(len(each.features) for each in readings)
+        return errors(target, readings)
+
+    monkeypatch.setattr(self_check, "_feature_errors", watched)
+    monkeypatch.setattr(self_check, "ANSWER_TOKENS", int(np.argmax(ids < 0)) + 5)  # So many end inside the image.
+    fast = FastPath(3 * self_check.ANSWER_TOKENS, compiled=False)
+    checked(settings, prompts, fast)
+    assert compared == [fast.row_tokens // 3]
+    part = ImageInputs.part
+    monkeypatch.setattr(ImageInputs, "part", lambda *given: replace(part(*given), rope_position=None))
+    with pytest.raises(UserError, match="The self-check failed"):
+        checked(settings, prompts, fast)
 
 
 @pytest.mark.parametrize("family", SEEING)

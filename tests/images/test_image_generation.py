@@ -1,6 +1,7 @@
 """Answers to prompts with images, and their scores, against transformers and against real decoding."""
 
 import json
+import shutil
 from collections import deque
 from dataclasses import replace
 
@@ -8,9 +9,9 @@ import pytest
 import torch
 from families import CPU
 from plain_kernels import attention, delta_rule
-from regenerating import completion, serving
+from regenerating import answer_file, completion, serving
 from seeing import SEEING, Oracle, asking, corpus_of, data_url, picture, seeing, settings_for, turn
-from tiny import read_jsonl, write_jsonl
+from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp.config.sections import DrafterSettings
 from dflash_ddp.core.errors import UserError
@@ -25,6 +26,7 @@ from dflash_ddp.generation.batches import Capacity, ContinuousBatch, PaddedBatch
 from dflash_ddp.generation.fused_layers import fuse_layers
 from dflash_ddp.generation.regeneration import regenerate
 from dflash_ddp.generation.servers import serve_arguments
+from dflash_ddp.images.marks import image_ids
 from dflash_ddp.target import kernels
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.sampling import Sampler
@@ -135,6 +137,16 @@ def test_answers_that_were_begun_without_images_go_on_without_them(tmp_path):
     for _ in range(2):
         regenerate(settings)
         assert [row["messages"][:1] for row in read_jsonl(out)] == [PROMPTS[1]["messages"], PROMPTS[4]["messages"]]
+
+
+def test_a_stored_file_of_format_4_goes_on_and_opens_with_its_images(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/answers_v4", tmp_path / "stored")
+    with serving(lambda body: completion("More.")) as server:
+        assert len(answer_file(folder / "prompts.jsonl", folder / "answers.jsonl", url=server.url)) == 3
+    assert len(server.bodies) == 1
+    settings = settings_for(seeing("qwen3_5"), folder, f"data.image_root={folder}", path="answers.jsonl")
+    first, second, third = (image_ids(ids) for ids, _ in corpus_of(settings).kept())
+    assert first == third != second and len(first) == len(second) == 1
 
 
 def test_a_server_gets_images_inline_and_its_ids_count_only_for_our_prompt(tmp_path):

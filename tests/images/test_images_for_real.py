@@ -18,7 +18,7 @@ from dflash_ddp.generation.local import fastest_batch
 from dflash_ddp.images.tokens import ImageTokens
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.loading import load_model
-from dflash_ddp.target.self_check import checked_target
+from dflash_ddp.target.self_check import checked_target, relative_error
 from dflash_ddp.target.vision import Vision, as_transformers_reads
 
 SMOLVLM = os.environ.get("SMOLVLM", "HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -77,13 +77,17 @@ def test_features_on_a_gpu_are_transformers_and_images_cause_no_recompile(family
     settings, chats, model, vision = on_gpu(family, tmp_path)
     last = len(model.get_decoder().layers) - 1
     theirs = torch.cat([read_whole(model, vision, ids).hidden_states[-1][0] for ids, _ in chats]).float()
-    fast = None if family == "gemma4" else FastPath(512)
+    fast, bound = FastPath(512), 0.03
+    if family == "gemma4":  # Its random tower magnifies rounding, so the bound is what bf16 costs transformers itself.
+        oracle = Oracle(settings.target.name)
+        exact = [oracle.model.model(**oracle.inputs(chat["messages"])).last_hidden_state[0] for chat in CHATS]
+        fast, bound = None, relative_error(theirs.cpu(), torch.cat(exact).detach()).item()
     target, _ = checked_target(model, load_facts(settings.target), [last], chats[1:2], fast, True, vision)
     graphs = graphs_traced()
     for ours in (features_packed(target, chats), features_in_chunks(target, chats, 40)):
-        errors = (ours.float() - theirs).norm(dim=1) / theirs.norm(dim=1)
-        print(f"mean error {errors.mean():.4f}")
-        assert errors.mean() < 0.03
+        error = float(relative_error(ours, theirs))
+        print(f"mean error {error:.4f} of at most {bound:.4f}")
+        assert error < bound
     assert graphs_traced() == graphs
 
 

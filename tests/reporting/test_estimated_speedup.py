@@ -98,8 +98,9 @@ def test_the_runs_own_result_in_format_4_is_shown_without_an_estimate(run):
         assert "Acceptance length" in text and not re.search("(estimated|measured) speedup", text, re.IGNORECASE)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
 def test_only_results_from_format_5_on_have_an_estimate(version):
     result = read_result(FIXTURES / f"evaluation_{version}/evaluation.json") | {"speedups": []}
     assert all((each["estimated_break_even"] is None) == (version < 5) for each in (result, *result["by_drafts"]))
-    assert ("Estimated speedup" in result_tables(result)[0].header) == bool(speedup_notes(result)) == (version == 5)
+    assert ("Estimated speedup" in result_tables(result)[0].header) == bool(speedup_notes(result)) == (version >= 5)
+    assert len(result["by_images"]) == (2 if version == 6 else 0)

@@ -5,7 +5,9 @@ import functools
 import io
 import json
 import string
+import struct
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from families import LINEAR, SIZES, WINDOWED
 from PIL import Image
 from real_templates import ALL_TEMPLATES, TEMPLATES
 from real_vllm import SHAPES
-from tiny import make_tokenizer
+from tiny import make_tokenizer, write_jsonl
 
 from dflash_ddp import api
 from dflash_ddp.core.pretrained import load_tokenizer
@@ -217,3 +219,19 @@ class Oracle:
         stop = self.processor.tokenizer.eos_token_id
         tokens = self.model.generate(**inputs, do_sample=False, max_new_tokens=most, eos_token_id=stop)
         return tokens[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+def prepared(target, folder, records, *keys):
+    write_jsonl(folder / "data.jsonl", records)
+    return corpus_of(settings_for(target, folder, *keys))
+
+
+def bomb(side):
+    """Return a whole PNG of one bit a pixel, which is small although it decodes to three bytes a pixel."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    pixels = zlib.compress(bytes(side * (1 + side // 8)))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
