@@ -16,9 +16,10 @@ from dflash_ddp.core.records import Row
 from dflash_ddp.data.preparation import prepare_corpus
 from dflash_ddp.drafter.importing import load_drafter
 from dflash_ddp.evaluation.scoring import Scorer, states_from_target
+from dflash_ddp.target.greedy import GREEDY_SAMPLES, are_greedy
 from dflash_ddp.target.loading import load_model, vocabulary_of
 from dflash_ddp.target.sampling import Sampler
-from dflash_ddp.target.self_check import GREEDY_SAMPLES, SAMPLES, are_greedy
+from dflash_ddp.target.self_check import SAMPLES
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 import httpx
 
@@ -147,7 +148,9 @@ def _finished(pending: Future[Taken] | Taken) -> Taken:
 def read_file(root: str, path: str) -> tuple[Path, bytes]:
     """Return the real place and the bytes of an image's file. Neither ".." nor a link may lead out of `root`."""
     try:
-        file = Path(os.path.realpath(Path(root, path)))
+        # macOS spells an accent in a name with two characters, and other systems with one.
+        spellings = [Path(root, each) for each in (path, normalize("NFC", path), normalize("NFD", path))]
+        file = Path(os.path.realpath(next(filter(os.path.exists, spellings), spellings[0])))
         if not file.is_relative_to(os.path.realpath(root)):
             raise BadImage(OUTSIDE, f"it is not inside {root}")
         if not file.is_file():

@@ -17,7 +17,7 @@ from dflash_ddp.evaluation.suites import on_held_out
 from dflash_ddp.features.host_states import open_states, states_of
 from dflash_ddp.stages.publish import write_card_and_report
 from dflash_ddp.stages.records import Placement, Published, RunPlan
-from dflash_ddp.target.self_check import are_greedy_by_states
+from dflash_ddp.target.greedy import are_greedy_by_states
 
 
 def evaluate_export(job: Job, placement: Placement, plan: RunPlan, export: Published) -> None:

@@ -29,16 +29,14 @@ from dflash_ddp.images.marks import has_images
 from dflash_ddp.planning.memory import check_target_fits
 from dflash_ddp.runs.checkpoints import RunState
 from dflash_ddp.target.fast import FastPath
+from dflash_ddp.target.greedy import GREEDY_SAMPLES, are_greedy, are_greedy_by_states
 from dflash_ddp.target.identity import TargetIdentity, difference
 from dflash_ddp.target.loading import check_loadable, load_model
 from dflash_ddp.target.prefill import Target
 from dflash_ddp.target.self_check import (
-    GREEDY_SAMPLES,
     SAMPLES,
     Sample,
     accept_fp8,
-    are_greedy,
-    are_greedy_by_states,
     checked_target,
     feature_rms,
     foreign_answers_note,

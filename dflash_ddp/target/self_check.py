@@ -7,7 +7,7 @@ layer alone (`layer_check.py`). Every bound is tested as `not error <= bound`, s
 The same readings also tell the features' usual size, and whether the target wrote the data's answers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +37,6 @@ CHUNK_TOKENS = 16  # The test chunks are so short that nearly every token depend
 LEAK_TOKENS = 16
 
 FOREIGN_SURPRISE = 0.1  # Answers count as foreign above this surprise, in nats a token.
-GREEDY_SAMPLES = 32  # This many conversations decide whether the answers are greedy.
-NEAR_TIE = 0.25  # A token still counts as greedy if its logit is this close to the best one.
-MOST_NOT_GREEDY = 0.02  # The share of tokens that may be further off.
 
 PASSED = "The self-check passed: the target's hidden states here equal those that transformers computes."
 OTHER_VOCABULARY = (
@@ -108,6 +105,8 @@ def checked_target(
         _check_chunks(target, max(readings, key=lambda each: len(each.features)), long.mixture)
     if with_images := [each for each in readings if has_images(each.sample[0])]:
         _check_images(target, with_images[0], long.mixture)
+        if vision and vision.has_faster_tower:
+            _check_tower(vision, int(with_images[0].sample[0].min()))
 
     target.feature_rms = feature_rms(readings).tolist()
     note = foreign_answers_note(readings)
@@ -158,7 +157,7 @@ def _read_alone(
     """Read each conversation's opening. Refuse a model whose embeddings or logits `vocabulary` does not reproduce."""
     readings = []
     for sample in samples[:SAMPLES]:
-        ids, mask = _opening(sample, vision)
+        ids, mask = opening_of(sample, vision)
         tokens = torch.tensor(ids, device=model.device)
         last = min(len(ids), ANSWER_TOKENS + 1)
         if has_images(ids):
@@ -195,13 +194,13 @@ def _read_with_images(model: Any, vision: Vision | None, taps: Sequence[int], sa
 
 def reading_of_states(sample: Sample, states: Tensor, vocabulary: Vocabulary) -> Reading:
     """Make a reading without a model. `states` is [tokens, layers, hidden], and its last layer is the final state."""
-    ids, mask = _opening(sample)
+    ids, mask = opening_of(sample)
     states = states[: len(ids)].clone()
     logits = vocabulary.logits(states[-ANSWER_TOKENS - 1 :, -1])
     return Reading((ids, mask), states, _surprise((ids, mask), logits))
 
 
-def _opening(sample: Sample, vision: Vision | None = None) -> Sample:
+def opening_of(sample: Sample, vision: Vision | None = None) -> Sample:
     """Return a conversation as far as the first tokens of its answer. A bare prompt is read past its images."""
     ids, mask = sample
     answer_start = len(ids) if has_images(ids) and not np.any(mask) else int(np.argmax(mask))
@@ -348,14 +347,8 @@ def _check_chunks(target: Target, reading: Reading, mixture: bool) -> None:
     for number, part in enumerate(out.split(size)):
         target.features(row.chunk(number, size), part.flatten(1))
     compared = min(len(out), len(reading.features))
-    errors = relative_error(out[:compared], reading.features[:compared]).tolist()
-    for tap, error in zip(target.taps, errors, strict=True):
-        if not error <= tolerance(reading.features.dtype, tap + 1, _runs_in_fp8(target), mixture):
-            raise UserError(
-                f"The self-check failed: read in chunks, this {target.decoder.config.model_type} target's features "
-                f"after layer {tap} differ from the reference model's by {error:.2%}. "
-                "Lower data.max_length to data.row_tokens."
-            )
+    remedy = "Lower data.max_length to data.row_tokens."
+    _require_features(target, out[:compared], reading.features[:compared], mixture, "read in chunks", remedy)
 
 
 def _check_images(target: Target, reading: Reading, mixture: bool) -> None:
@@ -366,14 +359,27 @@ def _check_images(target: Target, reading: Reading, mixture: bool) -> None:
     for chunk, part in zip(Row.pack([reading.sample], size).chunks(size), out.split(size), strict=True):
         target.features(chunk, part.flatten(1))
     first = int(np.argmax(ids < 0))
-    errors = relative_error(out[first:], reading.features[first:]).tolist()
-    for tap, error in zip(target.taps, errors, strict=True):
-        if not error <= tolerance(reading.features.dtype, tap + 1, _runs_in_fp8(target), mixture):
+    remedy = "Set target.fast=false, or let vLLM supply the hidden states with launch/vllm.sh."
+    _require_features(target, out[first:], reading.features[first:], mixture, "on a conversation with images", remedy)
+
+
+def _require_features(target: Target, ours: Tensor, theirs: Tensor, mixture: bool, when: str, remedy: str) -> None:
+    for tap, error in zip(target.taps, relative_error(ours, theirs).tolist(), strict=True):
+        if not error <= tolerance(theirs.dtype, tap + 1, _runs_in_fp8(target), mixture):
             raise UserError(
-                f"The self-check failed: on a conversation with images, this {target.decoder.config.model_type} "
-                f"target's features after layer {tap} differ from the reference model's by {error:.2%}. "
-                "Set target.fast=false, or let vLLM supply the hidden states with launch/vllm.sh."
+                f"The self-check failed: {when}, this {target.decoder.config.model_type} target's features "
+                f"after layer {tap} differ from the reference model's by {error:.2%}. {remedy}"
             )
+
+
+def _check_tower(vision: Vision, image: int) -> None:
+    ours, theirs = vision.faster_and_unchanged(image)
+    error = float(relative_error(ours, theirs))
+    if not error <= tolerance(ours.dtype, vision.wrapper.config.vision_config.depth):
+        raise UserError(
+            f"The self-check failed: on the fast path, the vision tower's output differs from transformers' by "
+            f"{error:.2%}. target.fast=false with target.precision=bf16 runs transformers' own layers instead."
+        )
 
 
 def _nan_features(tokens: int, like: Reading) -> Tensor:
@@ -420,49 +426,3 @@ def foreign_answers_note(readings: Sequence[Reading]) -> str | None:
         f"{mean:.2f} nats a token more surprised than by its own text. That costs acceptance; "
         "python -m dflash_ddp.regenerate writes the data again with the target's answers."
     )
-
-
-@torch.no_grad()
-def are_greedy(model: Any, samples: Sequence[Sample], vision: Vision | None = None) -> bool:
-    """Whether the model would give these answers itself, but for near-ties and for text that tokenizes another way."""
-
-    def logits_at(_all_ids: np.ndarray, tokens: Tensor, places: Tensor) -> Tensor:
-        kept = last_places(tokens, len(tokens) - int(places[0]))
-        with any_length_attention(), as_transformers_reads(model, vision, tokens[None].cpu()) as (whole, inputs):
-            logits = whole(**inputs, use_cache=False, logits_to_keep=kept).logits
-        return logits[0, places - len(tokens)].float()
-
-    return _are_greedy(logits_at, samples, model.device, vision)
-
-
-def are_greedy_by_states(
-    states_of: Callable[[np.ndarray], Tensor], vocabulary: Vocabulary, samples: Sequence[Sample]
-) -> bool:
-    """Decide `are_greedy` without a model. `states_of` returns [tokens, layers, hidden], ending in the final state."""
-
-    def logits_at(all_ids: np.ndarray, _tokens: Tensor, places: Tensor) -> Tensor:
-        return vocabulary.logits(states_of(all_ids)[places, -1])
-
-    return _are_greedy(logits_at, samples, vocabulary.head.device)
-
-
-def _are_greedy(
-    logits_at: Callable[[np.ndarray, Tensor, Tensor], Tensor],
-    samples: Sequence[Sample],
-    device: torch.device,
-    vision: Vision | None = None,
-) -> bool:
-    """`logits_at` takes a whole conversation's ids, its opening as a tensor, and the places whose logits are wanted."""
-    gaps = []
-    for all_ids, whole_mask in samples:
-        ids, mask = _opening((all_ids, whole_mask), vision)
-        tokens = torch.tensor(ids, device=device)
-        is_answer = torch.tensor(mask, device=device)
-        # An answer's last token is left out, since the chat template closes even an answer that was cut short.
-        places = (is_answer[1:-1] & is_answer[2:]).nonzero()[:, 0]
-        if len(places):
-            logits = logits_at(all_ids, tokens, places)
-            gaps.append(logits.amax(1) - logits.gather(1, tokens[places + 1, None])[:, 0])
-    if not gaps:
-        return False
-    return float((torch.cat(gaps) > NEAR_TIE).float().mean()) <= MOST_NOT_GREEDY

@@ -47,6 +47,18 @@ class Vision:
         """transformers' model for images and text, with the tower and without the language model."""
         return load_tower(self._target, self._device)
 
+    @property
+    def has_faster_tower(self) -> bool:
+        return self._target.fast and self.wrapper.config.model_type in QWEN
+
+    @torch.no_grad()
+    def faster_and_unchanged(self, image: int) -> tuple[Tensor, Tensor]:
+        """Return the tower's outputs for one image, with our faster parts and without them."""
+        batch = [self._prepared(self.images.key_of(image))]
+        unchanged = torch.cat(self._encode(batch))
+        with self._faster_tower(batch):
+            return torch.cat(self._encode(batch)), unchanged
+
     def expect(self, coming: Iterable[TokenIds]) -> None:
         """Begin to prepare the first images in these ids, which must be those that are read next."""
         wanted = dict.fromkeys(islice((each for ids in coming for each in image_ids(ids)), IMAGES_AHEAD))
@@ -61,7 +73,9 @@ class Vision:
         grids: dict[int, Any] = {}
         outputs = []
         for batch in self._batches(distinct):
-            outputs.append(self._encode([pixels for _, pixels in batch]))
+            in_batch = [pixels for _, pixels in batch]
+            with self._faster_tower(in_batch):
+                outputs.append(self._encode(in_batch))
             grids |= {image: pixels.get("image_grid_thw") for image, pixels in batch}
         features = [torch.cat(each) for each in zip(*outputs, strict=True)]
         rows = to_device(self._rows_of_features(token_ids[is_image].numpy(), distinct), self._device)
@@ -99,7 +113,8 @@ class Vision:
         wrapper.lm_head = model.get_output_embeddings()
         wrapper.generation_config = model.generation_config
         try:
-            yield wrapper, inputs
+            with self._faster_tower([pixels]):
+                yield wrapper, inputs
         finally:  # A target rank frees the head, and the fast path takes the decoder's layers.
             setattr(wrapper.model, name, None)
             wrapper.lm_head = None
@@ -132,15 +147,16 @@ class Vision:
     def _encode(self, batch: list[Pixels]) -> list[Tensor]:
         """Return the embeddings, and then what is added after the first layers. Each is [image tokens, hidden]."""
         joined = {name: torch.cat([to_device(each[name], self._device) for each in batch]) for name in batch[0]}
-        with any_length_attention(), self._tower_for(batch):
+        with any_length_attention():
             output = self.wrapper.model.get_image_features(**joined, return_dict=True)
         features = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return [each.flatten(0, -2) if isinstance(each, Tensor) else torch.cat(each) for each in features]
 
-    def _tower_for(self, batch: list[Pixels]) -> AbstractContextManager[None]:
-        if self.wrapper.config.model_type not in QWEN:
+    def _faster_tower(self, batch: list[Pixels]) -> AbstractContextManager[None]:
+        if not self.has_faster_tower:
             return nullcontext()
-        return with_faster_parts(self.wrapper.model.visual, [len(each["pixel_values"]) for each in batch])
+        grids = torch.cat([pixels["image_grid_thw"] for pixels in batch])
+        return with_faster_parts(self.wrapper.model.visual, grids.prod(1).tolist())
 
     def _rows_of_features(self, tokens: np.ndarray, distinct: list[int]) -> Tensor:
         """Return the row of the tower's output for each image token. An image that recurs was encoded only once."""
@@ -186,7 +202,10 @@ class Vision:
 
 @contextmanager
 def as_transformers_reads(model: Any, vision: Vision | None, token_ids: Tensor) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield the model that reads our ids, [batch, tokens] on the CPU, with none of our code, and the inputs for it."""
+    """Yield transformers' model for our ids, [batch, tokens] on the CPU, and the inputs for it.
+
+    Its tower has our faster parts, so that the tower's rounding does not count as a difference of the decoders.
+    """
     if not has_images(token_ids.numpy()):
         yield model, {"input_ids": token_ids.to(model.device)}
         return

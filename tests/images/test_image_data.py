@@ -322,6 +322,12 @@ def test_a_bad_image_skips_its_record_with_a_count_and_the_first_place(qwen, tmp
     assert corpus.manifest["report"]["kept"] == 3 and "key=secret" not in line
 
 
+@pytest.mark.parametrize(("name", "path"), [("\u00e9.png", "e\u0301.png"), ("e\u0301.png", "\u00e9.png")])
+def test_a_path_finds_its_file_however_its_accents_are_spelled(qwen, tmp_path, name, path):
+    (tmp_path / name).write_bytes(picture(0))
+    assert prepared(qwen, tmp_path, [with_path(path)]).manifest["report"]["kept"] == 1
+
+
 def test_the_root_of_images_can_be_set(qwen, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "a.png").write_bytes(picture(0))

@@ -13,7 +13,7 @@ from tiny import write_jsonl
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.images.tokens import ImageTokens
-from dflash_ddp.target import kernels, self_check
+from dflash_ddp.target import fast_tower, kernels, self_check
 from dflash_ddp.target import vision as vision_module
 from dflash_ddp.target.fast import FastPath
 from dflash_ddp.target.image_inputs import ImageInputs
@@ -128,6 +128,15 @@ def test_the_self_check_notices_each_familys_trap(family, left_out, tmp_path, mo
     monkeypatch.setattr(ImageInputs, "part", lambda *given: replace(part(*given), **left_out))
     with pytest.raises(UserError, match="The self-check failed"):
         checked(settings, chats)
+
+
+def test_the_self_check_notices_a_fault_in_the_faster_tower_and_its_remedy_works(tmp_path, monkeypatch):
+    settings, chats = prepared(seeing("qwen3_vl"), tmp_path)
+    monkeypatch.setattr(fast_tower, "_rotated", lambda vectors, *_: vectors)
+    with pytest.raises(UserError, match="the vision tower's output differs"):
+        checked(settings, chats)
+    ours = features_packed(checked(settings.with_values({"target.fast": False}), chats), chats)
+    torch.testing.assert_close(ours, expected(Oracle(seeing("qwen3_vl")), chats), atol=3e-4, rtol=1e-3)
 
 
 def test_a_bare_prompt_is_checked_past_its_image_and_judged_by_more_than_the_tokens_before_it(tmp_path, monkeypatch):

@@ -76,7 +76,8 @@ def read_whole(model, vision, ids):
 def test_features_on_a_gpu_are_transformers_and_images_cause_no_recompile(family, tmp_path):
     settings, chats, model, vision = on_gpu(family, tmp_path)
     last = len(model.get_decoder().layers) - 1
-    theirs = torch.cat([read_whole(model, vision, ids).hidden_states[-1][0] for ids, _ in chats]).float()
+    unchanged = Vision(settings.with_values({"target.fast": False}), GPU)
+    theirs = torch.cat([read_whole(model, unchanged, ids).hidden_states[-1][0] for ids, _ in chats]).float()
     fast, bound = FastPath(512), 0.03
     if family == "gemma4":  # Its random tower magnifies rounding, so the bound is what bf16 costs transformers itself.
         oracle = Oracle(settings.target.name)
