@@ -101,6 +101,14 @@ class TargetRanks:
         return time.perf_counter() - started
 
 
+def compute_row(watchdog: Watchdog, target: Target, row_of: RowOf, batch: MicroBatch, buffer: Tensor) -> None:
+    phase = f"computing row {batch.place}"
+    watchdog.enter(phase, "busy", batch.place)
+    row = row_of(batch)
+    watchdog.enter(phase, "busy", batch.place)  # Looking ahead for images may have entered the wait for a segment.
+    target.features(row, buffer)
+
+
 @dataclass(frozen=True)
 class OwnTarget:
     """The feature source that runs the target in the drafter's own process."""
@@ -113,9 +121,7 @@ class OwnTarget:
         pass
 
     def finish(self, batch: MicroBatch, buffer: Tensor) -> float:
-        row = self.row_of(batch)
-        self.watchdog.enter(f"computing row {batch.place}", "busy", batch.place)
-        self.target.features(row, buffer)
+        compute_row(self.watchdog, self.target, self.row_of, batch, buffer)
         return 0.0
 
 

@@ -14,7 +14,7 @@ from dflash_ddp.distributed.health import ALL_RANKS
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.stop_requests import Stop
 from dflash_ddp.features.routing import Routing, RowOf
-from dflash_ddp.features.transport import Sender
+from dflash_ddp.features.transport import Sender, compute_row
 from dflash_ddp.planning.sizes import rows_read_by
 from dflash_ddp.runs.checkpoints import RunState, Saver
 from dflash_ddp.target.prefill import Target
@@ -37,9 +37,7 @@ def stream_features(
         if routing.sender(batch) != replica[0]:
             continue
         buffer = sender.free_buffer()  # This waits for a slow drafter rank, which bounds memory.
-        row = row_of(batch)
-        job.watchdog.enter(f"computing row {batch.place}", "busy", batch.place)
-        target.features(row, buffer)
+        compute_row(job.watchdog, target, row_of, batch, buffer)
         if job.rank == replica[0]:
             sender.send(batch)
         if len(replica) > 1:  # A pending send could deadlock with the replica's own collectives.

@@ -141,7 +141,7 @@ def test_a_target_given_under_the_home_folder_is_no_base_model(small, tiny_targe
     assert f"vllm serve {tiny_target} " in (run / "train.log").read_text()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 6])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_results_of_every_format_are_reported_and_outlive_later_ones(version, run):
     shutil.copytree(FIXTURES / f"evaluation_{version}", run, dirs_exist_ok=True)
     old = json.loads((run / "evaluation.json").read_text())

@@ -69,7 +69,7 @@ def crash_after(step, folder, *overrides):
 def change_the_reader(monkeypatch):
     """As a later release might: the same data gives other tokens."""
     masked = PassageTokenizer.masked
-    monkeypatch.setattr(PassageTokenizer, "masked", lambda self, ids, spans: masked(self, ids + ids[-1:], spans))
+    monkeypatch.setattr(PassageTokenizer, "masked", lambda self, ids, *rest: masked(self, ids + ids[-1:], *rest))
     for module in ("data.inputs", "runs.resume"):
         monkeypatch.setattr(f"dflash_ddp.{module}.READER_VERSION", READER_VERSION + 1)
 
