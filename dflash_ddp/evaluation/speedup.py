@@ -37,9 +37,8 @@ def drafts_served(keys: EvaluateSettings, prompts: list[list[int]], images: Imag
     drafts = None
     for key in server_keys(keys):
         with server_at(keys, key) as server:
-            tries = (
-                server.run([Prompt(ids, 8, images=images)], 1) for ids in prompts[:8]
-            )  # An answer may end before any round.
+            # An answer may end before any round.
+            tries = (server.run([Prompt(ids, 8, images=images)], 1) for ids in prompts[:8])
             traffic = next((each for each in tries if each.tokens > 2 or each.rounds), None)
         if traffic and traffic.rounds:
             if key == "baseline_url":

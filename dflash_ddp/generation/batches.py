@@ -47,9 +47,8 @@ class Request:
     # If the answer must not depend on its batch, each token has a random number in [0, 1) here. Either all requests
     # of a batch have them, or none does.
     draws: Sequence[float] = ()
-    rope_shift: int = (
-        0  # This is added to the answer's positions, since Qwen's images take fewer than they have tokens.
-    )
+    # This is added to the answer's positions, since Qwen's images take fewer than they have tokens.
+    rope_shift: int = 0
 
     @cached_property
     def images(self) -> list[int]:

@@ -95,10 +95,8 @@ def load_tower(target: TargetSettings, device: torch.device) -> Any:
     if device.type == "cpu":
         hide_gpu_kernels()
     source = merged(target)
-    if not hasattr(
-        load_config(source), "vision_config"
-    ):  # An adapter of the language model was merged into that alone.
-        source = base_of(target)
+    if not hasattr(load_config(source), "vision_config"):
+        source = base_of(target)  # An adapter of the language model was merged into that alone.
     config = _without_layers(load_config(source), "text_config")
     options = _loading_options(config, torch.device("cpu"), compute_dtype(device))
     with _without_load_report():

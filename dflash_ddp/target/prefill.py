@@ -51,9 +51,7 @@ class Target:
         self.vision = vision  # Only a target that has this reads rows with images.
         self._cache = ChunkCache(self.decoder)
         self._images: ImageInputs | None = None  # They are those of the whole row whose chunks are being read.
-        self._read_ahead = torch.zeros(
-            0
-        )  # These are the features of the tokens after the last chunk, if it cut an image.
+        self._read_ahead = torch.zeros(0)  # the features of the tokens after the last chunk, if it cut an image
         # The self-check fills in the rest.
         self.notes: list[str] = []  # Warnings for the user.
         self.errors: list[float] = []  # The relative error of the features at each tap.

@@ -81,12 +81,11 @@ def checked_target(
 
     vocabulary = vocabulary_of(model, facts)
     readings = _read_alone(model, vocabulary, taps, samples, vision)
-    packed = readings
-    if any(has_images(ids) for ids, _ in samples[:PACKED_SAMPLES]):
-        room = min(fast.row_tokens, MOST_TOKENS) // PACKED_SAMPLES if fast else MOST_TOKENS
-        packed = _read_alone(
-            model, vocabulary, taps, [_packable(each, room) for each in samples[:PACKED_SAMPLES]], vision
-        )
+    room = min(fast.row_tokens, MOST_TOKENS) // PACKED_SAMPLES if fast else MOST_TOKENS
+    packed = readings[:PACKED_SAMPLES]
+    for place, (ids, mask) in enumerate(samples[:PACKED_SAMPLES]):
+        if _cuts_first_image(ids, room):  # The few tokens before it would be too few to judge by, so its text is read.
+            (packed[place],) = _read_alone(model, vocabulary, taps, [(ids[ids >= 0], mask[ids >= 0])], vision)
     layers = max(taps) + 1
     texts = [ids[ids >= 0] for ids, _ in samples]  # The checks of single layers leave the images out.
     longest = max(texts, key=len)
@@ -211,12 +210,8 @@ def opening_of(sample: Sample, vision: Vision | None = None) -> Sample:
     return np.asarray(ids[:end], np.int64), np.asarray(mask[:end], bool)
 
 
-def _packable(sample: Sample, room: int) -> Sample:
-    """Return only the text if the first image does not fit. The few tokens before it would be too few to judge by."""
-    ids, mask = sample
-    if has_images(ids[:room]) and not has_images(ids[: end_between_images(ids, room)]):
-        return ids[ids >= 0], mask[ids >= 0]
-    return sample
+def _cuts_first_image(ids: np.ndarray, end: int) -> bool:
+    return has_images(ids[:end]) and not has_images(ids[: end_between_images(ids, end)])
 
 
 def _require_equal(what: str, ours: Tensor, theirs: Tensor, model: Any) -> None:

@@ -114,12 +114,8 @@ def _apply_column_settings(raw: dict, data: DataSettings, notes: list[str]) -> d
     if any(value is MISSING for value in named.values()):
         notes.append("the columns in data.columns are missing, so the usual names were read")
         return record
-    if set(named) - {
-        "system",
-        "tools",
-        "input",
-        "images",
-    }:  # The setting says where the conversation is, so others are dropped.
+    if set(named) - {"system", "tools", "input", "images"}:
+        # The setting says where the conversation is, so others are dropped.
         record = {name: record[name] for name in (*CONTEXT_COLUMNS, *VARIABLES) if name in record}
     usual = {"prompt": "instruction", "answer": "response" if "messages" in named else "answer"}
     return record | fields_of({usual.get(ours, ours): value for ours, value in named.items()})
@@ -331,9 +327,8 @@ def _add_system_column(messages: list[dict], record: dict, notes: list[str]) -> 
         messages.insert(0, turn)
     elif first["content"] == turn["content"] and IMAGES not in turn:
         return
-    elif (
-        "instructions" in record and IMAGES not in turn
-    ):  # The Responses API sends both, but a template takes only one system turn.
+    elif "instructions" in record and IMAGES not in turn:
+        # The Responses API sends both, but a template takes only one system turn.
         first["content"] = f"{turn['content']}\n\n{first['content']}"
     else:
         notes.append("a system column beside a system turn: only the turn is used")
