@@ -4,6 +4,7 @@ import sys
 
 COMMANDS = {
     "train": "Train a drafter, from prompts or conversations to an evaluated export. Start here.",
+    "refresh": "Fine-tune a drafter for new traffic or a changed target, and keep it only if it is better.",
     "evaluate": "Measure a drafter's acceptance length, and its speedup in a server.",
     "regenerate": "Write a data set again with the target model's own answers.",
     "prepare": "Tokenize and pack the data, and report what was kept, cut and skipped.",

@@ -2,6 +2,7 @@
 
 These functions do not read sys.argv, install no signal handler and never exit the process: a mistake raises UserError.
 They leave the random generators, the environment and the settings of torch and of logging as they found them.
+Inside a torchrun job they work on the calling rank alone, and do not touch that job's process group.
 
     from dflash_ddp import api
 
@@ -10,33 +11,39 @@ They leave the random generators, the environment and the settings of torch and 
     print(api.load_drafter(settings).generate([{"role": "user", "content": "Hello!"}]).text)
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dflash_ddp.cli.arguments import Reads
-from dflash_ddp.cli.composer import Composer
-from dflash_ddp.cli.loader import load_runs
-from dflash_ddp.config import Settings
-from dflash_ddp.core.console import console, log, one_run
-from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.process_state import environment_restored, generators_restored
-from dflash_ddp.core.torch_internals import compiler_settings_restored
-from dflash_ddp.data.preparation import PrepareResult
-from dflash_ddp.data.preparation import prepare as _prepare
-from dflash_ddp.evaluation.command import evaluate as _evaluate
-from dflash_ddp.evaluation.results import Evaluation
-from dflash_ddp.evaluation.speculative_model import Reply, SpeculativeModel
-from dflash_ddp.stages.capture import CaptureResult
-from dflash_ddp.stages.capture import capture as _capture
-from dflash_ddp.stages.pipeline import TrainResult
-from dflash_ddp.stages.pipeline import train as _train
-from dflash_ddp.training.loops import AfterStep
+import torch
+
+from dflash_ddp.core.process_state import generators_restored, outside_any_job
+
+with generators_restored(on_gpus=False):  # Some libraries draw random numbers as they are imported.
+    from dflash_ddp.cli.arguments import Reads
+    from dflash_ddp.cli.composer import Composer
+    from dflash_ddp.cli.loader import load_runs
+    from dflash_ddp.config import Settings
+    from dflash_ddp.core.console import console, log, one_run
+    from dflash_ddp.core.errors import UserError
+    from dflash_ddp.core.torch_internals import compiler_settings_restored
+    from dflash_ddp.data.preparation import PrepareResult
+    from dflash_ddp.data.preparation import prepare as _prepare
+    from dflash_ddp.evaluation.command import evaluate as _evaluate
+    from dflash_ddp.evaluation.results import Evaluation
+    from dflash_ddp.evaluation.speculative_model import Reply, SpeculativeModel
+    from dflash_ddp.refreshing.command import refresh as _refresh
+    from dflash_ddp.refreshing.folder import RefreshResult
+    from dflash_ddp.stages.capture import CaptureResult
+    from dflash_ddp.stages.capture import capture as _capture
+    from dflash_ddp.stages.pipeline import TrainResult
+    from dflash_ddp.stages.pipeline import train as _train
+    from dflash_ddp.training.loops import AfterStep
 
 __all__ = [
     "CaptureResult",
     "Evaluation",
     "PrepareResult",
+    "RefreshResult",
     "Reply",
     "Settings",
     "SpeculativeModel",
@@ -47,13 +54,14 @@ __all__ = [
     "load_drafter",
     "load_settings",
     "prepare",
+    "refresh",
     "train",
 ]
 
 
 def load_settings(*overrides: str) -> Settings:
     """Return the settings for the arguments of a command line: key=value, --config-dir and --config-name."""
-    with environment_restored(), generators_restored(on_gpus=False), console():
+    with outside_any_job(), generators_restored(on_gpus=False), console():
         loaded, *others = load_runs(Composer(overrides), Reads(init=True, export=True))
         if others:
             raise UserError("load_settings gives the settings of one run; call it once for each value of a sweep.")
@@ -83,6 +91,14 @@ def train(settings: Settings, after_step: AfterStep | None = None) -> TrainResul
         return _train(settings, after_step=after_step)
 
 
+def refresh(settings: Settings) -> RefreshResult:
+    """Fine-tune drafter.init on what is new in data.path, and say which drafter to serve."""
+    with _api_call(settings):
+        result = _refresh(settings)
+    assert result
+    return result
+
+
 def evaluate(settings: Settings) -> Evaluation:
     """Evaluate the drafter in drafter.path, or else the run's export."""
     with _api_call(settings):
@@ -101,11 +117,16 @@ def load_drafter(settings: Settings) -> SpeculativeModel:
 @contextmanager
 def _api_call(settings: Settings, loads_models: bool = True) -> Iterator[None]:
     """Check the settings, which the caller may have edited, and restore the process's state after the call."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError(
-            "dflash_ddp.api works in one process, because a rank whose peer has failed can free itself only by "
-            "exiting. For several GPUs, start torchrun -m dflash_ddp.train as a subprocess."
-        )
     settings.check()
-    with environment_restored(), generators_restored(loads_models), compiler_settings_restored(), console(), one_run():
+    with (
+        outside_any_job(),
+        generators_restored(loads_models),
+        compiler_settings_restored(),
+        torch.inference_mode(False),  # A training script may call from where it has turned gradients off.
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        console(),
+        one_run(),
+    ):
         yield

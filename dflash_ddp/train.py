@@ -1,7 +1,8 @@
 """Train a drafter. This generates any missing answers, prepares the data, trains, exports and evaluates.
 
-Give the same command again to resume.
+With a budget and no data, the target writes its own prompts. Give the same command again to resume.
 
+python -m dflash_ddp.train target.name=Qwen/Qwen3-8B train.gpu_hours=10
 torchrun --nproc_per_node 8 -m dflash_ddp.train target.name=Qwen/Qwen3-8B data.path=prompts.jsonl
 python -m dflash_ddp.train target.name=./my-model data.path=answers.jsonl output_dir=runs/mine
 """
@@ -52,4 +53,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    run(main, __doc__, KEYS, Reads(init=True), common=COMMON_KEYS)
+    run(main, __doc__, KEYS, Reads(init=True, answers=True), common=COMMON_KEYS)

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "small" in item.fixturenames:
+        if {"small", "talker"} & set(item.fixturenames):
             item.add_marker("trains")
     if config.getoption("markexpr") == "gpu":
         order_for_gpu(items)
@@ -87,6 +87,25 @@ def expected(opinionated):
     rows = greedy_rows(opinionated, TURNS, 12)
     assert {message.get("finish_reason") for row in rows for message in row["messages"][1::2]} == {None, "length"}
     return rows
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A target that can write prompts."""
+    from talkers import make_talker
+
+    return make_talker(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture(scope="session")
+def first_run(talker, tmp_path_factory):
+    """A run whose drafter knows the talker's answers in lower case, and none in upper case."""
+    from harness import train_here
+    from talkers import KEYS, write_questions
+
+    folder = tmp_path_factory.mktemp("first")
+    prompts = write_questions(folder / "prompts.jsonl", range(100))
+    return train_here(folder / "run", *KEYS, f"target.name={talker}", f"data.path={prompts}")
 
 
 @pytest.fixture

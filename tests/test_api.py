@@ -1,7 +1,6 @@
 """The Python API: what its calls return, and what they leave as it was."""
 
 import copy
-import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,11 +39,8 @@ def test_a_mistake_in_the_settings_is_raised(mistake):
         api.load_settings(*mistake)
 
 
-def test_settings_that_were_edited_are_checked_and_torchrun_is_refused(monkeypatch):
+def test_settings_that_were_edited_are_checked():
     settings = api.load_settings()
     settings.train.lr = -1
     with pytest.raises(api.UserError, match=r"train\.lr=-1"):
         api.train(settings)
-    monkeypatch.setitem(os.environ, "WORLD_SIZE", "2")
-    with pytest.raises(api.UserError, match="one process"):
-        api.prepare(api.load_settings())

@@ -153,7 +153,7 @@ def _write_inputs(folder: Path) -> None:
     config = AutoConfig.for_model("llama", num_attention_heads=1, **TINY_TARGET)
     write_random_target(str(folder / "target"), config, torch.device("cpu"))
     prompts = [{"prompt": f"{number:05}"} for number in range(ROWS * IN_A_ROW)]
-    write_text(folder / "prompts.jsonl", "".join(json.dumps(each) + "\n" for each in prompts))
+    write_text(folder / "questions.jsonl", "".join(json.dumps(each) + "\n" for each in prompts))
     write_text(folder / "chats.jsonl", "".join(json.dumps(each | {"answer": TINY_ANSWER}) + "\n" for each in prompts))
 
 
@@ -165,7 +165,7 @@ def _small_copy(paper: CostModel, case: Case, folder: Path, output_dir: Path) ->
     }
     values |= {
         "target.name": str(folder / "target"),
-        "data.path": str(folder / ("chats.jsonl" if case.has_answers else "prompts.jsonl")),
+        "data.path": str(folder / ("chats.jsonl" if case.has_answers else "questions.jsonl")),
         "topology.drafters": case.drafters,
         "plan.link_gb_s": paper.settings.plan.link_gb_s,
     }

@@ -22,6 +22,7 @@ class Reads:
 
     init: bool = False  # It takes the architecture of the drafter in drafter.init.
     export: bool = False  # It takes the target and the chat template's variables that the drafter was trained for.
+    answers: bool = False  # In a sweep, it takes the answers that an earlier run of the sweep has generated.
     unnamed_run: bool = True  # It takes the settings of the run in runs/ even if no output_dir is given.
 
 

@@ -1,6 +1,6 @@
 """Settings are made by merging layers of values over the defaults. Merging reads no file and changes no layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -8,9 +8,10 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dflash_ddp.cli.help import not_a_key
-from dflash_ddp.config import DEFAULTS, SECTIONS, Settings
+from dflash_ddp.config import DEFAULTS, Settings
 from dflash_ddp.config.keys import check_ranges
 from dflash_ddp.config.sections import OWN_LOSSES
+from dflash_ddp.config.stored import dotted
 from dflash_ddp.core.errors import UserError
 
 _SCHEMA = OmegaConf.structured(Settings)
@@ -54,7 +55,7 @@ class Layer:
     @classmethod
     def of_sections(cls, origin: str, sections: Mapping[str, Any]) -> "Layer":
         """Make a layer from the nested form that YAML has, and refuse any unknown key."""
-        values = dict(_dotted(sections))
+        values = dotted(sections)
         for name, value in values.items():
             if mistake := _mistake_in(name, value):
                 raise UserError(f"{mistake} The mistake is in {origin}.")
@@ -120,16 +121,6 @@ def _resolved(values: dict[str, Any], name: str) -> Any:
     if "${" not in str(values[name]):
         return values[name]
     return OmegaConf.select(OmegaConf.create(_nested(values)), name)
-
-
-def _dotted(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in sections.items():
-        is_empty_section = name in SECTIONS and value is None
-        if isinstance(value, dict):
-            for key, inner_value in value.items():
-                yield f"{name}.{key}", inner_value
-        elif not is_empty_section:
-            yield str(name), value
 
 
 def _nested(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.config.stored import read_config, with_later_keys
 from dflash_ddp.core.command_lines import escaped, overrides, redacted, without_credentials
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.files import digest
+from dflash_ddp.core.files import digest, read_json
 from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 
@@ -55,8 +55,12 @@ def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
             preliminary, _ = _preliminary_settings(composer, given, reads)
             folders.append(preliminary.run_dir)
     if len(set(folders)) == len(folders):
-        return [_load(composer, given, reads) for given in runs]
-    return [_load_into_subfolder(composer, given, reads, shared) for given, shared in zip(runs, folders, strict=True)]
+        loaded = [_load(composer, given, reads) for given in runs]
+    else:
+        loaded = [
+            _load_into_subfolder(composer, each, reads, shared) for each, shared in zip(runs, folders, strict=True)
+        ]
+    return _sharing_answers(loaded) if reads.answers and len(loaded) > 1 else loaded
 
 
 def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
@@ -87,7 +91,10 @@ def _preliminary_settings(composer: Composer, given: Given, reads: Reads) -> tup
     """Return settings that suffice to know the target and the run's folder, and the export's layer if it applies."""
     recipe = composer.recipe(DEFAULTS["recipe"] if given.recipe is None else given.recipe)
     with given.resolving():
-        exported = _export_layers(merge(recipe, given.layer), given.layer.values) if reads.export else []
+        settings = merge(recipe, given.layer)
+        exported = _export_layers(settings, given.layer.values) if reads.export else []
+        if reads.init and not exported:
+            exported = _target_of_init(settings, given.layer.values)
         return merge(recipe, *exported, given.layer), exported
 
 
@@ -102,7 +109,10 @@ def _new_run_layers(
     init = []
     if reads.init and preliminary.drafter.init:
         init = [_init_layer(merge(recipe, *above), given.layer)]
-    return [*_auto_layers([], recipe, [*init, *above]), recipe, *init]
+    own_prompts = []
+    if preliminary.train.gpu_hours and preliminary.data.path is None:
+        own_prompts = [Layer("the budget", {"data.synthesize": "auto"})]
+    return [*own_prompts, *_auto_layers([], recipe, [*init, *above]), recipe, *init]
 
 
 def _recipe_name(settings: Settings, given: Given, reads: Reads) -> str:
@@ -229,6 +239,20 @@ def _export_layers(settings: Settings, given_keys: Collection[str]) -> list[Laye
     return _provenance_layers(locate(drafter, weights=False), target_is_named)
 
 
+def _target_of_init(settings: Settings, given_keys: Collection[str]) -> list[Layer]:
+    """A new run that names no target gets the one that drafter.init was trained for, with its template's variables."""
+    is_named = "target.name" in given_keys or settings.target.name != DEFAULT_TARGET
+    if is_named or not settings.drafter.init or (settings.output_dir and settings.run_dir.saved_checkpoints()):
+        return []
+    from dflash_ddp.drafter.importing import checkpoint_of, locate
+
+    if checkpoint := checkpoint_of(settings.drafter.init):
+        fixed = read_json(checkpoint.state).get("settings", {})
+        names = ("target.name", "target.revision", "data.thinking", "data.template_kwargs")
+        return [Layer(str(checkpoint), escaped({name: fixed[name] for name in names if name in fixed}))]
+    return _provenance_layers(locate(settings.drafter.init, weights=False), target_is_named=False)
+
+
 def _provenance_layers(export: ExportDir, target_is_named: bool) -> list[Layer]:
     from dflash_ddp.drafter.exporting import read_provenance
 
@@ -280,6 +304,29 @@ def _target_folder(export: ExportDir, name: str) -> str | None:
 
 
 # The folders of a sweep
+
+
+def _sharing_answers(runs: list[Loaded]) -> list[Loaded]:
+    """Each new run gets the file of answers of the first run that would ask for the same ones."""
+    from dflash_ddp.generation.selection import answers_file
+
+    files: dict[str, str] = {}
+    shared = []
+    for loaded in runs:
+        settings = loaded.settings
+        file = files.setdefault(_what_is_answered(settings), str(answers_file(settings)))
+        is_new = not (settings.run_dir.answers.exists() or settings.run_dir.saved_checkpoints())
+        if is_new and not settings.regenerate.out and file != str(answers_file(settings)):
+            settings = settings.with_values({"regenerate.out": file})
+        shared.append(replace(loaded, settings=settings))
+    return shared
+
+
+def _what_is_answered(settings: Settings) -> str:
+    data = replace(settings.data, row_tokens=0, cache_dir=None, workers=None)
+    regenerate = replace(settings.regenerate, out=None, batch_size=0)
+    seed = settings.seed if regenerate.temperature else None
+    return digest([settings.target.name, settings.target.revision, data, regenerate, settings.train.gpu_hours, seed])
 
 
 def _load_into_subfolder(composer: Composer, given: Given, reads: Reads, shared: RunDir) -> Loaded:

@@ -23,6 +23,7 @@ from dflash_ddp.config.sections import (
     MonitorSettings,
     PlanSettings,
     PrepareSettings,
+    RefreshSettings,
     RegenerateSettings,
     ReportSettings,
     TargetSettings,
@@ -68,6 +69,7 @@ class Settings:
     prepare: PrepareSettings = field(default_factory=PrepareSettings)
     regenerate: RegenerateSettings = field(default_factory=RegenerateSettings)
     evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    refresh: RefreshSettings = field(default_factory=RefreshSettings)
     export: ExportSettings = field(default_factory=ExportSettings)
     plan: PlanSettings = field(default_factory=PlanSettings)
     report: ReportSettings = field(default_factory=ReportSettings)

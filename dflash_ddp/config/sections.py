@@ -111,6 +111,18 @@ class DataSettings:
         "The conversations or prompts to use: a file, a folder, a glob, a Hugging Face Hub name, or a list of those. "
         "If unset, the small set that comes with the package is used.",
     )
+    synthesize: Any = key(
+        None,
+        "The number of prompts that the target writes for itself, into output_dir/prompts.jsonl, in addition to any "
+        "data.path. With auto, train.gpu_hours sets the number. A new run with a budget and no data.path gets auto.",
+        fixed=True,
+    )
+    limit: int | None = key(
+        None,
+        "The most records to use. They are drawn evenly from all of the data, and the seed does not change them.",
+        least=1,
+        fixed=True,
+    )
     subset: str | None = key(None, "The subset to read from a Hub data set, or from a folder that has subsets.")
     split: str | None = key(None, "The split to read from a Hub data set or a folder. If unset, it is train.")
     columns: Any = key(
@@ -185,12 +197,19 @@ class DataSettings:
         least=1,
     )
 
+    def __post_init__(self) -> None:
+        if isinstance(self.synthesize, str) and self.synthesize.isdecimal():  # An environment variable gives text.
+            self.synthesize = int(self.synthesize)
+
     @property
     def in_chunks(self) -> bool:
         """Whether a sequence may be longer than a row, and so be processed in chunks."""
         return self.max_length > self.row_tokens
 
     def check(self) -> None:
+        is_a_count = type(self.synthesize) is int and self.synthesize >= 0
+        if not is_a_count and self.synthesize not in (None, "auto"):
+            raise UserError(f"data.synthesize={self.synthesize} is not possible: it must be a whole number, or auto.")
         self._check_columns()
         if reserved := set(self.template_kwargs) & set(NOT_VARIABLES):
             raise UserError(f"data.template_kwargs cannot set {min(reserved)}, which comes from the data; remove it.")
@@ -207,10 +226,14 @@ class DataSettings:
         if self.weights is None:
             return
         entries = len(self.path) if isinstance(self.path, list | tuple) else 1
+        own = ""
+        if self.synthesize and self.path is not None:
+            entries += 1
+            own = ", with the prompts of data.synthesize as the last"
         if len(self.weights) != entries or not all(0 < weight < math.inf for weight in self.weights):
             raise UserError(
                 f"data.weights={self.weights} is not possible: it needs one number above 0 for each entry of "
-                f"data.path, which has {entries}. To use no weights, give data.weights=null."
+                f"data.path, which has {entries}{own}. To use no weights, give data.weights=null."
             )
 
 
@@ -297,8 +320,8 @@ class DrafterSettings:
     )
     init: str | None = key(
         None,
-        "A trained drafter to fine-tune: a folder or a Hugging Face Hub name. A run that has a checkpoint resumes "
-        "from the checkpoint instead.",
+        "A trained drafter to fine-tune: its folder, a run's folder, a checkpoint or a Hugging Face Hub name. A run "
+        "that has a checkpoint of its own resumes from that instead.",
     )
     path: str | None = key(
         None,
@@ -421,8 +444,8 @@ class TrainSettings:
     )
     initialization: str = key(
         "random",
-        "Whether a new drafter's weights start at random or are copied from the target. It has no effect with "
-        "drafter.init.",
+        "Whether a new drafter's weights start at random or are copied from the target. With drafter.init, "
+        "target only evens out the scales of the drafter's inputs.",
         among=("random", "target"),
         fixed=True,
         auto=True,
@@ -722,6 +745,11 @@ class EvaluateSettings:
                 raise UserError(f"evaluate.{name}={numbers} is not possible: each must be from 1 to 1024.")
         if self.group_by is not None and self.path is None:
             raise UserError("evaluate.group_by names a column of evaluate.path, which is not set.")
+
+
+@dataclass
+class RefreshSettings:
+    min_records: int = key(100, "The refresh command does nothing until the data has this many new records.", least=1)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
-from dflash_ddp.config import Settings
+from dflash_ddp.config import SECTIONS, Settings
 from dflash_ddp.core.command_lines import escaped, without_credentials, without_secrets
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.run_dir import RunDir, are_saved_settings, has_held_a_run
@@ -33,6 +33,8 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "features.retries": 4,
     "features.patience_s": 300.0,
     "features.vllm_args": [],
+    "data.synthesize": None,
+    "data.limit": None,
     "data.weights": None,
     "data.deduplicate": True,
     "data.split_limit": 32,
@@ -73,6 +75,7 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
     "evaluate.baseline_url": None,
     "evaluate.concurrency": [1, 4, 16],
     "evaluate.requests_per_client": 8,
+    "refresh.min_records": 100,
     "plan.answer_tokens": 512,
     "plan.gpu_hours": None,
     "plan.disk_gb_s": 3.0,
@@ -83,6 +86,18 @@ BEFORE_THE_KEY: Mapping[str, Any] = {
 def with_later_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Complete a stored run's values, which are named by dotted key, with the keys that its release lacked."""
     return deepcopy({**BEFORE_THE_KEY, **stored})
+
+
+def dotted(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values of the nested form that YAML has, by dotted key."""
+    values: dict[str, Any] = {}
+    for name, value in sections.items():
+        is_empty_section = name in SECTIONS and value is None
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner_value for key, inner_value in value.items()}
+        elif not is_empty_section:
+            values[str(name)] = value
+    return values
 
 
 def shareable(settings: Settings) -> dict[str, Any]:

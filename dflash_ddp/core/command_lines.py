@@ -15,9 +15,10 @@ from typing import Any
 _PLAIN = re.compile(r"(?!null\Z|true\Z|false\Z|inf\Z|nan\Z)[a-z/][\w./@:+-]*|\.+/[\w./@+-]*", re.ASCII | re.IGNORECASE)
 
 
-def command_line(command: str, values: dict[str, Any]) -> str:
-    """Return the shell line that runs one of our commands with these settings."""
-    return shlex.join(["python", "-m", f"dflash_ddp.{command}", *overrides(values)])
+def command_line(command: str, values: dict[str, Any], config_path: object = None) -> str:
+    """Return the shell line that runs one of our commands with these settings, over any config.yaml in that folder."""
+    flags = ["--config-path", str(config_path)] if config_path else []
+    return shlex.join(["python", "-m", f"dflash_ddp.{command}", *flags, *overrides(values)])
 
 
 def overrides(values: dict[str, Any]) -> list[str]:

@@ -27,6 +27,7 @@ _RANK_VARIABLES = {
     "MASTER_ADDR",
     "MASTER_PORT",
 }
+_SHARDED_LOADING = "ACCELERATE_USE_FSDP"  # With this, transformers loads no weights on most ranks of a process group.
 _TORCHRUN_DEFAULTS = {"OMP_NUM_THREADS": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 _saved_environments: list[dict[str, str]] = []  # One for each call that has not returned, the outermost first.
 _process_start = [time.monotonic()]  # The first job takes it.
@@ -50,6 +51,15 @@ def environment_restored() -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before.items() - os.environ.items())
+
+
+@contextmanager
+def outside_any_job() -> Iterator[None]:
+    """Wrap a call of the API. Inside, we and our libraries take this process for the only one."""
+    with environment_restored():
+        for name in {*_RANK_VARIABLES, _SHARDED_LOADING} & os.environ.keys():
+            del os.environ[name]
+        yield
 
 
 def users_environment() -> dict[str, str]:

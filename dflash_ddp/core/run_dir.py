@@ -62,6 +62,7 @@ class RunDir(_Folder):
 
     config = _Entry("config.yaml")
     log = _Entry("train.log")
+    prompts = _Entry("prompts.jsonl")
     answers = _Entry("answers.jsonl")
     run_prompts = _Entry("run_prompts.json")
     startup = _Entry("startup.json")

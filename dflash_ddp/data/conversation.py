@@ -14,7 +14,8 @@ from dflash_ddp.core.errors import UserError
 HELD_OUT_MARK = "dflash_held_out"  # whether to hold the conversation out
 SOURCE_MARK = "dflash_source"  # the entry of data.path that its prompts came from
 GENERATED = "dflash_generated"  # the token ids of its answers
-# It adds these two fields to an image that has a path.
+MODEL_WRITTEN = "model_written"  # This column is true in each prompt that the target has written for itself.
+# `regenerate` adds these two fields to an image that has a path.
 IMAGE_ROOT = "dflash_root"  # the folder that the path started from
 IMAGE_CHECKSUM = "dflash_checksum"  # the image's key
 

@@ -123,6 +123,10 @@ class Corpus:
         """Yield every sequence, held out or not, in file order."""
         return map(self._sequence, range(len(self._starts) - 1))
 
+    @property
+    def trained_sequences(self) -> int:
+        return len(np.unique(self._packed))
+
     def trained(self) -> Iterator[IdsAndMask]:
         """Yield every training sequence once."""
         return map(self._sequence, np.unique(self._packed))

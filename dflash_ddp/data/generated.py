@@ -17,7 +17,8 @@ import xxhash
 from dflash_ddp.core.console import counted
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import digest
-from dflash_ddp.data.conversation import Conversation
+from dflash_ddp.data.conversation import MODEL_WRITTEN, Conversation
+from dflash_ddp.data.readers.containers import MAX_RECORD_SIZE
 from dflash_ddp.data.readers.fields import without_nulls
 from dflash_ddp.data.readers.paths import warn_once
 from dflash_ddp.data.templates.chat_template import DATE, Template
@@ -79,6 +80,13 @@ class _Progress:
     limits: list[int] = field(default_factory=list)  # the data.max_length of each conversation that had no room
     interrupted: bool = False  # whether generation stopped in the middle of a write
     edited: bool = False  # whether the file is no longer what the journal describes
+
+
+def is_model_written(file: Path) -> bool:
+    """Whether the file begins with a prompt that a target wrote for itself, or with the answer to one."""
+    with suppress(OSError, ValueError, TypeError), file.open("rb") as lines:
+        return dict(json.loads(lines.readline(MAX_RECORD_SIZE))).get(MODEL_WRITTEN) is True
+    return False
 
 
 def journal_of(answers: Path) -> Path:

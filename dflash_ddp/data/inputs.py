@@ -15,7 +15,15 @@ from dflash_ddp.core.console import Progress, counted, log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import checksum, digest
 from dflash_ddp.data.generated import vocabulary_checksum
-from dflash_ddp.data.readers.paths import data_path, files_of_split, is_on_hub, saved_shards, source_files, source_names
+from dflash_ddp.data.readers.paths import (
+    data_path,
+    files_of_split,
+    is_on_hub,
+    named_data,
+    saved_shards,
+    source_files,
+    source_names,
+)
 
 # Raise this whenever the same input would give other tokens or masks. New runs then build their corpus again.
 READER_VERSION = 4
@@ -62,8 +70,9 @@ def survey(settings: Settings, tokenizer: Any, earlier: DataInputs | None = None
     return replace(inputs, date=earlier.date) if earlier else inputs
 
 
-def change_since(then: DataInputs, data: DataSettings, tokenizer: Any) -> str | None:
+def change_since(then: DataInputs, settings: Settings, tokenizer: Any) -> str | None:
     """Say in words what the user has changed, or return None. The hub is not asked, since the run has its commit."""
+    data = replace(settings.data, path=named_data(settings))
     for key, value in then.keys.items():
         if getattr(data, key) != value:
             return f"data.{key} has changed from {value} to {getattr(data, key)}"
@@ -108,7 +117,7 @@ def _source_change(then: Source, name: str, data: DataSettings, reader: int) -> 
 def _inputs_with(sources: list[Source], data: DataSettings, tokenizer: Any) -> DataInputs:
     return DataInputs(
         sources=sources,
-        embedded=data.path is None,
+        embedded=data.path is None and not data.synthesize,
         keys={key: getattr(data, key) for key in _SELECTING_KEYS},
         tokens=vocabulary_checksum(tokenizer),
         template=digest(tokenizer.chat_template),

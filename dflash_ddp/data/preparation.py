@@ -132,6 +132,8 @@ def _cache_key(inputs: DataInputs, tokenizer: Any, data: DataSettings) -> str:
     contents = [(file.suffixes, content) for file, content in inputs.files]
     keys = [data.max_length, data.row_tokens, data.holdout, data.columns, template_variables(data)]
     keys += [data.weights, data.deduplicate, data.split_limit, data.max_pixels, data.fetch_images]
+    if data.limit:
+        keys.append(data.limit)
     if len(inputs.sources) > 1:
         keys += [[source.name, len(source.files)] for source in inputs.sources]
     return digest([contents, what_decides_tokens(tokenizer), keys, inputs.reader, inputs.date])

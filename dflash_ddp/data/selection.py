@@ -10,7 +10,7 @@ import numpy as np
 
 from dflash_ddp.core.errors import UserError
 
-_HELD_OUT_DIVISOR = 5  # At most a fifth of a source is held out.
+HELD_OUT_DIVISOR = 5  # At most a fifth of a source is held out.
 _MARGIN = 4  # The groups that are considered, and the size of the largest, may be this many times the number wanted.
 _MOST_GROWTH = 100  # Weights may make an epoch this many times as long as the data.
 
@@ -56,7 +56,7 @@ def hold_out(candidates: Candidates, wanted: int, weights: list[float] | None = 
     """
     source = candidates.source
     sizes = np.bincount(source, minlength=len(weights or []))
-    limits = sizes // _HELD_OUT_DIVISOR
+    limits = sizes // HELD_OUT_DIVISOR
     goal = min(wanted, limits.sum())
     if not goal:
         return []

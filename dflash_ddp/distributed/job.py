@@ -7,7 +7,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -66,6 +66,10 @@ class Job:
         is_beside_generators = "generator" in roles and self.role != "generator"
         training = tuple(rank for rank, role in enumerate(roles) if role != "generator")
         self.watchdog.usually_awaits = training if is_beside_generators else ALL_RANKS
+
+    def for_another(self, purpose: str) -> "Job":
+        """Return the same job with fresh topics, so that a stage can run once more."""
+        return replace(self, store=dist.PrefixStore(purpose, self.store))
 
     def at_first_attempt(self, topic: str, value: Any) -> Any:
         """Return the first value that was given for this topic since torchrun started, through any restarts."""

@@ -175,7 +175,7 @@ def usual_drafters(settings: Settings, world: int) -> int:
 
 
 def claim_device(settings: Settings, launch: Launch) -> torch.device:
-    """Return this rank's device, which is `cuda:0` on a GPU, and set NCCL's defaults."""
+    """Return this rank's device, which in a command is `cuda:0` on a GPU, and set NCCL's defaults."""
     if settings.device == "cpu":
         return torch.device("cpu")
     gpus = torch.cuda.device_count()  # This asks the driver's management library, and does not start CUDA.
@@ -192,8 +192,8 @@ def claim_device(settings: Settings, launch: Launch) -> torch.device:
             f"{launch.local_world} ranks were started on a node with {counted(gpus, 'GPU')}; lower --nproc_per_node, "
             "or set distributed.share_gpu=true to try the pipeline on shared GPUs."
         )
-    if launch.world == 1:
-        return torch.device("cuda", 0)
+    if launch.world == 1:  # A program that calls the API may have chosen its GPU.
+        return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
     order_gpus(launch.local_rank, gpus)  # A command has done this already, unless the GPUs are not NVIDIA's.
     os.environ["LOCAL_RANK"] = "0"  # accelerate, transformers and DeviceMesh all move to the GPU of this number.
     # A send that waits for its receive slows the sender's matmuls, and more so with more channels.

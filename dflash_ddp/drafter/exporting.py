@@ -80,7 +80,7 @@ def write_export(
 
     `make_way` is called with the new files once they are on disk, before they replace the old ones.
     """
-    tensors = _exported_tensors(weights)
+    tensors = exported_tensors(weights)
     staged = ExportDir(export.path.with_name(f".{export.path.name}.dflash_ddp"))
     shutil.rmtree(staged.path, ignore_errors=True)
     with atomic_folder(staged.path) as folder:
@@ -99,12 +99,12 @@ def write_export(
         staged.path.rmdir()
 
 
-def _exported_tensors(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights in bf16, without the readouts, and with the features' scale folded into `fc`."""
+def exported_tensors(weights: Mapping[str, Tensor], dtype: torch.dtype = torch.bfloat16) -> dict[str, Tensor]:
+    """The weights without the readouts, and with the features' scale folded into `fc`."""
     weights = {name: weight for name, weight in weights.items() if not name.startswith("readouts.")}
     if "feature_scale" in weights:
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("feature_scale")
-    return {name: weight.detach().to("cpu", torch.bfloat16).contiguous() for name, weight in weights.items()}
+    return {name: weight.detach().to("cpu", dtype).contiguous() for name, weight in weights.items()}
 
 
 def write_provenance(export: ExportDir, provenance: Provenance) -> None:

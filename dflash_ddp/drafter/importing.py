@@ -21,9 +21,10 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import TargetFacts
 from dflash_ddp.core.records import Vocabulary
-from dflash_ddp.core.run_dir import ExportDir
-from dflash_ddp.drafter.config_json import Unsupported, engine_differences, listed, spec_of
-from dflash_ddp.drafter.exporting import read_provenance
+from dflash_ddp.core.run_dir import CheckpointDir, ExportDir, RunDir
+from dflash_ddp.drafter.config_json import Unsupported, engine_differences, listed, serving_config, spec_of
+from dflash_ddp.drafter.exporting import as_served, exported_tensors, read_provenance
+from dflash_ddp.drafter.initialization import even_out_features
 from dflash_ddp.drafter.kinds import KINDS
 from dflash_ddp.drafter.model import Drafter
 from dflash_ddp.drafter.spec import DrafterSpec
@@ -42,9 +43,8 @@ _HEAD = "lm_head.weight"
 
 def load_drafter(name: str | Path, facts: TargetFacts, device: torch.device, dtype: torch.dtype) -> Drafter:
     """The drafter in that folder or under that hub name, ready to draft."""
-    drafter = _load(name, facts)
-    config = json.loads(locate(name, weights=False).config.read_bytes())
-    for difference in engine_differences(config, drafter.spec):
+    drafter = load_drafter_on_host(name, facts)
+    for difference in engine_differences(config_of(name), drafter.spec):
         log.warning(f"The drafter in {name} is run here as it was trained, but {difference}")
     return drafter.to(device, dtype).eval().requires_grad_(False)
 
@@ -55,8 +55,17 @@ def read_spec(name: str | Path, facts: TargetFacts) -> DrafterSpec:
 
 
 def locate(name: str | Path, weights: bool = True) -> ExportDir:
-    """The folder of that name, or else a download of the hub's drafter of that name."""
+    """The folder of that name, or else a download of the hub's drafter of that name.
+
+    A run's folder stands for its export, or for its newest checkpoint while it has no export.
+    """
     folder = Path(name).expanduser()
+    run = RunDir(folder)
+    if not ExportDir(folder).config.exists():
+        if run.export.config.is_file():
+            return run.export
+        if checkpoints := run.saved_checkpoints():
+            return ExportDir(checkpoints[-1].path)
     if isinstance(name, Path) or folder.exists() or name.count("/") != 1 or folder.parent.is_dir():
         return ExportDir(folder)
     from huggingface_hub import snapshot_download
@@ -71,6 +80,26 @@ def locate(name: str | Path, weights: bool = True) -> ExportDir:
         raise UserError(
             f"{name} is not a folder, and the hub did not supply a drafter of that name: {reason}"
         ) from error
+
+
+def checkpoint_of(name: str | Path) -> CheckpointDir | None:
+    """The checkpoint that the name stands for, if it stands for one. That is read as if it had been exported."""
+    folder = locate(name, weights=False)
+    checkpoint = CheckpointDir(folder.path)
+    return checkpoint if checkpoint.state.is_file() and not folder.config.exists() else None
+
+
+def config_of(name: str | Path) -> dict[str, Any]:
+    """The drafter's config.json."""
+    with _reading(name):
+        if checkpoint := checkpoint_of(name):
+            return serving_config(_as_exported(checkpoint)[0])
+        return json.loads(locate(name, weights=False).config.read_bytes())
+
+
+def _as_exported(checkpoint: CheckpointDir) -> tuple[DrafterSpec, dict[str, Tensor]]:
+    spec = DrafterSpec.from_json(json.loads(checkpoint.state.read_bytes())["spec"])
+    return as_served(spec, load_file(checkpoint.weights))
 
 
 @contextmanager
@@ -97,7 +126,7 @@ def _stated_spec(name: str | Path, facts: TargetFacts) -> DrafterSpec:
     with _reading(name):
         if (export.path / "training_state.pt").exists() and not any(export.path.glob("*.safetensors")):
             raise ValueError("it is SpecForge's pickled training state; export it with SpecForge first")
-        spec = spec_of(json.loads(export.config.read_bytes()), facts)
+        spec = spec_of(config_of(name), facts)
         for file, meaning in _REFUSED_FILES.items():
             if (export.path / file).exists():
                 raise Unsupported(f"it has the file {file}, {meaning}")
@@ -129,13 +158,16 @@ def _unmet_needs(spec: DrafterSpec, facts: TargetFacts) -> list[str]:
     return needs
 
 
-def _load(name: str | Path, facts: TargetFacts) -> Drafter:
+def load_drafter_on_host(name: str | Path, facts: TargetFacts) -> Drafter:
     """The drafter on the host, with the dtypes of its files, and with its tables padded to the target's vocabulary."""
     stated = _stated_spec(name, facts)
     with torch.device("meta"):
         drafter = Drafter(replace(stated, vocab_size=facts.vocab_size))
     with _reading(name):
-        stored = _read_tensors(locate(name).path, stated)
+        if checkpoint := checkpoint_of(name):
+            stored = exported_tensors(_as_exported(checkpoint)[1], torch.float32)
+        else:
+            stored = _read_tensors(locate(name).path, stated)
         # A drafter with a head over part of the vocabulary has a table of offsets, from that head's rows to tokens.
         offsets = stored.pop("d2t", torch.zeros(stated.vocab_size, dtype=torch.int64))
         drafted = torch.arange(len(offsets)) + offsets
@@ -243,7 +275,7 @@ def architecture_of_init(drafter: DrafterSettings, given: Collection[str], facts
 
 def check_can_start_from(name: str, facts: TargetFacts, read_vocabulary: Callable[[], Vocabulary]) -> None:
     """Refuses a drafter whose own embedding or head is not a near copy of the target's, which training borrows."""
-    start = _load(name, facts)
+    start = load_drafter_on_host(name, facts)
     if _has_reduced_head(start):
         log.warning(
             f"drafter.init={name} drafts from part of the vocabulary. Only its layers are taken, not its heads."
@@ -265,13 +297,14 @@ def check_can_start_from(name: str, facts: TargetFacts, read_vocabulary: Callabl
 
 def start_from(drafter: Drafter, name: str, facts: TargetFacts) -> None:
     """Copies the named drafter's weights into `drafter`. Parts that it lacks, or cannot pass on, stay as they are."""
-    start = _load(name, facts)
+    start = load_drafter_on_host(name, facts)
     kind = start.spec.rules
     weights = start.state_dict()
     if _has_reduced_head(start) or not kind.can_reuse_heads(start.spec):
         weights = {key: tensor for key, tensor in weights.items() if not key.startswith(kind.head_names)}
     outcome = drafter.load_state_dict(weights, strict=False)
     assert not outcome.unexpected_keys
+    even_out_features(drafter)
 
 
 def _has_reduced_head(drafter: Drafter) -> bool:

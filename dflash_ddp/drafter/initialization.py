@@ -46,6 +46,22 @@ def start_from_target(drafter: Drafter, vocabulary: Vocabulary, feature_rms: Ten
     return copied
 
 
+@torch.no_grad()
+def even_out_features(drafter: Drafter) -> None:
+    """Moves the sizes of the columns of a trained `fc` into the features' scale. The drafter computes the same.
+
+    An export has that scale folded in, so the columns that read the target's largest channels are tiny. The optimizer
+    moves every weight about equally far, and would soon swamp them.
+    """
+    if drafter.feature_scale is None:
+        return
+    matrices = [each.weight for each in drafter.layers.modules() if isinstance(each, Projection)]
+    usual = torch.stack([matrix.square().mean().sqrt() for matrix in matrices]).median()
+    columns = drafter.fc.weight.square().mean(0).sqrt()
+    drafter.feature_scale.copy_(torch.where(columns > 0, columns / usual, 1))
+    drafter.fc.weight.div_(drafter.feature_scale)
+
+
 def _mean_and_covariance(head: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the covariance of the LM head's rows, in float32."""
     mean = head.mean(0, dtype=torch.float32)

@@ -16,6 +16,7 @@ from typing import IO
 
 import httpx
 import psutil
+import torch
 from huggingface_hub import constants
 
 from dflash_ddp.config.sections import RegenerateSettings, TargetSettings
@@ -24,6 +25,7 @@ from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.files import writing
 from dflash_ddp.core.process_state import users_environment
+from dflash_ddp.distributed.gpu_order import visible_gpus
 from dflash_ddp.engines.endpoints import client_options, socket_address
 from dflash_ddp.target.checkpoint_files import weight_files
 from dflash_ddp.target.loading import merged
@@ -186,6 +188,8 @@ def _environment(program: str, arguments: list[str], folder: str) -> dict[str, s
         # A rank sees its own GPU first, and then those of the next ranks, which are the rest of its replica.
         gpus = int(last_value(arguments, "--tensor-parallel-size", "-tp") or 1)
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[:gpus])
+    elif torch.cuda.is_initialized() and (own := torch.cuda.current_device()):  # A caller of the API has chosen it.
+        variables["CUDA_VISIBLE_DEVICES"] = visible_gpus(own + 1)[own]
     return variables
 
 

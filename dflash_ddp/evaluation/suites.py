@@ -134,7 +134,7 @@ def suites_of_run(settings: Settings, recorded: RunPrompts) -> list[Suite]:
     if settings.evaluate.prompts == 0:
         return []
     if on_held_out(settings):
-        suites = [_held_out_suite(settings, recorded.held_out, recorded.trained)]
+        suites = [held_out_suite(settings, recorded.held_out, recorded.trained)]
     else:
         suites = evaluation_suites(settings, recorded.trained)
     if cases_of(suites):
@@ -243,8 +243,9 @@ def _read_user_files(settings: Settings) -> Iterator[Categorized]:
     """Read evaluate.path. If it is a list and has no column of categories, each of its entries is a category."""
     group_by = settings.evaluate.group_by
     columns: dict[str, None] = {}
+    data = replace(settings.data, limit=None)
     try:
-        for chat in read_conversations(settings.evaluate.path, settings.data, ImageIntake(settings), extras=True):
+        for chat in read_conversations(settings.evaluate.path, data, ImageIntake(settings), extras=True):
             extras = {column_name(name): value for name, value in chat.extras.items()}
             columns |= dict.fromkeys(extras)
             value = extras.get(column_name(group_by or "category"))
@@ -260,7 +261,7 @@ def _read_user_files(settings: Settings) -> Iterator[Categorized]:
         )
 
 
-def _held_out_suite(settings: Settings, prompts: list[list[int]], trained: TrainedPrompts) -> Suite:
+def held_out_suite(settings: Settings, prompts: list[list[int]], trained: TrainedPrompts) -> Suite:
     longest = max(LONGEST_HELD_OUT, settings.data.row_tokens)
     if too_long := sum(len(ids) > longest for ids in prompts):
         log.info(
@@ -284,7 +285,7 @@ def _held_out_suite_for(settings: Settings, drafter: str | Path, trained: Traine
     if run is None or (is_other_data and not holds_a_run):
         has_data = data.path is not None or settings.target.name == DEFAULT_TARGET
         prompts = prepare_corpus(settings, load_tokenizer(settings.target)).held_out_prompts() if has_data else []
-        return _held_out_suite(settings, prompts, trained)
+        return held_out_suite(settings, prompts, trained)
 
     recorded = prompts_of_run(settings, run)
     if not recorded:
@@ -299,17 +300,18 @@ def _held_out_suite_for(settings: Settings, drafter: str | Path, trained: Traine
         return Suite("held_out", {"path": data.path}, cases, left_out, trained.known)
     if is_other_data:
         log.info(f"The held-out prompts are those that {run} recorded. Other prompts go in evaluate.path.")
-    suite = _held_out_suite(settings, recorded.held_out, trained)
-    _borrow_images(settings, suite, run, saved.get("cache_dir"))
+    suite = held_out_suite(settings, recorded.held_out, trained)
+    borrow_images(settings, [case.prompt for case in suite.cases], run)
     return replace(suite, source={"path": saved.get("path", data.path)})
 
 
-def _borrow_images(settings: Settings, suite: Suite, run: RunDir, cache_dir: str | None) -> None:
+def borrow_images(settings: Settings, prompts: list[list[int]], run: RunDir) -> None:
     """The held-out prompts of another run have their images in that run's store."""
+    cache_dir = read_config(run).get("data", {}).get("cache_dir")
     theirs = ImageStore.of(replace(settings, output_dir=str(run), data=replace(settings.data, cache_dir=cache_dir)))
     images = ImageTokens(settings)
-    for case in suite.cases:
-        for image in image_ids(case.prompt):
+    for prompt in prompts:
+        for image in image_ids(prompt):
             images.store.borrow(images.key_of(image), theirs)
 
 

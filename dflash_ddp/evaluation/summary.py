@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dflash_ddp.core.files import digest, read_json
+from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import read_provenance
-from dflash_ddp.drafter.importing import locate, read_spec
+from dflash_ddp.drafter.importing import config_of, locate, read_spec
 from dflash_ddp.drafter.round_cost import break_even
 from dflash_ddp.evaluation.answers import AnswerStore
 from dflash_ddp.evaluation.decoding import Decoded
@@ -94,7 +94,7 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
         inputs=inputs,
         samples=[each.sample for each in decoded[:SHOWN_SAMPLES]],
         drafter_checksum=drafter_checksum(drafter),
-        drafter_config=digest(read_json(locate(drafter).config)),
+        drafter_config=digest(config_of(drafter)),
         name=_default_name(label, suites, inputs),
         drafter_label=label,
         settings={
@@ -125,7 +125,7 @@ def evaluation_of(store: AnswerStore, drafter: str | Path, suites: list[Suite], 
 def inputs_of(store: AnswerStore, drafter: str | Path, suites: list[Suite]) -> str:
     """Return a digest of the answers, their categories and the drafter. Two results of one thing share it."""
     data = [(store.key(suite), [case.category for case in suite.cases]) for suite in suites]
-    return digest([data, drafter_checksum(drafter), read_json(locate(drafter).config)])
+    return digest([data, drafter_checksum(drafter), config_of(drafter)])
 
 
 def acceptance(gains: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -264,7 +264,7 @@ def _decoding_beside_scoring(scored: list[Scored], decoded: dict[int, Decoded]) 
 def _drafter_label(drafter: str | Path) -> str:
     """Return a drafter's hub name or its folder's name. A run's export is called after that run."""
     export = locate(drafter, weights=False)
-    if export.path != Path(drafter).expanduser():
+    if not Path(drafter).expanduser().exists():
         return str(drafter)
     folder = export.path.resolve()
     run = RunDir(folder.parent)

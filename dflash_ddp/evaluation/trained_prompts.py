@@ -27,7 +27,7 @@ from dflash_ddp.data.corpus import Corpus
 from dflash_ddp.data.preparation import stored_corpora
 from dflash_ddp.data.templates.chat_template import Template, template_of
 from dflash_ddp.drafter.exporting import read_provenance
-from dflash_ddp.drafter.importing import locate
+from dflash_ddp.drafter.importing import checkpoint_of, locate
 from dflash_ddp.reporting.trained_for import newest_state
 
 FORMAT_VERSION = 1  # of the record
@@ -93,7 +93,7 @@ def record_prompts(settings: Settings, corpus: Corpus) -> RunPrompts:
         return recorded
     else:
         prompts = _prompts_of_unrecorded_run(settings, run, corpus, ())
-    _write_record(run, prompts)
+    write_record(run, prompts)
     return prompts
 
 
@@ -104,7 +104,7 @@ def record_segments(settings: Settings, segments: Sequence[Corpus]) -> RunPrompt
         raise UserError(f"{settings.run_dir.run_prompts} is gone. The same command writes it again, and resumes.")
     if segments:
         recorded = _with_segments(settings, recorded, segments)
-        _write_record(settings.run_dir, recorded)
+        write_record(settings.run_dir, recorded)
     return recorded
 
 
@@ -130,16 +130,30 @@ def prompts_of_run(settings: Settings, run: RunDir, visited: tuple[Path, ...] = 
     recorded = _read_record(run)
     if recorded and recorded.corpus == fingerprint:
         return recorded
+    corpus = _find_corpus(settings, run, fingerprint)
+    return None if corpus is None else _prompts_of_unrecorded_run(settings, run, corpus, visited)
+
+
+def corpora_of_run(settings: Settings, run: RunDir) -> list[Corpus]:
+    """Return a run's corpus or its segments, as far as they can still be found."""
+    fingerprints = newest_state(run).get("segments") or [corpus_fingerprint(run)]
+    found = (_find_corpus(settings, run, fingerprint) for fingerprint in fingerprints if fingerprint)
+    return [corpus for corpus in found if corpus is not None]
+
+
+def _find_corpus(settings: Settings, run: RunDir, fingerprint: str) -> Corpus | None:
     saved_cache_dir = read_config(run).get("data", {}).get("cache_dir")
     for cache_dir in dict.fromkeys([settings.data.cache_dir, saved_cache_dir]):
-        in_that_cache = replace(settings, data=replace(settings.data, cache_dir=cache_dir))
-        if corpus := next(stored_corpora(in_that_cache, run, fingerprint), None):
-            return _prompts_of_unrecorded_run(settings, run, corpus, visited)
+        for corpus in stored_corpora(settings.with_values({"data.cache_dir": cache_dir}), run, fingerprint):
+            return corpus
     return None
 
 
 def run_of_drafter(settings: Settings, drafter: str | Path) -> RunDir | None:
-    """Find the run that exported these very weights. It may lie around them, or be the one in output_dir."""
+    """Find the run that made these very weights. It may lie around them, or be the one in output_dir."""
+    if checkpoint := checkpoint_of(drafter):
+        run = RunDir(checkpoint.path.resolve().parent.parent)
+        return run if corpus_fingerprint(run) == read_json(checkpoint.state).get("corpus") else None
     runs = _runs_near(settings, drafter)
     if not runs:
         return None
@@ -211,7 +225,7 @@ def _prompts_of_unrecorded_run(
     return replace(prompts, trained=prompts.trained.joined(inherited, "some"))
 
 
-def _write_record(run: RunDir, prompts: RunPrompts) -> None:
+def write_record(run: RunDir, prompts: RunPrompts) -> None:
     record = {
         "format_version": FORMAT_VERSION,
         "corpus": prompts.corpus,

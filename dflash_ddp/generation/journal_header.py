@@ -105,6 +105,8 @@ def continued(then: JournalHeader, now: JournalHeader, answers: Path, target: Ta
         raise refusal(answers, f"was begun with another target, {then.target.name}, than {now.target.name}: {change}")
     # The precision may change like the engine, since the next GPU or server may have no FP8.
     now = replace(now, settings=now.settings | {PRECISION: then.settings[PRECISION]})
+    if not now.settings["regenerate.temperature"]:  # Greedy answers are the same for any seed.
+        now = replace(now, settings=now.settings | {"seed": then.settings.get("seed")})
     for name, value in now.settings.items():
         if then.settings.get(name) != value:
             raise refusal(answers, f"was begun with {name}={then.settings.get(name)}, not {value}")

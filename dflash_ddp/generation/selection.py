@@ -147,9 +147,7 @@ class Survey:
         self.sources.append(source)
         questions = questions_of(conversation.messages) if is_chat else []
         self.question_counts.append(len(questions))
-        for question in questions:
-            # This hash must not change, or a file that was begun earlier would go on with other held-out questions.
-            self.questions.append(int(digest([{"role": "user", "content": question.strip()}]), 16))
+        self.questions.extend(map(question_hash, questions))
 
         hashes = list(answer_hashes(conversation).values()) if self._deduplicate else []
         self.last_answers.append(hashes[-1].said ^ source if hashes and hashes[-1].last else 0)
@@ -196,6 +194,11 @@ class Survey:
 
     def _eligible(self) -> np.ndarray:
         return np.array(self.can_ask, bool) & ~self._earlier_stages()
+
+
+def question_hash(question: str) -> int:
+    """This must not change, or a file that was begun earlier would go on with other held-out questions."""
+    return int(digest([{"role": "user", "content": question.strip()}]), 16)
 
 
 def answers_file(settings: Settings) -> Path:

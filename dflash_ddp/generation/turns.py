@@ -81,32 +81,15 @@ class Dialogue:
 
         The line holds the conversation up to its last answer, or else the text or the tokens as they were.
         """
-        body = self._body()
-        if not body:
-            return None
         source = self.source
-        optional: dict[str, Any] = {
-            "tools": source.tools,
-            "chat_template_kwargs": source.variables,
-            HELD_OUT_MARK: source.held_out,
-            SOURCE_MARK: source.source and source.source._asdict(),
-            GENERATED: [{"key": key, "token_ids": ids} for key, ids in self.generated.items()],
-        }
-        given = {name: value for name, value in optional.items() if value}
-        return {**body, **given, **source.extras}
+        answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
+        if not answers and source.text is None and source.token_ids is None:
+            return None
+        marks = {HELD_OUT_MARK: source.held_out, SOURCE_MARK: source.source and source.source._asdict()}
+        return record_of(source, self.messages[: max(answers, default=0) + 1], self.generated, marks)
 
     def _has_a_record(self) -> bool:
         return self.source.text is not None or self.source.token_ids is not None or any(map(_is_answer, self.messages))
-
-    def _body(self) -> dict[str, Any] | None:
-        if self.source.text is not None:
-            return {"text": self.source.text}
-        if self.source.token_ids is not None:
-            return {"input_ids": self.source.token_ids, "loss_mask": self.source.loss_mask}
-        answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
-        if not answers:
-            return None
-        return {"messages": [with_image_parts(turn, self.source.images) for turn in self.messages[: answers[-1] + 1]]}
 
     def _advance(self) -> None:
         self.question = next(self._questions, None)
@@ -163,6 +146,26 @@ class Dialogue:
 
 # An engine answers every turn of the dialogues, and yields them in the same order.
 Engine = Callable[[Iterator[Dialogue]], Generator[Dialogue, None, None]]
+
+
+def record_of(
+    source: Conversation, messages: list[dict], generated: dict[str, list[int]], marks: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns a conversation as a line of our own files, with these messages and the ids of their answers."""
+    body: dict[str, Any]
+    if source.text is not None:
+        body = {"text": source.text}
+    elif source.token_ids is not None:
+        body = {"input_ids": source.token_ids, "loss_mask": source.loss_mask}
+    else:
+        body = {"messages": [with_image_parts(turn, source.images) for turn in messages]}
+    optional = {
+        "tools": source.tools,
+        "chat_template_kwargs": source.variables,
+        **(marks or {}),
+        GENERATED: [{"key": key, "token_ids": ids} for key, ids in generated.items()],
+    }
+    return body | {name: value for name, value in optional.items() if value} | source.extras
 
 
 def has_answers(conversation: Conversation) -> bool:

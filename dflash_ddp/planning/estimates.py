@@ -33,6 +33,7 @@ LONGEST_TEXT = 100_000  # characters of a message that are counted
 # Without any data, the corpus and its prompts are assumed to have this many tokens.
 ASSUMED_CORPUS = 1e9
 ASSUMED_PROMPT = 512
+OWN_PROMPT = 80  # tokens of a prompt that the target writes for itself
 
 # These are round figures. docs/benchmarks.md supports the first three, but has no padded batch and no single sequence.
 EFFICIENCY = 0.7  # A device sustains this share of what it does in its first moments.
@@ -86,6 +87,13 @@ def assumed_work(settings: Settings) -> Work:
         generated_share = settings.regenerate.share or 0.0
     conversation = Work(1, length, generated_share * answer, ASSUMED_PROMPT, answer)
     return conversation.part(ASSUMED_CORPUS / length)
+
+
+def work_of_own_prompts(settings: Settings, conversations: int) -> Work:
+    """The work for prompts that the target has yet to write. Writing them counts as generation."""
+    answer = _answer_length(settings)
+    length = min(settings.data.max_length, OWN_PROMPT + answer)
+    return Work(1, length, length, OWN_PROMPT, answer).part(conversations)
 
 
 def _answer_length(settings: Settings) -> int:

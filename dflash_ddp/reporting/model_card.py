@@ -13,6 +13,7 @@ from dflash_ddp.config.stored import read_config
 from dflash_ddp.core.console import counted
 from dflash_ddp.core.files import read_json, write_text
 from dflash_ddp.core.run_dir import RunDir
+from dflash_ddp.data.generated import is_model_written
 from dflash_ddp.drafter.exporting import Provenance
 from dflash_ddp.reporting.advice import instructions
 from dflash_ddp.reporting.evaluations import Result, is_from_earlier_release, results_of_export
@@ -116,10 +117,13 @@ def _training_facts(settings: Settings, provenance: Provenance) -> dict[str, Any
     train = saved.get("train") or vars(settings.train)
     config = read_json(run.export.config)
     sources = data["path"] if isinstance(data.get("path"), list) else [data.get("path")]
+    names = _public_data_names(run, sources) if any(sources) else []
+    if data.get("synthesize"):
+        names.append("model-written prompts, which the target wrote for itself")
     facts = {
         "target": provenance.target,
         "target_fingerprint": provenance.target_fingerprint,
-        "data": _public_data_names(run, sources) if any(sources) else ["embedded in dflash_ddp, model-written"],
+        "data": names or ["embedded in dflash_ddp, model-written"],
         "thinking": "the template's default" if provenance.thinking is None else provenance.thinking,
         "template_kwargs": provenance.template_kwargs,
         "drafter": {"kind": drafter.get("kind"), "layers": config["num_hidden_layers"]} | config["dflash_config"],
@@ -135,7 +139,11 @@ def _public_data_names(run: RunDir, sources: list[Any]) -> list[str]:
     state = newest_state(run)
     inputs = state["generated"]["prompts"] if state.get("generated") else state.get("data")
     on_hub = {source["name"] for source in inputs["sources"] if source["on_hub"]} if inputs else set()
-    return [name if name in on_hub else Path(name).name for name in map(str, sources)]
+    return [name if name in on_hub else _public_file_name(Path(name)) for name in map(str, sources)]
+
+
+def _public_file_name(file: Path) -> str:
+    return f"{file.name}, with model-written prompts" if is_model_written(file.expanduser()) else file.name
 
 
 def _public_drafter_name(name: str) -> str:

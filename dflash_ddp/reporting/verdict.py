@@ -13,6 +13,7 @@ from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.engines.serving import Instructions
 from dflash_ddp.reporting.advice import LEAST_ACCEPTANCE
 from dflash_ddp.reporting.evaluations import Result, read_results, results_of_export
+from dflash_ddp.reporting.learning_curves import what_is_lacking
 from dflash_ddp.reporting.metrics import Line, read_metrics
 from dflash_ddp.reporting.result_tables import estimated_speedup, length_of, measured_speedups
 
@@ -67,6 +68,9 @@ def verdict_of(run: RunFiles, serving: dict[str, Instructions]) -> Verdict:
     else:
         progress = f"Training is finished, after {counted(steps, 'step')}."
     findings = _findings(run.evaluation) if run.evaluation else _findings_of_validation(run)
+    lack = what_is_lacking(run.metrics) if step >= steps else None
+    if lack:
+        findings.append(lack.words)
     if step < steps or not run.folder.export.weights.is_file():
         next_step = _resume(run)
     elif not run.evaluation:
@@ -163,6 +167,10 @@ def _evaluate_export(run: RunFiles) -> NextStep:
 
 
 def _train_further(run: RunFiles, result: Result) -> NextStep:
+    lack = what_is_lacking(run.metrics) if result is run.evaluation else None
+    if lack and lack.what == "passes" and run.folder.saved_checkpoints():
+        keys: dict[str, Any] = {"output_dir": str(run.folder), "train.steps": 2 * run.overview["steps"]}
+        return NextStep("Train it for twice as long:", command_line("train", keys))
     drafter = str(run.folder.export) if result is run.evaluation else result["drafter"]
     keys = {"drafter.init": drafter} | _target_keys(result)
     keys |= {"data.path": "MORE_PROMPTS", "output_dir": f"{run.folder.path.resolve()}-tuned"}

@@ -51,7 +51,8 @@ def fixed_settings(settings: Settings) -> dict[str, Any]:
     return json.loads(json.dumps(fixed | {"target.name": canonical_name(settings.target.name)}))
 
 
-def check_same_settings(saved: RunState, settings: Settings) -> None:
+def change_of_settings(saved: RunState, settings: Settings) -> str | None:
+    """Return the refusal for the first fixed key that has changed, or None if none has."""
     fixed = fixed_settings(settings)
     for name in ("drafter.mask_token_id", "drafter.target_layer_ids"):
         if fixed[name] is None:  # What was chosen for the user then stays chosen.
@@ -61,10 +62,11 @@ def check_same_settings(saved: RunState, settings: Settings) -> None:
         if name not in TARGET_KEYS and fixed[name] != stored[name]:
             now = _as_typed(fixed[name])
             then = _as_typed(stored[name])
-            raise UserError(
+            return (
                 f"{name}={now} would change the run in {settings.run_dir}, which has {name}={then}. "
                 f"Set it back to resume, {START_ANEW}."
             )
+    return None
 
 
 def _as_typed(value: Any) -> str:
@@ -99,7 +101,7 @@ def same_corpus(saved: RunState, settings: Settings, tokenizer: Any) -> tuple[Co
     inputs = saved.data
     change = None
     if inputs:
-        change = change_since(inputs, settings.data, tokenizer)
+        change = change_since(inputs, settings, tokenizer)
         usable: list[Corpus] = []
         if not change:
             usable, change = with_same_images(stored, settings, [file for file, _ in inputs.files])
@@ -188,7 +190,7 @@ def check_same_prompts(generated: Generated, settings: Settings, tokenizer: Any)
         for name, value in what_decides_answers(settings, share).items()
         if generated.keys.get(name, value) != value
     ]
-    if not reads_own_answers(settings) and (change := change_since(generated.prompts, settings.data, tokenizer)):
+    if not reads_own_answers(settings) and (change := change_since(generated.prompts, settings, tokenizer)):
         changes.append(change)
     if changes:
         raise UserError(

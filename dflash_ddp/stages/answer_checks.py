@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import Progress, log
@@ -31,8 +32,14 @@ def with_answers_as_output(settings: Settings) -> Settings:
 
 def with_answers_as_data(settings: Settings, answers: Path | None = None) -> Settings:
     """Return the settings with the generated answers, or one file of them, in place of the user's data."""
-    data = replace(settings.data, path=str(answers or answers_file(settings)), subset=None, split=None, columns=None)
-    return replace(settings, data=data)
+    return settings.with_values(only_data(str(answers or answers_file(settings))))
+
+
+def only_data(path: Any) -> dict[str, Any]:
+    """Return the values with which a run reads these files of ours whole, and nothing else."""
+    return {"data.path": path} | {
+        f"data.{name}": None for name in ("subset", "split", "columns", "limit", "synthesize")
+    }
 
 
 def needs_answers(settings: Settings) -> bool:

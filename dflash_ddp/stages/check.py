@@ -28,19 +28,22 @@ from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
 from dflash_ddp.distributed.groups import make_groups
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.distributed.topology import Split
-from dflash_ddp.drafter.importing import check_can_start_from
+from dflash_ddp.drafter.importing import check_can_start_from, checkpoint_of
 from dflash_ddp.drafter.model import parameter_count
 from dflash_ddp.drafter.spec import DrafterSpec, choose_mask_token
 from dflash_ddp.engines.serving import serving_notes
 from dflash_ddp.evaluation.suites import evaluation_suites, on_held_out
+from dflash_ddp.generation.user_turns import UserTurns
 from dflash_ddp.planning.memory import check_drafter_fits, check_precision
 from dflash_ddp.planning.sizes import planned_spec, with_choices
 from dflash_ddp.reporting.metrics import check_installed
-from dflash_ddp.runs.checkpoints import RunState, half_written
-from dflash_ddp.runs.resume import check_same_prompts, check_same_settings, resume_point, same_target
+from dflash_ddp.runs.checkpoints import RunState, half_written, read_state
+from dflash_ddp.runs.resume import change_of_settings, check_same_prompts, resume_point, same_target
 from dflash_ddp.stages.answer_checks import check_can_answer, needs_answers, warn_of_other_authors
+from dflash_ddp.stages.fork import how_to_fork
 from dflash_ddp.stages.records import Checked, Resumed
 from dflash_ddp.stages.sources import check_can_load, check_outside_source, load_target, run_self_check
+from dflash_ddp.stages.synthesize import check_can_synthesize, lacks_own_prompts
 from dflash_ddp.target.fast import why_not_fast
 from dflash_ddp.target.identity import TargetIdentity, difference, identify, pinned
 from dflash_ddp.target.layer_check import MOST_TOKENS
@@ -56,8 +59,9 @@ def check_inputs(job: Job, settings: Settings) -> Checked:
     if job.rank == 0:
         job.watchdog.enter("checking the settings, the data and the target", "slow")
         found = check_on_rank_0(settings, split, job.device)
-    revision, will_generate, resumes = job.broadcast(
-        "the checks", found and [found.settings.target.revision, found.needs_answers, found.resumes]
+    revision, will_generate, resumes, needs_prompts = job.broadcast(
+        "the checks",
+        found and [found.settings.target.revision, found.needs_answers, found.resumes, found.needs_prompts],
     )
     checked = found or Checked(
         settings=settings.with_values({"target.revision": revision}),
@@ -65,6 +69,7 @@ def check_inputs(job: Job, settings: Settings) -> Checked:
         needs_answers=will_generate,
         resumes=resumes,
         resumed=None,
+        needs_prompts=needs_prompts,
     )
     if checked.needs_answers and not checked.resumes:
         _test_target_on_prompts(job, split, checked.settings)
@@ -83,18 +88,27 @@ def check_on_rank_0(settings: Settings, split: Split, device: torch.device) -> C
     check_can_train(settings, spec, split, device)
     if settings.drafter.init:
         facts = load_facts(settings.target)
+        if checkpoint := checkpoint_of(settings.drafter.init):
+            read_state(checkpoint)  # This verifies its files.
         check_can_start_from(settings.drafter.init, facts, partial(read_vocabulary, settings.target, facts))
     tokenizer = load_tokenizer(settings.target)
-    warn_of_other_authors(settings)
-    will_generate = needs_answers(settings)
+    needs_prompts = lacks_own_prompts(settings)
+    if needs_prompts:
+        check_can_synthesize(settings, device)
+    else:
+        warn_of_other_authors(settings)
+    will_generate = needs_prompts or needs_answers(settings)
+    if will_generate and not needs_prompts:
+        check_can_answer(settings)
     if will_generate:
         _check_before_generating(settings, spec, tokenizer)
-    return Checked(settings, asked_revision, will_generate, resumes=False, resumed=None)
+    return Checked(settings, asked_revision, will_generate, resumes=False, resumed=None, needs_prompts=needs_prompts)
 
 
 def _check_resumed_run(asked: Settings, checkpoint: CheckpointDir, saved: RunState) -> Checked:
     settings = with_choices(asked, saved.settings)
-    check_same_settings(saved, settings)
+    if refusal := change_of_settings(saved, settings):
+        raise UserError(refusal + how_to_fork(settings, checkpoint, saved))
     target, identity = same_target(saved, settings.target)
     settings = replace(settings, target=target)
     if saved.generated:
@@ -138,7 +152,6 @@ def _check_disk(settings: Settings, spec: DrafterSpec) -> None:
 
 def _check_before_generating(settings: Settings, spec: DrafterSpec, tokenizer: Any) -> None:
     """Raise now whatever could refuse the run once it has its answers, as far as that can be known without them."""
-    check_can_answer(settings)
     if not on_held_out(settings):
         evaluation_suites(settings)
     if settings.drafter.mask_token_id is None:
@@ -224,7 +237,10 @@ def _sample_prompts(settings: Settings, vocab_size: int) -> list[list[int]]:
                 with suppress(Unusable):
                     yield prompt_ids(template.given(chat.variables), opening, chat.tools, longest, intake.tokens)
 
-    first = list(islice(prompts(), SAMPLES))
+    if lacks_own_prompts(settings):
+        first = UserTurns(settings, []).openings(SAMPLES)
+    else:
+        first = list(islice(prompts(), SAMPLES))
     if not first:  # The data's only usable records are plain text or tokens. Any ids will do for the check.
         first = [list(range(min(16, longest)))]
     if max(map(max, first)) >= vocab_size:

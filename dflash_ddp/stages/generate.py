@@ -1,4 +1,4 @@
-"""The second stage of `train`: all ranks answer prompts, until all have answers or until generators can do the rest."""
+"""The stage of `train` in which all ranks answer prompts, until all have answers or generators can do the rest."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -53,7 +53,7 @@ def generate_missing_answers(job: Job, checked: Checked) -> Answers:
 
     orders, selection = plan_answers(job, settings, for_training=True)
     if selection:
-        answers = replace(_lead(job, settings, saved, orders, selection), generated=generated)
+        answers = replace(_lead(job, settings, saved, orders, selection, checked.gpu_hours), generated=generated)
     else:
         answers = Answers(orders)
         follow(job, settings, orders)
@@ -72,7 +72,9 @@ def _what_is_answered(settings: Settings) -> Generated:
     return Generated(survey(settings, load_tokenizer(settings.target)), what_decides_answers(settings, share or 0.0))
 
 
-def _lead(job: Job, settings: Settings, saved: RunState | None, orders: Orders, selection: Selection) -> Answers:
+def _lead(
+    job: Job, settings: Settings, saved: RunState | None, orders: Orders, selection: Selection, spent: float
+) -> Answers:
     job.watchdog.enter("planning the job", "slow")
     folder = SegmentFolder(answers_file(settings))
     division = folder.read_division() if saved else folder.division_for(settings)
@@ -80,7 +82,7 @@ def _lead(job: Job, settings: Settings, saved: RunState | None, orders: Orders, 
         raise UserError(f"{folder.path} is gone, with the run's unfinished answers. Restore it, {START_ANEW}.")
     work = work_of(settings, selection, load_tokenizer(settings.target))
     planned = orders.applied_to(settings.with_values({"train.steps": saved.steps}) if saved else settings)
-    spent = max(division.gpu_hours if division else 0, saved.gpu_hours if saved else 0)
+    spent = max(spent, division.gpu_hours if division else 0, saved.gpu_hours if saved else 0)
     planner = Planner(job, planned, saved.spec if saved else planned_spec(settings), work, spent)
     if not (division or folder.is_merged):
         division = _divide(settings, selection, planner)

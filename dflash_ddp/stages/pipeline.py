@@ -25,7 +25,8 @@ from dflash_ddp.stages.evaluate import evaluate_export
 from dflash_ddp.stages.generate import generate_missing_answers
 from dflash_ddp.stages.prepare import prepare_run
 from dflash_ddp.stages.publish import publish_export
-from dflash_ddp.stages.records import Placement
+from dflash_ddp.stages.records import Placement, Published, RunPlan
+from dflash_ddp.stages.synthesize import synthesize_prompts
 from dflash_ddp.stages.train import train_drafter
 from dflash_ddp.training.loops import AfterStep
 
@@ -49,19 +50,28 @@ class TrainResult:
 
 def train(settings: Settings, owns_process: bool = False, after_step: AfterStep | None = None) -> TrainResult:
     """Take a run from its prompts to an evaluated drafter. Rank 0 calls `after_step` with each step's number."""
-    with _joined(settings, owns_process) as job:
-        checked = check_inputs(job, settings)
-        answers = generate_missing_answers(job, checked) if checked.needs_answers else None
-        plan = prepare_run(job, checked, answers)
-        placement = _place(job, plan.split)
-        plan = train_drafter(job, placement, plan, after_step)
-        export = publish_export(job, plan)
+    with joined(settings, owns_process) as job:
+        placement, plan, export = train_to_export(job, settings, after_step)
         evaluate_export(job, placement, plan, export)
     return _result(settings.run_dir, plan.state.steps)
 
 
+def train_to_export(
+    job: Job, settings: Settings, after_step: AfterStep | None = None
+) -> tuple[Placement, RunPlan, Published]:
+    """Run all the stages before the evaluation."""
+    checked = check_inputs(job, settings)
+    if checked.needs_prompts:
+        checked = synthesize_prompts(job, checked)
+    answers = generate_missing_answers(job, checked) if checked.needs_answers else None
+    plan = prepare_run(job, checked, answers)
+    placement = _place(job, plan.split)
+    plan = train_drafter(job, placement, plan, after_step)
+    return placement, plan, publish_export(job, plan)
+
+
 @contextmanager
-def _joined(settings: Settings, owns_process: bool) -> Iterator[Job]:
+def joined(settings: Settings, owns_process: bool) -> Iterator[Job]:
     """Meet the other ranks, and lock output_dir."""
     launch = Launch.from_environment()
     Split.choose(settings, launch.world)  # An impossible split is refused before any rank waits for the others.

@@ -1,4 +1,4 @@
-"""The third stage of `train`: open or build the corpus, and decide all that depends on it."""
+"""The stage of `train` that opens or builds the corpus, and decides all that depends on it."""
 
 import math
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""The fifth stage of `train`, and the `export` command: from a checkpoint to the folder that engines load."""
+"""From a checkpoint to the folder that engines load, as a stage of `train` and as the `export` command."""
 
 import filecmp
 from contextlib import suppress
@@ -52,7 +52,7 @@ def export(settings: Settings) -> None:
     checkpoint, state = _find_checkpoint(run, settings.export.checkpoint)
     refuse_foreign_files(run, run.report)
     read_results(run)  # This refuses another program's evaluation.json, which would be set aside with the export.
-    _publish(run, checkpoint, state)
+    export_checkpoint(run, checkpoint, state)
     write_card_and_report(settings, state)
 
 
@@ -79,13 +79,13 @@ def _ensure_export(run: RunDir, state: RunState, trained: bool) -> None:
     with suppress(Damaged):
         existing = read_provenance(run.export)
     if trained or not existing or existing.corpus != state.corpus or (existing.run_step or state.step) < state.step:
-        _publish(run, run.checkpoint(state.step), state)
+        export_checkpoint(run, run.checkpoint(state.step), state)
         return
     if not is_intact(run.export):
         checkpoint = run.checkpoint(existing.step)
         if not checkpoint.path.is_dir():
             checkpoint = run.checkpoint(state.step)
-        _publish(run, checkpoint, replace(state, step=read_state(checkpoint).step))
+        export_checkpoint(run, checkpoint, replace(state, step=read_state(checkpoint).step))
         return
     current = with_target(existing, state.settings["target.name"], state.target)
     if current != existing:  # The same target has moved.
@@ -122,7 +122,7 @@ def _provenance(run: RunDir, state: RunState) -> Provenance:
     return with_target(made, made.target, state.target)
 
 
-def _publish(run: RunDir, checkpoint: CheckpointDir, state: RunState) -> None:
+def export_checkpoint(run: RunDir, checkpoint: CheckpointDir, state: RunState) -> None:
     upgrade_exports(run)
     spec, weights = as_served(state.spec, load_file(checkpoint.weights))
     write_export(run.export, spec, weights, _provenance(run, state), lambda new: _set_aside(run, new))

@@ -49,11 +49,13 @@ class Checked:
     needs_answers: bool
     resumes: bool
     resumed: Resumed | None  # Only rank 0 has this, and only if the run has a checkpoint.
+    needs_prompts: bool = False  # whether the target has yet to write its own
+    gpu_hours: float = 0.0  # Only rank 0 knows what earlier starts have spent on those prompts.
 
 
 @dataclass(frozen=True)
 class Answers:
-    """The result of the second stage. Only rank 0 has more than the orders."""
+    """The result of generating. Only rank 0 has more than the orders."""
 
     orders: Orders
     generated: Generated | None = None

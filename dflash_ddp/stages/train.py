@@ -1,4 +1,4 @@
-"""The fourth stage of `train`: each rank loads and warms up its role, a barrier opens, and the loops run."""
+"""The stage of `train` in which each rank loads and warms up its role, a barrier opens, and the loops run."""
 
 import os
 import time

@@ -147,9 +147,9 @@ def test_a_run_of_reader_1_is_compared_with_the_files_that_it_read(tmp_path, ent
     assert [file.name for file, _ in then.files] == ["chats.jsonl"]
     assert len(survey(settings, tokenizer).files) == 3
     moved = shutil.copytree(tmp_path / "data", tmp_path / "moved")
-    assert change_since(then, DataSettings(path=str(moved)), tokenizer) is None
+    assert change_since(then, settings.with_values({"data.path": str(moved)}), tokenizer) is None
     make_chats(tmp_path / "data/chats.jsonl", 4)
-    assert change_since(then, settings.data, tokenizer).endswith("chats.jsonl has changed")
+    assert change_since(then, settings, tokenizer).endswith("chats.jsonl has changed")
 
 
 def test_small_inputs_start_no_workers(tmp_path, tiny_chats):

@@ -106,7 +106,6 @@ def test_deleting_the_file_starts_afresh(finished, server):
         {"model": "other"},
         {"target": "other"},
         {"thinking": True},
-        {"seed": 1},
         {"share": 0.5},
     ],
     ids=lambda change: next(iter(change)),
@@ -116,6 +115,14 @@ def test_other_settings_are_refused_by_name(tmp_path, finished, server, change):
     with pytest.raises(UserError, match=f"was begun with .*{next(iter(change)).replace('model', 'target')}"):
         answer_file(*finished, url=server.url, **change)
     assert contents(tmp_path) == before
+
+
+def test_the_seed_counts_only_for_sampled_answers(tmp_path, finished, server):
+    answer_file(*finished, url=server.url, seed=1)
+    sampled = finished[0], tmp_path / "sampled.jsonl"
+    answer_file(*sampled, url=server.url, temperature=1)
+    with pytest.raises(UserError, match="was begun with seed=0"):
+        answer_file(*sampled, url=server.url, temperature=1, seed=1)
 
 
 @pytest.mark.parametrize("prompts", [["q0", "q1", "other", "q3", "q4"], ["q0", "q1"]])

@@ -29,6 +29,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 
 _NOT_UTF8 = re.compile(r"[\x00\udc80-\udcff]")  # the zeros of UTF-16, and bytes that did not decode
+_HALF_A_CHARACTER = re.compile(r"[\udcc2-\udcf4][\udc80-\udcbf]{0,2}\Z")
 _STARTS_AS_JSON = re.compile(r'\s*[\[{]\s*["{\[\]}]')
 _JSON_SUFFIX = re.compile(r"\.(jsonl?|ndjson)(\.\w+)?$")
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # Concatenating files leaves byte-order marks between records.
@@ -37,10 +38,15 @@ _BATCH_BYTES = 128 * MIB  # the most that a batch from a Parquet file should tak
 _BATCH_RECORDS = 256
 
 
-def read_records(path: Path, used: Collection[str], whole: bool = False) -> Iterator[Record]:
+class CutOff(UserError):
+    """A file ends too soon, as one does that is still being written."""
+
+
+def read_records(path: Path, used: Collection[str], whole: bool = False, growing: bool = False) -> Iterator[Record]:
     """Stream the records of one file. `used` holds the normalized names of the columns that the readers know.
 
     From Parquet and Arrow files only the columns that matter are read, unless the records are wanted `whole`.
+    If a table may be `growing`, a last line without its line break is not taken for a record.
     """
     try:
         with path.open("rb") as file:
@@ -57,9 +63,9 @@ def read_records(path: Path, used: Collection[str], whole: bool = False) -> Iter
                 for record in json_records(path, text):
                     yield from _unwrap(record, used)
             else:
-                yield from _table_records(path, text, used)
+                yield from _table_records(path, text, used, growing)
     except (OSError, ValueError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
-        raise UserError(f"{path} cannot be read to its end; it may be cut off or damaged: {error}") from error
+        raise CutOff(f"{path} cannot be read to its end; it may be cut off or damaged: {error}") from error
 
 
 def _open_text(path: Path, magic: bytes) -> TextIO:
@@ -111,7 +117,7 @@ def json_records(path: Path, text: TextIO, chunk_size: int = MIB) -> Iterator[Re
             continue
         if file_has_ended and start == len(buffer):
             if in_array:
-                raise UserError(f"{path} ends at line {line} before its array does; the file is cut off.")
+                raise CutOff(f"{path} ends at line {line} before its array does; the file is cut off.")
             return
 
         origin = f"{path}, record {number}, line {line}" if in_array else f"{path}, line {line}"
@@ -123,13 +129,16 @@ def json_records(path: Path, text: TextIO, chunk_size: int = MIB) -> Iterator[Re
             may_go_on = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
             if file_has_ended or not may_go_on:
                 near = buffer[max(start, error.pos - 30) : error.pos + 30]
-                raise UserError(f"{origin} is not valid JSON ({error.msg}, near {near!r}); fix or remove it.") from None
+                kind = CutOff if may_go_on else UserError
+                raise kind(f"{origin} is not valid JSON ({error.msg}, near {near!r}); fix or remove it.") from None
             buffer = buffer[start:]
             start = 0
             if len(buffer) > MAX_RECORD_SIZE:
                 raise _too_large(origin) from None
-            more = text.read(max(chunk_size, len(buffer)))  # Doubling keeps the time linear for a large record.
-            _check_utf8(more, path, line + buffer.count("\n"))
+            wanted = max(chunk_size, len(buffer))  # Doubling keeps the time linear for a large record.
+            more = text.read(wanted)
+            is_last = len(more) < wanted  # A file that ends inside a character also ends inside a record.
+            _check_utf8(_HALF_A_CHARACTER.sub("", more) if is_last else more, path, line + buffer.count("\n"))
             buffer += more
             file_has_ended = not more
             continue
@@ -169,9 +178,9 @@ def _is_record(value: Any, used: Collection[str]) -> bool:
     return isinstance(value, dict) and any(column_name(name) in used for name in value)
 
 
-def _table_records(path: Path, text: TextIO, used: Collection[str]) -> Iterator[Record]:
+def _table_records(path: Path, text: TextIO, used: Collection[str], growing: bool) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_SIZE)
-    lines = _checked_lines(path, text)
+    lines = _checked_lines(path, text, growing)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     lines_above, delimiter = _find_header(path, head, used)
     if "".join(head[:lines_above]).strip():
@@ -208,14 +217,18 @@ def _table_records(path: Path, text: TextIO, used: Collection[str]) -> Iterator[
     except csv.Error as error:
         if "field limit" in str(error):
             raise _too_large(origin) from None
-        raise UserError(f"{origin} has a quote that is not closed, or not doubled inside a cell ({error}).") from None
+        kind = CutOff if "end of data" in str(error) else UserError
+        raise kind(f"{origin} has a quote that is not closed, or not doubled inside a cell ({error}).") from None
 
 
-def _checked_lines(path: Path, text: TextIO) -> Iterator[str]:
+def _checked_lines(path: Path, text: TextIO, growing: bool) -> Iterator[str]:
     number = 1
     while line := text.readline(MAX_RECORD_SIZE + 1):
         if len(line) > MAX_RECORD_SIZE:
             raise _too_large(f"{path}, line {number}")
+        if growing and not line.endswith("\n"):
+            log.info(f"{path}, line {number} may still be growing, and waits for its line break.")
+            return
         _check_utf8(line, path, number)
         yield line
         number += 1

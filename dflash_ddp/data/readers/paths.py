@@ -34,12 +34,25 @@ _MOST_FILES_NAMED = 20
 
 
 def data_path(settings: Settings) -> Any:
-    """Return data.path, or the embedded conversations if it is not set."""
-    if settings.data.path is not None:
-        return settings.data.path
+    """Return the data that the settings name, or else the embedded conversations."""
+    if (named := named_data(settings)) is not None:
+        return named
     if settings.target.name != DEFAULT_TARGET:
-        raise UserError(f"Set data.path: the embedded conversations hold the answers of {DEFAULT_TARGET} alone.")
+        raise UserError(
+            f"There is no data for target.name={settings.target.name}. Set data.path to your prompts. Or have the "
+            "train command's target write its own: give it a budget as train.gpu_hours, or a number of prompts as "
+            "data.synthesize."
+        )
     return str(EMBEDDED)
+
+
+def named_data(settings: Settings) -> Any:
+    """Return data.path, followed by the file of the target's own prompts if there is one. None if there is neither."""
+    data = settings.data
+    if not data.synthesize:
+        return data.path
+    own = str(settings.run_dir.prompts)
+    return own if data.path is None else [*source_names(data.path), own]
 
 
 def data_files(path: Any, data: DataSettings) -> list[list[Path]]:
@@ -83,6 +96,8 @@ def source_files(source: str, data: DataSettings, commit: str | None = None) -> 
             files = _data_files_among(candidates, source)
     elif is_on_hub(source):
         return _hub_files(source, data, commit)
+    elif data.synthesize and Path(source) == RunDir(Path(source).parent).prompts:
+        raise UserError(f"{source} does not exist. With data.synthesize, only a new run of train writes it.")
     else:
         raise UserError(f"{source} is not a file or folder, seen from {Path.cwd()}. A hub name is written owner/name.")
     if is_only_source and (data.subset or data.split):

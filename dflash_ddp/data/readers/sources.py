@@ -5,18 +5,21 @@ A record that stands for several conversations is split, and the requests of bat
 
 import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from dflash_ddp.config.sections import DataSettings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.files import digest
 from dflash_ddp.data.conversation import Conversation, Entry, Record, Tally, Unusable
 from dflash_ddp.data.image_intake import ImageIntake, has_given_images, refuse_if_most_are_lost
-from dflash_ddp.data.readers.containers import read_records
+from dflash_ddp.data.readers.containers import CutOff, read_records
 from dflash_ddp.data.readers.detection import ends_with_an_answer, speaker
 from dflash_ddp.data.readers.fields import (
     CHATS,
@@ -33,15 +36,41 @@ from dflash_ddp.data.readers.fields import (
 from dflash_ddp.data.readers.paths import data_files, source_labels
 from dflash_ddp.data.readers.shapes import extra_columns, read_conversation
 
+Item = TypeVar("Item")
+
 DATA_CHANGED = "The data changed while it was read; run again when nothing writes to it."
 _REQUEST = "request"
 _RESULT = "result"
 _RESULT_FIELDS = {"custom_id", "id", "error", *RESPONSES}
+_record_counts: dict[str, int] = {}
 
 
-def records_of(sources: list[list[Path]], data: DataSettings, whole: bool = False) -> Iterator[Record]:
-    """Stream the records of `sources`, which holds the files of each entry of data.path."""
-    return _join_batches(_records_in_files(sources, data, whole))
+def records_of(
+    sources: list[list[Path]], data: DataSettings, whole: bool = False, growing: bool = False
+) -> Iterator[Record]:
+    """Stream the records of `sources`, which holds the files of each entry of data.path.
+
+    Files that may be `growing` are read up to their last whole record.
+    """
+    records = _join_batches(_records_in_files(sources, data, whole, growing))
+    return records if data.limit is None else evenly(records, _count_records(sources, data), data.limit)
+
+
+def _count_records(sources: list[list[Path]], data: DataSettings) -> int:
+    """A run opens its data many times, so the count is kept for as long as the files stay the same."""
+    stats = [(file.resolve(), file.stat()) for files in sources for file in files]
+    key = digest([[(file, stat.st_size, stat.st_ctime_ns) for file, stat in stats], data.columns])
+    if key not in _record_counts:
+        _record_counts[key] = sum(1 for _ in records_of(sources, replace(data, limit=None)))
+    return _record_counts[key]
+
+
+def evenly(items: Iterable[Item], total: int, wanted: int) -> Iterator[Item]:
+    """Yield one of the `total` items from each of `wanted` equal stretches. A fixed step might follow a period."""
+    wanted = min(wanted, total)
+    starts = np.arange(wanted + 1) * total // max(1, wanted)
+    places = set(np.random.RandomState(0).randint(starts[:-1], starts[1:]).tolist())  # numpy never changes these.
+    return (item for place, item in enumerate(items) if place in places)
 
 
 def read_each(records: Iterable[Record], data: DataSettings) -> Iterator[tuple[Record, Conversation | Unusable]]:
@@ -114,18 +143,27 @@ def _usable(conversation: Conversation | Unusable, plain: bool) -> Conversation:
     return replace(conversation, messages=[{"role": "user", "content": conversation.text}], text=None)
 
 
-def _records_in_files(sources: list[list[Path]], data: DataSettings, whole: bool) -> Iterator[tuple[Path, Record]]:
+def _records_in_files(
+    sources: list[list[Path]], data: DataSettings, whole: bool, growing: bool
+) -> Iterator[tuple[Path, Record]]:
     used = used_columns(data)
     for source, files in enumerate(sources):
         for file in files:
             is_empty = True
             folder = file.parent
-            for record in read_records(file, used, whole):
+            for record in _whole_records(file, used, whole) if growing else read_records(file, used, whole):
                 is_empty = False
                 for part in _split_record(record, data):
                     yield file, Record(part.value, part.origin, part.size, source, folder)
             if is_empty:
                 log.warning(f"{file} holds no records.")
+
+
+def _whole_records(file: Path, used: Collection[str], whole: bool) -> Iterator[Record]:
+    try:
+        yield from read_records(file, used, whole, growing=True)
+    except CutOff as end:
+        log.warning(f"The rest of {file} is left for later, in case it is still being written. For now, {end}")
 
 
 def _split_record(record: Record, data: DataSettings) -> list[Record]:

@@ -157,6 +157,12 @@ class Habits:
         return self.prompt.rpartition("PROBE_ASK")[2]
 
     @cached_property
+    def user_end(self) -> str:
+        """The token that follows the user's last word. It is empty if plain text follows."""
+        first = next(iter(self._markers(self.lead_in)), "")
+        return first if self.lead_in.lstrip().startswith(first.strip()) else ""
+
+    @cached_property
     def generation_prompt(self) -> str:
         """The text that `add_generation_prompt` adds."""
         return self.prompt[len(shared_start(self._probe([ASK]), self.prompt)) :]
