@@ -12,7 +12,7 @@ from dflash_ddp.data.readers.paths import refuse_to_write_into
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate
-from dflash_ddp.evaluation.results import Evaluation, write_evaluation
+from dflash_ddp.evaluation.results import write_evaluation
 from dflash_ddp.evaluation.suites import Suite, held_out_suite
 from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
 from dflash_ddp.refreshing.folder import RefreshDir, RefreshResult, Update
@@ -21,11 +21,13 @@ from dflash_ddp.reporting.evaluations import paired_difference
 from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.stages.answer_checks import only_data
+from dflash_ddp.stages.check import check_inputs
 from dflash_ddp.stages.evaluate import score_drafter
 from dflash_ddp.stages.pipeline import joined, train_to_export
 
 NEW_TRAFFIC = "new traffic"
 OLD_TRAFFIC = "old traffic"
+ENOUGH_STEPS = 100  # With this many, further epochs gained nothing for a changed target: see docs/refreshing.md.
 
 
 def refresh(settings: Settings, owns_process: bool = False) -> RefreshResult | None:
@@ -95,10 +97,12 @@ def _values_of(update: Update, settings: Settings, folder: RefreshDir) -> dict[s
     values = only_data(files) | {
         "data.holdout": 0,
         "drafter.init": str(folder.update(beginning.start).export),
+        "train.min_steps": min(settings.train.min_steps, ENOUGH_STEPS),
         "train.guard": False,  # A ruined drafter is a result too, and must not hold up the next call.
         "evaluate.path": str(update.held_out),
         "evaluate.prompts": settings.data.holdout,
         "evaluate.decoded": 0,
+        "evaluate.drafts": [],
         "evaluate.name": None,
     }
     if beginning.answers_anew and settings.regenerate.share is None and settings.regenerate.in_train is None:
@@ -107,16 +111,18 @@ def _values_of(update: Update, settings: Settings, folder: RefreshDir) -> dict[s
 
 
 def _make_update(job: Job, settings: Settings, folder: RefreshDir, update: Update) -> RefreshResult | None:
-    placement, plan, export = train_to_export(job, settings)
+    # An update generates so little that testing the target beforehand would cost more than it could save.
+    placement, plan, export = train_to_export(job, check_inputs(job, settings, tests_target=False))
     if job.rank == 0:
         job.watchdog.enter("reading the held-out prompts", "slow")
         new = [replace(suite, name=NEW_TRAFFIC) for suite in plan.suites]
         plan = replace(plan, suites=[*new, *_old_traffic(plan.settings, folder, update)])
     assert settings.drafter.init
-    scores = []
-    for name, drafter in (("before", Path(settings.drafter.init)), ("after", export.path)):
-        if scored := score_drafter(job.for_another(name), placement, plan, drafter):
-            scores.append(write_evaluation(plan.settings, scored))
+    scores: list[list[dict[str, Any]]] = [[], []]  # each drafter's result on each suite
+    if job.broadcast("the held-out prompts", bool(plan.suites)):
+        for place, drafter in enumerate([Path(settings.drafter.init), export.path]):
+            if scored := score_drafter(job.for_another(f"drafter {place}"), placement, plan, drafter):
+                scores[place] = write_evaluation(plan.settings, scored).suites
     if job.rank != 0:
         return None
 
@@ -135,14 +141,19 @@ def _make_update(job: Job, settings: Settings, folder: RefreshDir, update: Updat
 def _old_traffic(settings: Settings, folder: RefreshDir, update: Update) -> list[Suite]:
     """Return a sample of the prompts that the first run and the earlier updates have held out, if there are any."""
     held_out = [folder.update(number).beginning().held_out for number in range(update.number)]
-    prompts = list(map(list, dict.fromkeys(map(tuple, chain.from_iterable(held_out)))))
+    of_new_traffic = set(map(tuple, update.beginning().held_out))
+    prompts = [
+        list(ids) for ids in dict.fromkeys(map(tuple, chain.from_iterable(held_out))) if ids not in of_new_traffic
+    ]
     suite = held_out_suite(settings, prompts, prompts_trained_on(settings, update.export.path))
     return [replace(suite, name=OLD_TRAFFIC, source={})] if suite.cases else []
 
 
-def _judge(folder: RefreshDir, update: Update, before: Evaluation, after: Evaluation) -> RefreshResult:
+def _judge(
+    folder: RefreshDir, update: Update, before: list[dict[str, Any]], after: list[dict[str, Any]]
+) -> RefreshResult:
     """The new drafter must gain on the new traffic beyond doubt, and by more than it loses on the old."""
-    changes = {new["name"]: _change(old, new) for old, new in zip(before.suites, after.suites, strict=True)}
+    changes = {new["name"]: _change(old, new) for old, new in zip(before, after, strict=True)}
     new = changes.get(NEW_TRAFFIC)
     old = changes.get(OLD_TRAFFIC)
     improved = bool(new and new["interval"] and new["interval"][0] > 0)

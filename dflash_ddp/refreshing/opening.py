@@ -15,9 +15,9 @@ from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import checkpoint_of, load_drafter_on_host, locate
 from dflash_ddp.evaluation.suites import borrow_images
 from dflash_ddp.evaluation.trained_prompts import (
+    TrainedPrompts,
     drafter_checksum,
     prompts_of_run,
-    prompts_trained_on,
     run_of_drafter,
     write_record,
 )
@@ -100,6 +100,15 @@ def _keep_first_drafter(settings: Settings, first: Update, target: TargetIdentit
         copy.begin(replace(beginning, first_run=str(run.path) if run else None))
 
 
+def _trained_by_any(settings: Settings, updates: list[Update]) -> TrainedPrompts:
+    """An update that was not recommended counts too, since its data may be mixed in."""
+    trained = TrainedPrompts()
+    for update in updates:
+        if prompts := prompts_of_run(settings, update):
+            trained = trained.joined(prompts.trained, prompts.trained.known)
+    return trained
+
+
 def _begin_update(settings: Settings, folder: RefreshDir, target: TargetIdentity) -> tuple[Update | None, int]:
     first, *later = folder.updates()
     best = folder.best_update()
@@ -118,7 +127,7 @@ def _begin_update(settings: Settings, folder: RefreshDir, target: TargetIdentity
                 f"refresh.min_records={settings.refresh.min_records}."
             )
             return None, len(new.taken)
-        held_out = new.hold_out(prompts_trained_on(settings, best.export.path))
+        held_out = new.hold_out(_trained_by_any(settings, [first, *later]))
         if len(held_out) < FEWEST_HELD_OUT:
             log.info(
                 f"Nothing to do: {records} new, but only {counted(len(held_out), 'prompt')} could be held out, and "

@@ -52,8 +52,11 @@ from dflash_ddp.target.self_check import OTHER_VOCABULARY, PASSED, SAMPLES
 from dflash_ddp.target.vision import Vision
 
 
-def check_inputs(job: Job, settings: Settings) -> Checked:
-    """Rank 0 checks the settings, the checkpoint and the data. Before any generation, the target is tested too."""
+def check_inputs(job: Job, settings: Settings, tests_target: bool = True) -> Checked:
+    """Rank 0 checks the settings, the checkpoint and the data.
+
+    With `tests_target`, the self-check that training begins with also comes before any generation.
+    """
     split = Split.choose(settings, job.launch.world, job.nodes)
     found = None
     if job.rank == 0:
@@ -71,7 +74,7 @@ def check_inputs(job: Job, settings: Settings) -> Checked:
         resumed=None,
         needs_prompts=needs_prompts,
     )
-    if checked.needs_answers and not checked.resumes:
+    if tests_target and checked.needs_answers and not checked.resumes:
         _test_target_on_prompts(job, split, checked.settings)
     return checked
 

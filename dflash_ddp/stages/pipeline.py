@@ -25,7 +25,7 @@ from dflash_ddp.stages.evaluate import evaluate_export
 from dflash_ddp.stages.generate import generate_missing_answers
 from dflash_ddp.stages.prepare import prepare_run
 from dflash_ddp.stages.publish import publish_export
-from dflash_ddp.stages.records import Placement, Published, RunPlan
+from dflash_ddp.stages.records import Checked, Placement, Published, RunPlan
 from dflash_ddp.stages.synthesize import synthesize_prompts
 from dflash_ddp.stages.train import train_drafter
 from dflash_ddp.training.loops import AfterStep
@@ -51,16 +51,15 @@ class TrainResult:
 def train(settings: Settings, owns_process: bool = False, after_step: AfterStep | None = None) -> TrainResult:
     """Take a run from its prompts to an evaluated drafter. Rank 0 calls `after_step` with each step's number."""
     with joined(settings, owns_process) as job:
-        placement, plan, export = train_to_export(job, settings, after_step)
+        placement, plan, export = train_to_export(job, check_inputs(job, settings), after_step)
         evaluate_export(job, placement, plan, export)
     return _result(settings.run_dir, plan.state.steps)
 
 
 def train_to_export(
-    job: Job, settings: Settings, after_step: AfterStep | None = None
+    job: Job, checked: Checked, after_step: AfterStep | None = None
 ) -> tuple[Placement, RunPlan, Published]:
-    """Run all the stages before the evaluation."""
-    checked = check_inputs(job, settings)
+    """Run all the stages between the checks and the evaluation."""
     if checked.needs_prompts:
         checked = synthesize_prompts(job, checked)
     answers = generate_missing_answers(job, checked) if checked.needs_answers else None
