@@ -27,7 +27,7 @@ def test_commands_and_keys_exist(page, tmp_path, monkeypatch):
     text = page.read_text()
     check_commands(text)
     named = set(re.findall(rf"(?<![\w./-])((?:{SECTIONS})\.[a-z_]+)\b(?!/)", text))
-    assert {name for name in named if not name.endswith((".md", ".py", ".log", ".html"))} <= set(KEYS)
+    assert {name for name in named if not name.endswith((".md", ".py", ".log", ".html", ".json"))} <= set(KEYS)
     targets = set(re.findall(r"(?:^|`)make ([\w.-]+)", text, re.MULTILINE))
     assert targets <= set(re.findall(r"^([\w.-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 

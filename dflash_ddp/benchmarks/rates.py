@@ -25,7 +25,15 @@ from dflash_ddp.generation.engine_choice import has_vllm
 from dflash_ddp.generation.selection import conversations_of, scope_of, select
 from dflash_ddp.generation.static_cache import why_no_static_cache
 from dflash_ddp.planning.cost import CostModel, Costs, Footprint, Rates, Work
-from dflash_ddp.planning.estimates import LAYER_S, Machine, assumed_work, estimated_rates, work_of
+from dflash_ddp.planning.estimates import (
+    ASSUMED_CORPUS,
+    LAYER_S,
+    Machine,
+    assumed_work,
+    estimated_rates,
+    work_of,
+    work_of_own_prompts,
+)
 from dflash_ddp.planning.memory import cache_bytes, optimizer_bytes, trained_parameters
 from dflash_ddp.stages.answer_checks import check_something_is_trainable, needs_answers, with_answers_as_output
 from dflash_ddp.target.checkpoint_files import quantization_of
@@ -61,7 +69,17 @@ class _MeasuredTarget(NamedTuple):
 def measure_data(settings: Settings, vocab_size: int) -> MeasuredData:
     """Counts the work that data.path asks for, and scales it to plan.tokens if that is set."""
     row_tokens = settings.data.row_tokens
-    if settings.data.path is None and settings.target.name != DEFAULT_TARGET:
+    if settings.data.synthesize and not settings.run_dir.prompts.exists():
+        work = work_of_own_prompts(settings, 1)
+        if settings.data.path is not None:
+            log.warning(
+                "The plan counts only the prompts of data.synthesize. Plan data.path by itself, and add the two."
+            )
+        is_counted = settings.data.synthesize != "auto"
+        work = work.part(settings.data.synthesize if is_counted else ASSUMED_CORPUS / work.tokens)
+        row = row_of(row_tokens, work.tokens / work.conversations, vocab_size)
+        data = MeasuredData(work, row, row_tokens, size_is_known=is_counted)
+    elif settings.data.path is None and settings.target.name != DEFAULT_TARGET:
         work = assumed_work(settings)
         length = min(settings.data.max_length, work.prompt + work.answer)
         data = MeasuredData(work, row_of(row_tokens, length, vocab_size), row_tokens, size_is_known=False)

@@ -110,7 +110,7 @@ def _new_run_layers(
     if reads.init and preliminary.drafter.init:
         init = [_init_layer(merge(recipe, *above), given.layer)]
     own_prompts = []
-    if preliminary.train.gpu_hours and preliminary.data.path is None:
+    if preliminary.train.budget and preliminary.data.path is None:
         own_prompts = [Layer("the budget", {"data.synthesize": "auto"})]
     return [*own_prompts, *_auto_layers([], recipe, [*init, *above]), recipe, *init]
 

@@ -105,15 +105,15 @@ def cached_corpus(
         folder = folder.with_name(digest([folder.name, "other images"]))  # Another run may still use that corpus.
 
 
-def stored_corpora(settings: Settings, run: RunDir, fingerprint: str) -> Iterator[Corpus]:
-    """Yield the intact copies of the corpus with this fingerprint, whichever release built them."""
+def stored_corpora(settings: Settings, run: RunDir, *fingerprints: str) -> Iterator[Corpus]:
+    """Yield the intact copies of the corpora with these fingerprints, whichever release built them."""
     for root in dict.fromkeys([settings.corpus_dir, run.corpora]):
         for manifest in sorted(root.glob(f"*/{MANIFEST}")):
             if manifest.parent.suffix:  # This folder is still being written.
                 continue
             with suppress(UserError):  # A corpus may be damaged, or come from a newer release that shares the cache.
                 corpus = Corpus(manifest.parent)
-                if corpus.fingerprint == fingerprint:
+                if corpus.fingerprint in fingerprints:
                     corpus.verify()
                     yield corpus
 

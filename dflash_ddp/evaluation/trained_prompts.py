@@ -130,23 +130,22 @@ def prompts_of_run(settings: Settings, run: RunDir, visited: tuple[Path, ...] = 
     recorded = _read_record(run)
     if recorded and recorded.corpus == fingerprint:
         return recorded
-    corpus = _find_corpus(settings, run, fingerprint)
+    corpus = next(_stored_for(settings, run, fingerprint), None)
     return None if corpus is None else _prompts_of_unrecorded_run(settings, run, corpus, visited)
 
 
 def corpora_of_run(settings: Settings, run: RunDir) -> list[Corpus]:
     """Return a run's corpus or its segments, as far as they can still be found."""
-    fingerprints = newest_state(run).get("segments") or [corpus_fingerprint(run)]
-    found = (_find_corpus(settings, run, fingerprint) for fingerprint in fingerprints if fingerprint)
-    return [corpus for corpus in found if corpus is not None]
+    fingerprints = newest_state(run).get("segments") or [corpus_fingerprint(run) or ""]
+    found = {corpus.fingerprint: corpus for corpus in _stored_for(settings, run, *fingerprints)}
+    return [found[fingerprint] for fingerprint in fingerprints if fingerprint in found]
 
 
-def _find_corpus(settings: Settings, run: RunDir, fingerprint: str) -> Corpus | None:
+def _stored_for(settings: Settings, run: RunDir, *fingerprints: str) -> Iterator[Corpus]:
+    """Look in the data.cache_dir of these settings, and in the one that the run had."""
     saved_cache_dir = read_config(run).get("data", {}).get("cache_dir")
     for cache_dir in dict.fromkeys([settings.data.cache_dir, saved_cache_dir]):
-        for corpus in stored_corpora(settings.with_values({"data.cache_dir": cache_dir}), run, fingerprint):
-            return corpus
-    return None
+        yield from stored_corpora(settings.with_values({"data.cache_dir": cache_dir}), run, *fingerprints)
 
 
 def run_of_drafter(settings: Settings, drafter: str | Path) -> RunDir | None:

@@ -8,7 +8,9 @@ from typing import Any
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.readers.paths import refuse_to_write_into
+from dflash_ddp.data.readers.sources import evenly
 from dflash_ddp.distributed.job import Job
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import locate
@@ -16,6 +18,7 @@ from dflash_ddp.evaluation.results import write_evaluation
 from dflash_ddp.evaluation.suites import Suite, held_out_suite
 from dflash_ddp.evaluation.trained_prompts import prompts_trained_on
 from dflash_ddp.refreshing.folder import RefreshDir, RefreshResult, Update
+from dflash_ddp.refreshing.old_data import with_images_at_hand
 from dflash_ddp.refreshing.opening import FEWEST_HELD_OUT, open_update
 from dflash_ddp.reporting.evaluations import paired_difference
 from dflash_ddp.reporting.html_report import write_report
@@ -35,7 +38,7 @@ def refresh(settings: Settings, owns_process: bool = False) -> RefreshResult | N
     _check_keys(settings)
     folder = RefreshDir(settings.run_dir.path)
     folder.check()
-    settings = _with_mode_of_drafter(settings).with_values({"data.cache_dir": str(settings.corpus_dir)})
+    settings = _with_mode_of_drafter(settings)
     with joined(settings, owns_process) as job:
         opened = None
         if job.rank == 0:
@@ -94,7 +97,7 @@ def _values_of(update: Update, settings: Settings, folder: RefreshDir) -> dict[s
     """Return the values in which the update's run differs from the command."""
     beginning = update.beginning()
     files = [str(file) for file in (update.new_data, update.old_data) if file.exists()]
-    values = only_data(files) | {
+    values: dict[str, Any] = only_data(files) | {
         "data.holdout": 0,
         "drafter.init": str(folder.update(beginning.start).export),
         "train.min_steps": min(settings.train.min_steps, ENOUGH_STEPS),
@@ -139,12 +142,12 @@ def _make_update(job: Job, settings: Settings, folder: RefreshDir, update: Updat
 
 
 def _old_traffic(settings: Settings, folder: RefreshDir, update: Update) -> list[Suite]:
-    """Return a sample of the prompts that the first run and the earlier updates have held out, if there are any."""
-    held_out = [folder.update(number).beginning().held_out for number in range(update.number)]
+    """Return a sample of the prompts that the first run has held out, and as many of those of recent updates."""
+    later = [ids for each in folder.recent(update.number) for ids in each.beginning().held_out]
+    earlier = chain(folder.update(0).beginning().held_out, evenly(later, len(later), settings.evaluate.prompts))
     of_new_traffic = set(map(tuple, update.beginning().held_out))
-    prompts = [
-        list(ids) for ids in dict.fromkeys(map(tuple, chain.from_iterable(held_out))) if ids not in of_new_traffic
-    ]
+    prompts = [list(ids) for ids in dict.fromkeys(map(tuple, earlier)) if ids not in of_new_traffic]
+    prompts = with_images_at_hand(settings, prompts, RunDir(folder.path))
     suite = held_out_suite(settings, prompts, prompts_trained_on(settings, update.export.path))
     return [replace(suite, name=OLD_TRAFFIC, source={})] if suite.cases else []
 

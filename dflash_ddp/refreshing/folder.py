@@ -15,6 +15,7 @@ from dflash_ddp.core.run_dir import ExportDir, RunDir, has_held_a_run
 from dflash_ddp.target.identity import TargetIdentity
 
 FORMAT_VERSION = 1  # of update.json and refresh.json
+RECENT_UPDATES = 16
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,10 @@ class RefreshDir:
     def updates(self) -> list[Update]:
         """Return the updates in order. Only the last may be unfinished."""
         return list(takewhile(lambda update: update.path.is_dir(), map(self.update, count())))
+
+    def recent(self, before: int) -> list[Update]:
+        """Return the last few updates before that number, without update 0. Their traffic must not be forgotten."""
+        return [self.update(number) for number in range(max(1, before - RECENT_UPDATES), before)]
 
     def best_update(self) -> Update:
         first, *later = self.updates()

@@ -11,10 +11,12 @@ import numpy as np
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
+from dflash_ddp.core.errors import UserError
 from dflash_ddp.core.pretrained import load_tokenizer
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.data.corpus import Corpus, IdsAndMask
 from dflash_ddp.data.readers.sources import evenly
+from dflash_ddp.evaluation.suites import borrow_images
 from dflash_ddp.evaluation.trained_prompts import corpora_of_run
 from dflash_ddp.images.marks import has_images
 from dflash_ddp.refreshing.folder import Update
@@ -62,6 +64,19 @@ def write_old_data(
     if lines:
         update.old_data.write_text("".join(f"{line}\n" for line in lines))
     return len(lines)
+
+
+def with_images_at_hand(settings: Settings, prompts: Sequence[list[int]], run: RunDir) -> list[list[int]]:
+    """Borrow the images of a run's held-out prompts, and return those prompts whose images can still be read."""
+    usable = []
+    for prompt in prompts:
+        try:
+            if has_images(prompt):
+                borrow_images(settings, [prompt], run)
+            usable.append(prompt)
+        except UserError as error:
+            log.warning(f"An earlier held-out prompt is not scored. {error}")
+    return usable
 
 
 def _draw(group: list[Earlier], wanted: int) -> Iterator[tuple[IdsAndMask, str | None]]:

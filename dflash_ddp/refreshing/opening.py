@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from dflash_ddp.config import Settings
@@ -13,7 +13,6 @@ from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.run_dir import RunDir
 from dflash_ddp.drafter.exporting import read_provenance
 from dflash_ddp.drafter.importing import checkpoint_of, load_drafter_on_host, locate
-from dflash_ddp.evaluation.suites import borrow_images
 from dflash_ddp.evaluation.trained_prompts import (
     TrainedPrompts,
     drafter_checksum,
@@ -24,7 +23,7 @@ from dflash_ddp.evaluation.trained_prompts import (
 from dflash_ddp.generation.journal_header import recorded_settings
 from dflash_ddp.refreshing.folder import Beginning, RefreshDir, Update
 from dflash_ddp.refreshing.new_data import NewData
-from dflash_ddp.refreshing.old_data import earlier_data, size_of, write_old_data
+from dflash_ddp.refreshing.old_data import earlier_data, size_of, with_images_at_hand, write_old_data
 from dflash_ddp.runs.checkpoints import read_state
 from dflash_ddp.runs.resume import TARGET_KEYS, fixed_settings
 from dflash_ddp.stages.publish import export_checkpoint
@@ -93,11 +92,12 @@ def _keep_first_drafter(settings: Settings, first: Update, target: TargetIdentit
             copy.export.path.mkdir()
             for file in filter(Path.is_file, locate(init).path.iterdir()):
                 sync(shutil.copyfile(file, copy.export.path / file.name))
+        held_out = []
         if run and prompts:
             write_record(copy, prompts)
-            borrow_images(settings, prompts.held_out, run)
-        beginning = Beginning(asdict(target), prompts.held_out if prompts else [], first_drafter=drafter_checksum(init))
-        copy.begin(replace(beginning, first_run=str(run.path) if run else None))
+            held_out = with_images_at_hand(settings, prompts.held_out, run)
+        first_run = str(run.path) if run else None
+        copy.begin(Beginning(asdict(target), held_out, first_drafter=drafter_checksum(init), first_run=first_run))
 
 
 def _trained_by_any(settings: Settings, updates: list[Update]) -> TrainedPrompts:
@@ -112,6 +112,8 @@ def _trained_by_any(settings: Settings, updates: list[Update]) -> TrainedPrompts
 def _begin_update(settings: Settings, folder: RefreshDir, target: TargetIdentity) -> tuple[Update | None, int]:
     first, *later = folder.updates()
     best = folder.best_update()
+    update = folder.update(len(later) + 1)
+    recent = folder.recent(update.number)
     provenance = read_provenance(first.export)
     last_target = later[-1].target().fingerprint if later else provenance and provenance.target_fingerprint
     has_new_target = last_target not in (None, target.fingerprint)
@@ -127,7 +129,7 @@ def _begin_update(settings: Settings, folder: RefreshDir, target: TargetIdentity
                 f"refresh.min_records={settings.refresh.min_records}."
             )
             return None, len(new.taken)
-        held_out = new.hold_out(_trained_by_any(settings, [first, *later]))
+        held_out = new.hold_out(_trained_by_any(settings, [best, *recent]))
         if len(held_out) < FEWEST_HELD_OUT:
             log.info(
                 f"Nothing to do: {records} new, but only {counted(len(held_out), 'prompt')} could be held out, and "
@@ -140,11 +142,10 @@ def _begin_update(settings: Settings, folder: RefreshDir, target: TargetIdentity
         original = earlier_data(settings, [RunDir(Path(first_run))] if first_run else [])
         usual_limit = max(LEAST_LIMIT, int(SHARE_OF_FIRST_RUN * size_of(original))) if original else LIMIT_WITHOUT_A_RUN
         limit = settings.data.limit or usual_limit
-        update = folder.update(len(later) + 1)
         with atomic_folder(update.path) as scratch:
             begun = Update(scratch)
             to_train_on = new.write(begun, list(held_out), limit)
-            groups = [original, earlier_data(settings, later)]
+            groups = [original, earlier_data(settings, recent)]
             old = write_old_data(settings, begun, groups, round(OLD_TO_NEW * to_train_on), target.fingerprint)
             keys = _keys(settings, target)
             prompts = list(held_out.values())

@@ -52,7 +52,8 @@ def what_is_lacking(metrics: Sequence[Line]) -> Lack | None:
     if rise > STILL_RISING:
         return Lack(
             "passes",
-            f"For a better drafter, make more passes. Its accepted drafts {where}, and it has not memorized its data.",
+            f"For a better drafter, make more passes over the data, which need no new answers. Its accepted drafts "
+            f"{where}, and it has not memorized that data.",
         )
     return Lack(
         "neither",

@@ -57,6 +57,11 @@ def test_without_data_it_assumes_prompts_and_takes_their_size_from_the_keys(plan
     )
 
 
+def test_prompts_that_the_target_has_yet_to_write_are_planned_by_their_number(planned):
+    said = planned("data.path=null", "data.synthesize=50", "plan.answer_tokens=20")
+    assert "for 50 conversations and 5,000 generated tokens" in said
+
+
 def test_long_conversations_are_timed_in_chunks_and_their_memory_is_named(planned, tmp_path):
     said = planned(*CHUNKED, f"data.path={mixed_chats(tmp_path / 'chats.jsonl')}")
     assert int(re.search(r"data\.max_length=300 takes .* A row of (\d+) tokens was timed", said)[1]) > 64

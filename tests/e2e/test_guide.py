@@ -32,7 +32,8 @@ def the_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, width in {"Qwen/Qwen3-8B": 128, "models/v1": 128, "models/v2": 96}.items():
         make_target(name, intermediate_size=width, max_position_embeddings=256)
-    for name, count in {"prompts": 20, "new-prompts": 4, "more-prompts": 20}.items():
+    Path("logs").mkdir()
+    for name, count in {"prompts": 20, "new-prompts": 4, "logs/server": 100}.items():
         write_jsonl(f"{name}.jsonl", [{"prompt": f"{name} {number}?"} for number in range(count)])
     suites = {"gsm8k": "openai/gsm8k/main/test", "humaneval": "openai/openai_humaneval/test"}
     for suite, path in (suites | {"mt_bench": "HuggingFaceH4/mt_bench_prompts/train"}).items():
@@ -64,7 +65,7 @@ def follow_the_guide(give):
     assert [result["trained_on"] for result in results] == [0, 0] and any(result["speedups"] for result in results)
     asked = {question for turns in kept_turns(RUN) for question in questions_in(turns[0][0])}
     assert len(asked) > 10 and not asked & trained_questions(RUN)
-    assert json.loads(Path("runs/tuned/evaluation.json").read_text())["versus"]
+    assert json.loads(Path("runs/fresh/refresh.json").read_text())["interval"]
     assert (RUN / "report.html").exists() and "recipe: auto" in (RUN / "config.yaml").read_text()
 
 
@@ -109,7 +110,7 @@ def test_in_one_process_at_small_sizes_they_work_and_evaluate_no_trained_prompt(
 @pytest.mark.timeout(3600)
 def test_as_written_they_work_and_evaluate_no_trained_prompt():
     follow_the_guide(lambda command: subprocess.run(command, shell=True, env=environment(), check=True))
-    assert [rank["role"] for rank in startup(Path("runs/tuned"))] == ["drafter"] * 3 + ["target"] * 5
+    assert [rank["role"] for rank in startup(Path("runs/fresh/updates/1"))] == ["both"]
     Path("script.py").write_text(SCRIPT)
     output = subprocess.check_output([sys.executable, "script.py"], env=environment(), text=True)
     assert re.findall(r"^(v\d) \d", output, re.MULTILINE) == ["v1", "v2"]

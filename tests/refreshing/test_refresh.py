@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness import contents, train_here
 from safetensors.torch import load_file
+from seeing import picture, seeing
 from talkers import KEYS, UNNAMED, UPPER, make_talker, questions, write_questions
 from tiny import ROOT, read_jsonl, write_jsonl
 
@@ -141,9 +142,12 @@ def test_over_calls_on_a_growing_folder_each_record_is_new_exactly_once(first_ru
     assert call() == (70, texts(rows[60:130]))
 
     (logs / "server.jsonl.1.gz").unlink()
+    assert all((update.export.path / "model.safetensors").is_file() for update in RefreshDir(folder).updates())
+    for update in RefreshDir(folder).updates():  # Only the best drafter is needed to go on.
+        if update.export.path != (folder / "best").resolve():
+            shutil.rmtree(update.export.path)
     log.write_bytes(b"".join([*lines[90:], lines[95]]))  # One request has come again.
     assert call() == (71, texts([*rows[130:], rows[95]]))
-    assert all((update.export.path / "model.safetensors").is_file() for update in RefreshDir(folder).updates())
     assert len(RefreshDir(folder).updates()) == 4
 
 
@@ -192,6 +196,38 @@ def test_an_unfinished_update_gives_its_records_back_when_the_settings_change(
     assert (result.new_records, result.improved) == (120, False)
     assert weights(result.serve) == weights(first_run / "drafter")
     assert weights(tmp_path / "updates/1.unfinished/drafter") == weights(shifted[1].serve)
+
+
+def test_a_checkpoint_is_refreshed_like_its_export(shifted, first_run, tmp_path):
+    result = refresh(first_run / "checkpoints/step_100", shifted[0].with_name("new.jsonl"), tmp_path, *QUICK)
+    assert weights(tmp_path / "updates/0/drafter") == weights(first_run / "drafter")
+    assert result.old_traffic["before"] == shifted[1].old_traffic["before"]
+
+
+def test_prompts_of_an_update_that_was_not_recommended_are_not_held_out_later(first_run, tmp_path):
+    logs = tmp_path / "logs"
+    logs.mkdir()
+    write_questions(logs / "first.jsonl", range(100, 160), UPPER)
+    first = refresh(first_run, logs, tmp_path / "fresh", *QUICK, "train.lr=1e-9")
+    shutil.copy(Path(first.run, "new.jsonl"), logs / "again.jsonl")
+    second = refresh(first_run, logs, tmp_path / "fresh", *QUICK)
+    assert (first.improved, second.new_records, second.run) == (False, 48, None)
+
+
+def test_new_prompts_may_have_images_and_an_old_image_that_is_gone_stops_nothing(tmp_path, capsys):
+    def pictures(name, numbers):
+        for number in numbers:
+            (tmp_path / f"{number}.png").write_bytes(picture(number))
+        return write_jsonl(tmp_path / name, [{"question": "<image>What?", "image": f"{each}.png"} for each in numbers])
+
+    keys = (f"target.name={seeing('qwen3_vl')}", "drafter.target_layer_ids=[0,2]", "data.holdout=8", *QUICK)
+    old = train_here(tmp_path / "old", *KEYS, *keys, f"data.path={pictures('old.jsonl', range(40))}")
+    first = refresh(old, pictures("new.jsonl", range(40, 80)), tmp_path / "fresh", *keys)
+    assert first.before and first.old_traffic["before"] and "are not mixed in" in capsys.readouterr().out
+    for number in range(40):
+        (tmp_path / f"{number}.png").unlink()
+    second = refresh(old, pictures("new.jsonl", range(80, 120)), tmp_path / "fresh", *keys)
+    assert second.old_traffic["before"] and capsys.readouterr().out.count("held-out prompt is not scored") == 8
 
 
 def test_prompts_that_were_trained_on_cannot_start_an_update(first_run, tmp_path, capsys):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_same_run, contents, crash_after, settings_from, train_here
+from real_templates import TEMPLATES, tokenizer_for
 from talkers import KEYS, make_talker
 from tiny import ROOT, chat, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -90,6 +91,26 @@ def test_a_broken_turn_is_dropped(keys, text, is_kept):
     with pytest.raises(StopIteration) as end:
         next(steps)
     assert bool(end.value.value) == is_kept
+
+
+@pytest.mark.parametrize("name", sorted(TEMPLATES))
+def test_a_real_template_goes_on_from_an_opening_as_the_target_is_asked_to(keys, name, monkeypatch):
+    """The opening, any words, and one of the tokens that end the turn must be the start of a rendered prompt."""
+    tokenizer = tokenizer_for(name)
+    settings = settings_from(*keys, "data.max_length=2048")
+    monkeypatch.setattr("dflash_ddp.generation.user_turns.load_tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr("dflash_ddp.generation.user_turns.stop_tokens", lambda _: [])
+    if name.startswith("laguna"):  # It ends a turn with </user>, which is no token of this tokenizer.
+        with pytest.raises(UserError, match="no token that ends a user's turn"):
+            UserTurns(settings, ["en"])
+        return
+    turns = UserTurns(settings, ["en"])
+    words = draw_opening(np.random.default_rng([0, 0]), ["en"]).words
+    chat = [{"role": "user", "content": f"{words} and so on?"}]
+    rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    before, _, after = rendered.partition(" and so on?")
+    assert tokenizer.decode(turns.openings(1)[0]) == before
+    assert turns.stops == {tokenizer(after.lstrip(), add_special_tokens=False).input_ids[0]}
 
 
 def test_repeats_are_dropped_whatever_their_case_and_punctuation_and_across_starts(tmp_path):
