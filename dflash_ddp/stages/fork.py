@@ -23,6 +23,9 @@ _KEEP_WEIGHTS = ("drafter.block_size", "drafter.yarn_factor", "drafter.yarn_leng
 _DECIDE_ANSWERS = (
     "target.name",
     "data.path",
+    "data.subset",
+    "data.split",
+    "data.columns",
     "data.synthesize",
     "data.thinking",
     "data.template_kwargs",
@@ -34,7 +37,7 @@ _DECIDE_ANSWERS = (
     "regenerate.top_p",
     "regenerate.top_k",
 )
-_DECIDE_SEGMENTS = ("data.limit", "data.holdout", "data.weights", "train.gpu_hours", "seed")
+_DECIDE_SEGMENTS = ("data.holdout", "data.weights", "train.gpu_hours", "seed")
 
 
 def how_to_fork(settings: Settings, checkpoint: CheckpointDir, saved: RunState) -> str:
@@ -43,33 +46,32 @@ def how_to_fork(settings: Settings, checkpoint: CheckpointDir, saved: RunState) 
     if not (sections := read_config(run)):
         return ""
     stored = with_later_keys(dotted(sections))
-    values = {name: value for name, value in dotted(shareable(settings)).items() if value != stored.get(name, value)}
-    kept = []
-    of_answers = _keeping_answers(settings, saved, values)
-    if of_answers:
-        kept.append("the answers")
-    of_weights = _keeping_weights(settings, checkpoint, values)
-    if of_weights:
-        kept.append("the weights")
-    elif settings.drafter.init:
-        of_weights = {"drafter.init": None}
-    if not of_answers and settings.regenerate.out:
-        of_answers = {"regenerate.out": None}
-    values = (
-        of_answers | of_weights | values | {"output_dir": str(unused_name(run.path.with_name(f"{run.path.name}-fork")))}
-    )
-    command = command_line("train", values, config_path=run.path.absolute())
-    keeps = f", which keeps {' and '.join(kept)}" if kept else ""
-    return f" This command starts such a run{keeps}:\n  {command}"
+    now = dotted(shareable(settings))
+    changes = {name: value for name, value in now.items() if value != stored.get(name, value)}
+    if "train.lr" in changes:  # A rate that is given is the peak, however long the run is.
+        changes.setdefault("train.lr_steps", None)
+    keeping = {
+        "the answers": _keeping_answers(settings, saved, changes, stored),
+        "the weights": _keeping_weights(settings, checkpoint, changes),
+    }
+    values = {"regenerate.out": None, "drafter.init": None} | keeping["the answers"] | keeping["the weights"] | changes
+    values = {name: value for name, value in values.items() if value != stored[name]}
+    values["output_dir"] = str(unused_name(run.path.absolute().with_name(f"{run.path.absolute().name}-fork")))
+    kept = " and ".join(what for what, its_values in keeping.items() if its_values)
+    keeps = f", which keeps {kept}" if kept else ""
+    return f" This command starts such a run{keeps}:\n  {command_line('train', values, run.path.absolute())}"
 
 
-def _keeping_answers(settings: Settings, saved: RunState, changed: Collection[str]) -> dict[str, Any]:
-    if not saved.generated or any(name in changed for name in _DECIDE_ANSWERS):
+def _keeping_answers(
+    settings: Settings, saved: RunState, changed: Collection[str], stored: dict[str, Any]
+) -> dict[str, Any]:
+    may_want_more = "data.limit" in changed and stored["data.limit"] is not None
+    if not saved.generated or may_want_more or any(name in changed for name in _DECIDE_ANSWERS):
         return {}
     answers = str(answers_file(settings))
     if not saved.lacks_segments and not settings.data.weights:
-        return only_data(answers) | {"regenerate.out": None, "regenerate.share": None, "regenerate.in_train": None}
-    if saved.lacks_segments and any(name in changed for name in _DECIDE_SEGMENTS):
+        return only_data(answers) | {"regenerate.share": None, "regenerate.in_train": None}
+    if "data.limit" in changed or (saved.lacks_segments and any(name in changed for name in _DECIDE_SEGMENTS)):
         return {}
     return {"regenerate.out": answers}  # The new run goes on with that file.
 
@@ -77,13 +79,11 @@ def _keeping_answers(settings: Settings, saved: RunState, changed: Collection[st
 def _keeping_weights(settings: Settings, checkpoint: CheckpointDir, changed: Collection[str]) -> dict[str, Any]:
     if "target.name" in changed or any(name.startswith("drafter.") and name not in _KEEP_WEIGHTS for name in changed):
         return {}
-    values: dict[str, Any] = {"drafter.init": str(checkpoint)}
     # A key that the run left unset must now be given as the weights have it.
-    architecture = architecture_of_init(
-        replace(settings.drafter, init=str(checkpoint)), (), load_facts(settings.target)
+    drafter = replace(settings.drafter, init=str(checkpoint))
+    values: dict[str, Any] = {"drafter.init": drafter.init} | architecture_of_init(
+        drafter, (), load_facts(settings.target)
     )
-    now = dotted(shareable(settings))
-    values |= {name: value for name, value in architecture.items() if value != now[name]}
     train = settings.train
     if train.feature_loss:  # Its readouts are not passed on.
         values["train.feature_loss"] = 0
