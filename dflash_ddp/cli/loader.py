@@ -49,18 +49,15 @@ class Loaded:
 def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
     """Load and check the settings of every run. Runs of a sweep that would share a folder get one each inside it."""
     runs = composer.runs()
-    folders = []
-    for given in runs:
-        if given.swept:
-            preliminary, _ = _preliminary_settings(composer, given, reads)
-            folders.append(preliminary.run_dir)
+    asked = [_preliminary_settings(composer, given, reads)[0] for given in runs if given.swept]
+    folders = [settings.run_dir for settings in asked]
     if len(set(folders)) == len(folders):
         loaded = [_load(composer, given, reads) for given in runs]
     else:
         loaded = [
             _load_into_subfolder(composer, each, reads, shared) for each, shared in zip(runs, folders, strict=True)
         ]
-    return _sharing_answers(loaded) if reads.answers and len(loaded) > 1 else loaded
+    return _sharing_answers(loaded, asked) if reads.answers and asked else loaded
 
 
 def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
@@ -306,15 +303,18 @@ def _target_folder(export: ExportDir, name: str) -> str | None:
 # The folders of a sweep
 
 
-def _sharing_answers(runs: list[Loaded]) -> list[Loaded]:
-    """Each new run gets the file of answers of the first run that would ask for the same ones."""
+def _sharing_answers(runs: list[Loaded], asked: list[Settings]) -> list[Loaded]:
+    """Each new run gets the file of answers of the first run that would ask for the same ones.
+
+    Runs are compared as they were `asked` for, since one that has begun has since pinned its target.
+    """
     from dflash_ddp.generation.selection import answers_file
 
     files: dict[str, str] = {}
     shared = []
-    for loaded in runs:
+    for loaded, as_asked in zip(runs, asked, strict=True):
         settings = loaded.settings
-        file = files.setdefault(_what_is_answered(settings), str(answers_file(settings)))
+        file = files.setdefault(_what_is_answered(as_asked), str(answers_file(settings)))
         is_new = not (settings.run_dir.answers.exists() or settings.run_dir.saved_checkpoints())
         if is_new and not settings.regenerate.out and file != str(answers_file(settings)):
             settings = settings.with_values({"regenerate.out": file})

@@ -18,7 +18,7 @@ from dflash_ddp.config import Settings
 from dflash_ddp.core.console import log
 from dflash_ddp.core.files import digest
 from dflash_ddp.core.pretrained import load_facts, load_tokenizer
-from dflash_ddp.data.conversation import Record, Tally, Unusable, questions_of
+from dflash_ddp.data.conversation import MODEL_WRITTEN, Record, Tally, Unusable, questions_of
 from dflash_ddp.data.image_intake import ImageIntake, refuse_if_most_are_lost
 from dflash_ddp.data.readers.paths import source_files, source_names
 from dflash_ddp.data.readers.sources import evenly, read_each, records_of
@@ -52,7 +52,8 @@ class NewData:
                 skipped.add(result.reason, record.origin, result.detail)
                 continue
             self._starts.append(scratch.tell())
-            line = json.dumps(record_of(result, result.messages, result.generated), default=str)
+            marks = {MODEL_WRITTEN: record.value.get(MODEL_WRITTEN) is True}
+            line = json.dumps(record_of(result, result.messages, result.generated, marks), default=str)
             scratch.write(line.encode() + b"\n")
             asked = questions_of(result.messages) if result.messages else [line]
             questions.extend(map(question_hash, asked))

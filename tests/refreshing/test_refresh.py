@@ -198,6 +198,12 @@ def test_an_unfinished_update_gives_its_records_back_when_the_settings_change(
     assert weights(tmp_path / "updates/1.unfinished/drafter") == weights(shifted[1].serve)
 
 
+def test_the_card_of_an_update_says_that_its_prompts_are_model_written(first_run, tmp_path):
+    new = write_jsonl(tmp_path / "new.jsonl", [row | {"model_written": True} for row in questions(range(100, 140))])
+    result = refresh(first_run, new, tmp_path / "fresh", *QUICK)
+    assert "new.jsonl, with model-written prompts" in Path(result.run, "drafter/README.md").read_text()
+
+
 def test_a_checkpoint_is_refreshed_like_its_export(shifted, first_run, tmp_path):
     result = refresh(first_run / "checkpoints/step_100", shifted[0].with_name("new.jsonl"), tmp_path, *QUICK)
     assert weights(tmp_path / "updates/0/drafter") == weights(first_run / "drafter")

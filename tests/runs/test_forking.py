@@ -121,6 +121,16 @@ def test_a_sweep_generates_each_set_of_answers_once(first_run, talker, tmp_path,
     assert (len(runs), len(corpora), len(asked)) == (4, sets, sets * 100)
 
 
+def test_a_sweep_that_was_interrupted_still_shares_the_answers_of_its_first_run(first_run, talker, tmp_path):
+    first = shutil.copytree(first_run, tmp_path / "seed=0")
+    config = first / "config.yaml"
+    config.write_text(config.read_text().replace("revision: null", "revision: pinned"))  # as for a target on the hub
+    keys = [*KEYS, f"target.name={talker}", f"data.path={first_run.parent}/prompts.jsonl", f"output_dir={tmp_path}"]
+    begun, new = load_runs(Composer([*keys, "--multirun", "seed=0,1"]), Reads(init=True, answers=True))
+    assert (begun.settings.target.revision, begun.settings.regenerate.out) == ("pinned", None)
+    assert new.settings.regenerate.out == str(first / "answers.jsonl")
+
+
 def test_a_limit_takes_a_part_of_the_data_and_none_of_the_evaluations_prompts(first_run, talker, tmp_path):
     unseen = write_questions(tmp_path / "unseen.jsonl", range(200, 240))
     keys = (f"target.name={talker}", f"data.path={first_run.parent}/prompts.jsonl", f"evaluate.path={unseen}")
