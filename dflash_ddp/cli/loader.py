@@ -14,13 +14,14 @@ from typing import Any
 from dflash_ddp.cli.arguments import Reads
 from dflash_ddp.cli.composer import NO_RECIPE, Composer, Given
 from dflash_ddp.cli.layers import Layer, merge
+from dflash_ddp.cli.sweeps import sharing_answers, subfolder_name
 from dflash_ddp.config import DEFAULTS, Settings
 from dflash_ddp.config.keys import walk
 from dflash_ddp.config.sections import DEFAULT_TARGET
 from dflash_ddp.config.stored import read_config, with_later_keys
-from dflash_ddp.core.command_lines import escaped, overrides, redacted, without_credentials
+from dflash_ddp.core.command_lines import escaped, overrides, without_credentials
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.files import digest, read_json
+from dflash_ddp.core.files import read_json
 from dflash_ddp.core.pretrained import load_config, load_facts
 from dflash_ddp.core.run_dir import ExportDir, RunDir
 
@@ -57,7 +58,10 @@ def load_runs(composer: Composer, reads: Reads) -> list[Loaded]:
         loaded = [
             _load_into_subfolder(composer, each, reads, shared) for each, shared in zip(runs, folders, strict=True)
         ]
-    return _sharing_answers(loaded, asked) if reads.answers and asked else loaded
+    if not (reads.answers and asked):
+        return loaded
+    sharing = sharing_answers([each.settings for each in loaded], asked)
+    return [replace(each, settings=settings) for each, settings in zip(loaded, sharing, strict=True)]
 
 
 def _load(composer: Composer, given: Given, reads: Reads) -> Loaded:
@@ -95,6 +99,10 @@ def _preliminary_settings(composer: Composer, given: Given, reads: Reads) -> tup
         return merge(recipe, *exported, given.layer), exported
 
 
+def _names_target(settings: Settings, given_keys: Collection[str]) -> bool:
+    return "target.name" in given_keys or settings.target.name != DEFAULT_TARGET
+
+
 # The layers of a new run
 
 
@@ -115,7 +123,7 @@ def _new_run_layers(
 def _recipe_name(settings: Settings, given: Given, reads: Reads) -> str:
     if given.recipe is not None:
         return given.recipe
-    if "target.name" in given.layer.values or settings.target.name != DEFAULT_TARGET:
+    if _names_target(settings, given.layer.values):
         return DEFAULTS["recipe"]
     if settings.data.path is None:
         return "demo"
@@ -223,7 +231,7 @@ def _export_layers(settings: Settings, given_keys: Collection[str]) -> list[Laye
     """
     run = settings.run_dir
     drafter = settings.drafter.path
-    target_is_named = "target.name" in given_keys or settings.target.name != DEFAULT_TARGET
+    target_is_named = _names_target(settings, given_keys)
     if settings.output_dir or not drafter:
         if run.export.provenance.is_file():
             return _provenance_layers(run.export, target_is_named)
@@ -238,8 +246,8 @@ def _export_layers(settings: Settings, given_keys: Collection[str]) -> list[Laye
 
 def _target_of_init(settings: Settings, given_keys: Collection[str]) -> list[Layer]:
     """A new run that names no target gets the one that drafter.init was trained for, with its template's variables."""
-    is_named = "target.name" in given_keys or settings.target.name != DEFAULT_TARGET
-    if is_named or not settings.drafter.init or (settings.output_dir and settings.run_dir.saved_checkpoints()):
+    resumes = settings.output_dir and settings.run_dir.saved_checkpoints()
+    if not settings.drafter.init or resumes or _names_target(settings, given_keys):
         return []
     from dflash_ddp.drafter.importing import checkpoint_of, locate
 
@@ -303,34 +311,8 @@ def _target_folder(export: ExportDir, name: str) -> str | None:
 # The folders of a sweep
 
 
-def _sharing_answers(runs: list[Loaded], asked: list[Settings]) -> list[Loaded]:
-    """Each new run gets the file of answers of the first run that would ask for the same ones.
-
-    Runs are compared as they were `asked` for, since one that has begun has since pinned its target.
-    """
-    from dflash_ddp.generation.selection import answers_file
-
-    files: dict[str, str] = {}
-    shared = []
-    for loaded, as_asked in zip(runs, asked, strict=True):
-        settings = loaded.settings
-        file = files.setdefault(_what_is_answered(as_asked), str(answers_file(settings)))
-        is_new = not (settings.run_dir.answers.exists() or settings.run_dir.saved_checkpoints())
-        if is_new and not settings.regenerate.out and file != str(answers_file(settings)):
-            settings = settings.with_values({"regenerate.out": file})
-        shared.append(replace(loaded, settings=settings))
-    return shared
-
-
-def _what_is_answered(settings: Settings) -> str:
-    data = replace(settings.data, row_tokens=0, cache_dir=None, workers=None)
-    regenerate = replace(settings.regenerate, out=None, batch_size=0)
-    seed = settings.seed if regenerate.temperature else None
-    return digest([settings.target.name, settings.target.revision, data, regenerate, settings.train.gpu_hours, seed])
-
-
 def _load_into_subfolder(composer: Composer, given: Given, reads: Reads, shared: RunDir) -> Loaded:
-    subfolder = str(shared.path / _subfolder_name(given.swept))
+    subfolder = str(shared.path / subfolder_name(given.swept))
     if not reads.export:
         layer = replace(given.layer, values={**given.layer.values, "output_dir": escaped(subfolder)})
         return _load(composer, replace(given, layer=layer), reads)
@@ -338,16 +320,3 @@ def _load_into_subfolder(composer: Composer, given: Given, reads: Reads, shared:
     loaded = _load(composer, given, reads)
     drafter = replace(loaded.settings.drafter, path=loaded.settings.drafter.path or str(shared.export))
     return Loaded(replace(loaded.settings, output_dir=subfolder, drafter=drafter), loaded.notes)
-
-
-def _subfolder_name(swept: tuple[str, ...]) -> str:
-    """Name a run's folder after its swept values alone, so that the same command resumes each run.
-
-    A name that is too long, holds odd characters or may hold a secret is cleaned, and gets a digest to stay unique.
-    """
-    name = "_".join(override.lstrip("+") for override in swept)
-    if re.fullmatch(r"[\w.=+-]{1,120}", name) and "url=" not in name and redacted(name) == name:
-        return name
-    without_secrets = re.sub(r"(url)=.*", r"\1", redacted(name))
-    plain = re.sub(r"[^\w.=+-]+", "-", without_secrets)
-    return f"{plain[:100]}-{digest(name)[:8]}"

@@ -27,7 +27,7 @@ class _Folder:
         return str(self.path)
 
 
-class _Entry:
+class FolderEntry:
     """A file or folder directly inside a `_Folder`."""
 
     def __init__(self, name: str) -> None:
@@ -40,17 +40,17 @@ class _Entry:
 class ExportDir(_Folder):
     """A drafter as the engines load it."""
 
-    weights = _Entry("model.safetensors")
-    config = _Entry("config.json")
-    provenance = _Entry("provenance.json")
-    model_card = _Entry("README.md")
+    weights = FolderEntry("model.safetensors")
+    config = FolderEntry("config.json")
+    provenance = FolderEntry("provenance.json")
+    model_card = FolderEntry("README.md")
 
 
 class CheckpointDir(_Folder):
-    weights = _Entry("model.safetensors")
-    optimizer = _Entry("optimizer.safetensors")
-    state = _Entry("state.json")
-    checksums = _Entry("checksums.json")
+    weights = FolderEntry("model.safetensors")
+    optimizer = FolderEntry("optimizer.safetensors")
+    state = FolderEntry("state.json")
+    checksums = FolderEntry("checksums.json")
 
     @property
     def step(self) -> int:
@@ -60,23 +60,23 @@ class CheckpointDir(_Folder):
 class RunDir(_Folder):
     """The folder that output_dir names."""
 
-    config = _Entry("config.yaml")
-    log = _Entry("train.log")
-    prompts = _Entry("prompts.jsonl")
-    answers = _Entry("answers.jsonl")
-    run_prompts = _Entry("run_prompts.json")
-    startup = _Entry("startup.json")
-    summary = _Entry("summary.json")
-    metrics = _Entry("metrics.jsonl")
-    evaluation = _Entry("evaluation.json")
-    previous_evaluation = _Entry("evaluation.previous.json")
-    evaluations = _Entry("evaluations")
-    report = _Entry("report.html")
-    tensorboard = _Entry("tensorboard")
-    corpora = _Entry("corpus")
-    checkpoints = _Entry("checkpoints")
-    lock = _Entry(".lock")
-    stop = _Entry(".stop")  # Each request to stop writes a new random word into this file.
+    config = FolderEntry("config.yaml")
+    log = FolderEntry("train.log")
+    prompts = FolderEntry("prompts.jsonl")
+    answers = FolderEntry("answers.jsonl")
+    run_prompts = FolderEntry("run_prompts.json")
+    startup = FolderEntry("startup.json")
+    summary = FolderEntry("summary.json")
+    metrics = FolderEntry("metrics.jsonl")
+    evaluation = FolderEntry("evaluation.json")
+    previous_evaluation = FolderEntry("evaluation.previous.json")
+    evaluations = FolderEntry("evaluations")
+    report = FolderEntry("report.html")
+    tensorboard = FolderEntry("tensorboard")
+    corpora = FolderEntry("corpus")
+    checkpoints = FolderEntry("checkpoints")
+    lock = FolderEntry(".lock")
+    stop = FolderEntry(".stop")  # Each request to stop writes a new random word into this file.
 
     @property
     def export(self) -> ExportDir:

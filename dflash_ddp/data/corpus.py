@@ -86,7 +86,7 @@ class Corpus:
 
     def row_of(self, numbers: Iterable[int]) -> Row:
         """Return a row of the sequences that have these numbers."""
-        return Row.pack([self._sequence(number) for number in numbers], self.row_tokens)
+        return Row.pack([self.sequence(number) for number in numbers], self.row_tokens)
 
     def length_of(self, number: int) -> int:
         return int(self._starts[number + 1] - self._starts[number])
@@ -109,27 +109,28 @@ class Corpus:
 
     def conversations(self, count: int) -> list[IdsAndMask]:
         """Return the first `count` training sequences, in the order of the rows."""
-        return [self._sequence(number) for number in self._packed[:count]]
+        return [self.sequence(number) for number in self._packed[:count]]
 
     def first_with_images(self) -> list[IdsAndMask]:
         """Return the first training sequence that has an image, or nothing if none has."""
-        sequences = map(self._sequence, self._packed) if len(self._image_ids) else ()
+        sequences = map(self.sequence, self._packed) if len(self._image_ids) else ()
         return list(islice((each for each in sequences if has_images(each[0])), 1))
 
     def longest(self) -> IdsAndMask:
-        return self._sequence(int(np.diff(self._starts).argmax()))
+        return self.sequence(int(np.diff(self._starts).argmax()))
 
     def kept(self) -> Iterator[IdsAndMask]:
         """Yield every sequence, held out or not, in file order."""
-        return map(self._sequence, range(len(self._starts) - 1))
+        return map(self.sequence, range(len(self._starts) - 1))
 
-    @property
-    def trained_sequences(self) -> int:
-        return len(np.unique(self._packed))
+    @cached_property
+    def trained_numbers(self) -> np.ndarray:
+        """The number of every training sequence, once."""
+        return np.unique(self._packed)
 
     def trained(self) -> Iterator[IdsAndMask]:
         """Yield every training sequence once."""
-        return map(self._sequence, np.unique(self._packed))
+        return map(self.sequence, self.trained_numbers)
 
     @cached_property
     def held_out_rows(self) -> list[Row]:
@@ -154,7 +155,7 @@ class Corpus:
         """Return up to `count` held-out sequences, from all over the data."""
         numbers = self._held_out_numbers()
         stride = max(1, math.ceil(len(numbers) / count))
-        return [self._sequence(number) for number in numbers[::stride]]
+        return [self.sequence(number) for number in numbers[::stride]]
 
     def held_out_prompts(self) -> list[list[int]]:
         """Return one serving prompt for each held-out question."""
@@ -177,7 +178,7 @@ class Corpus:
             rows += [(source, numbers[order[first:end]]) for first, end in pairwise(row_starts)]
         return rows
 
-    def _sequence(self, number: int) -> IdsAndMask:
+    def sequence(self, number: int) -> IdsAndMask:
         start, end = self._starts[number : number + 2]
         return with_image_ids(self._token_ids[start:end], self._image_ids), np.array(self._loss_mask[start:end])
 

@@ -81,10 +81,10 @@ class Dialogue:
 
         The line holds the conversation up to its last answer, or else the text or the tokens as they were.
         """
+        if not self._has_a_record():
+            return None
         source = self.source
         answers = [place for place, message in enumerate(self.messages) if _is_answer(message)]
-        if not answers and source.text is None and source.token_ids is None:
-            return None
         marks = {HELD_OUT_MARK: source.held_out, SOURCE_MARK: source.source and source.source._asdict()}
         return record_of(source, self.messages[: max(answers, default=0) + 1], self.generated, marks)
 

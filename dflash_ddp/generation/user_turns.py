@@ -26,7 +26,7 @@ from dflash_ddp.generation.turns import WINDOW
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
 
-TEMPERATURE = 0.9  # At 1, a small target strays into nonsense. A cut by top-p would cost a sort for every token.
+TEMPERATURE = 0.9  # This thins out the unlikely tokens. A cut by top-p would cost a sort for every token.
 LONGEST_TURN = 320  # tokens
 FEWEST_CHARACTERS = 8  # that the target must add to an opening
 SECOND_TURN_SHARE = 0.1

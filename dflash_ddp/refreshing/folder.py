@@ -11,7 +11,7 @@ from typing import Any
 
 from dflash_ddp.core.errors import Damaged, UserError
 from dflash_ddp.core.files import PARTIAL, read_json, sync, write_json, writing
-from dflash_ddp.core.run_dir import ExportDir, RunDir, has_held_a_run
+from dflash_ddp.core.run_dir import ExportDir, FolderEntry, RunDir, has_held_a_run
 from dflash_ddp.target.identity import TargetIdentity
 
 FORMAT_VERSION = 1  # of update.json and refresh.json
@@ -52,34 +52,16 @@ class Beginning:
 
 
 class Update(RunDir):
+    record = FolderEntry("update.json")
+    result = FolderEntry("refresh.json")
+    taken = FolderEntry("taken.bin")  # the hashes of the records that were new for it, as little-endian uint64
+    new_data = FolderEntry("new.jsonl")
+    old_data = FolderEntry("old.jsonl")
+    held_out = FolderEntry("held_out.jsonl")
+
     @property
     def number(self) -> int:
         return int(self.path.name)
-
-    @property
-    def record(self) -> Path:
-        return self.path / "update.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "refresh.json"
-
-    @property
-    def taken(self) -> Path:
-        """The hashes of the records that were new for this update, as little-endian uint64."""
-        return self.path / "taken.bin"
-
-    @property
-    def new_data(self) -> Path:
-        return self.path / "new.jsonl"
-
-    @property
-    def old_data(self) -> Path:
-        return self.path / "old.jsonl"
-
-    @property
-    def held_out(self) -> Path:
-        return self.path / "held_out.jsonl"
 
     @property
     def is_finished(self) -> bool:

@@ -42,7 +42,7 @@ def earlier_data(settings: Settings, runs: Sequence[RunDir]) -> list[Earlier]:
 
 
 def size_of(data: Sequence[Earlier]) -> int:
-    return sum(each.corpus.trained_sequences for each in data)
+    return sum(len(each.corpus.trained_numbers) for each in data)
 
 
 def write_old_data(
@@ -80,8 +80,9 @@ def with_images_at_hand(settings: Settings, prompts: Sequence[list[int]], run: R
 
 
 def _draw(group: list[Earlier], wanted: int) -> Iterator[tuple[IdsAndMask, str | None]]:
-    sequences = ((sequence, each.target) for each in group for sequence in each.corpus.trained())
-    return evenly(sequences, size_of(group), wanted)
+    """Only the sequences that are drawn are read."""
+    numbers = ((each, number) for each in group for number in each.corpus.trained_numbers)
+    return ((each.corpus.sequence(number), each.target) for each, number in evenly(numbers, size_of(group), wanted))
 
 
 def _as_record(sequence: IdsAndMask, has_same_target: bool, tokenizer: Any) -> dict[str, Any]:

@@ -46,15 +46,14 @@ def open_update(settings: Settings, folder: RefreshDir) -> tuple[Update | None, 
     else:
         _keep_first_drafter(settings, folder.update(0), target)
     last = folder.updates()[-1]
+    if not last.is_finished and last.beginning().keys == _keys(settings, target):
+        log.info(f"Resuming the update in {last}. Any records that came after it began wait for the next call.")
+        return last, last.beginning().new_records
+    folder.point_at(folder.best_update())  # The link may lead into the unfinished update, which is about to move.
     if not last.is_finished:
-        if last.beginning().keys == _keys(settings, target):
-            log.info(f"Resuming the update in {last}. Any records that came after it began wait for the next call.")
-            return last, last.beginning().new_records
-        folder.point_at(folder.best_update())
         with writing(last.path):
             aside = last.path.rename(unused_name(last.path.with_suffix(".unfinished")))
         log.warning(f"The target or the settings have changed since an update began. It is set aside as {aside}.")
-    folder.point_at(folder.best_update())
     return _begin_update(settings, folder, target)
 
 

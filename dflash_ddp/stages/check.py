@@ -75,7 +75,7 @@ def check_inputs(job: Job, settings: Settings, tests_target: bool = True) -> Che
         needs_prompts=needs_prompts,
     )
     if tests_target and checked.needs_answers and not checked.resumes:
-        _test_target_on_prompts(job, split, checked.settings)
+        _test_target_on_prompts(job, split, checked.settings, checked.needs_prompts)
     return checked
 
 
@@ -98,11 +98,12 @@ def check_on_rank_0(settings: Settings, split: Split, device: torch.device) -> C
     needs_prompts = lacks_own_prompts(settings)
     if needs_prompts:
         check_can_synthesize(settings, device)
+        will_generate = True
     else:
         warn_of_other_authors(settings)
-    will_generate = needs_prompts or needs_answers(settings)
-    if will_generate and not needs_prompts:
-        check_can_answer(settings)
+        will_generate = needs_answers(settings)
+        if will_generate:
+            check_can_answer(settings)
     if will_generate:
         _check_before_generating(settings, spec, tokenizer)
     return Checked(settings, asked_revision, will_generate, resumes=False, resumed=None, needs_prompts=needs_prompts)
@@ -179,7 +180,7 @@ class _Trial(NamedTuple):
     samples: list[list[int]]  # token ids
 
 
-def _test_target_on_prompts(job: Job, split: Split, settings: Settings) -> None:
+def _test_target_on_prompts(job: Job, split: Split, settings: Settings, needs_prompts: bool) -> None:
     """Run the self-check on a few prompts, so that a target which cannot be trained for costs no generation.
 
     Each node compares its copy of the target's files with the first node's, and one copy of the target runs the check.
@@ -189,7 +190,7 @@ def _test_target_on_prompts(job: Job, split: Split, settings: Settings) -> None:
     own = None
     if job.rank == 0:
         job.watchdog.enter("fetching and fingerprinting the target", "slow")
-        own = _make_trial(settings, job.device)
+        own = _make_trial(settings, job.device, needs_prompts)
     trial = _Trial(*job.broadcast("the self-check before generating", own))
 
     job.watchdog.enter("checking the target's files", "slow")
@@ -204,13 +205,13 @@ def _test_target_on_prompts(job: Job, split: Split, settings: Settings) -> None:
         log.info(f"{PASSED} Generation can begin.")
 
 
-def _make_trial(settings: Settings, device: torch.device) -> _Trial:
+def _make_trial(settings: Settings, device: torch.device, needs_prompts: bool) -> _Trial:
     spec = planned_spec(settings)
     return _Trial(
         identity=asdict(identify(settings.target)),
         vocabulary=read_vocabulary(settings.target, load_facts(settings.target)).checksum(),
         layers=spec.feature_layout(settings.train.loss, compute_dtype(device)).layers,
-        samples=_sample_prompts(settings, spec.vocab_size),
+        samples=_sample_prompts(settings, spec.vocab_size, needs_prompts),
     )
 
 
@@ -226,7 +227,7 @@ def _run_trial(job: Job, settings: Settings, trial: _Trial, replica: ProcessGrou
         raise UserError(OTHER_VOCABULARY)
 
 
-def _sample_prompts(settings: Settings, vocab_size: int) -> list[list[int]]:
+def _sample_prompts(settings: Settings, vocab_size: int, needs_prompts: bool) -> list[list[int]]:
     """Return the first prompts, and their text once more at the length that a prompt and its answer may reach."""
     template = template_of(load_tokenizer(settings.target), settings.data)
     longest = min(settings.data.max_length, load_facts(settings.target).max_positions)
@@ -240,10 +241,7 @@ def _sample_prompts(settings: Settings, vocab_size: int) -> list[list[int]]:
                 with suppress(Unusable):
                     yield prompt_ids(template.given(chat.variables), opening, chat.tools, longest, intake.tokens)
 
-    if lacks_own_prompts(settings):
-        first = UserTurns(settings, []).openings(SAMPLES)
-    else:
-        first = list(islice(prompts(), SAMPLES))
+    first = UserTurns(settings, []).openings(SAMPLES) if needs_prompts else list(islice(prompts(), SAMPLES))
     if not first:  # The data's only usable records are plain text or tokens. Any ids will do for the check.
         first = [list(range(min(16, longest)))]
     if max(map(max, first)) >= vocab_size:

@@ -11,6 +11,7 @@ from dflash_ddp.core.files import unused_name
 from dflash_ddp.core.pretrained import load_facts
 from dflash_ddp.core.run_dir import CheckpointDir
 from dflash_ddp.drafter.importing import architecture_of_init
+from dflash_ddp.generation.journal_header import what_decides_answers
 from dflash_ddp.generation.selection import answers_file
 from dflash_ddp.planning.auto import FINE_TUNING
 from dflash_ddp.planning.sizes import rounded_rate
@@ -19,7 +20,7 @@ from dflash_ddp.stages.answer_checks import only_data
 
 # The weights fit under other values of these keys of the drafter.
 _KEEP_WEIGHTS = ("drafter.block_size", "drafter.yarn_factor", "drafter.yarn_length", "drafter.init", "drafter.path")
-# Other values of these keys ask for other answers.
+# Other values of these keys ask for other answers, as do those of `what_decides_answers`.
 _DECIDE_ANSWERS = (
     "target.name",
     "data.path",
@@ -31,11 +32,6 @@ _DECIDE_ANSWERS = (
     "data.template_kwargs",
     "data.max_pixels",
     "regenerate.out",
-    "regenerate.share",
-    "regenerate.max_new_tokens",
-    "regenerate.temperature",
-    "regenerate.top_p",
-    "regenerate.top_k",
 )
 _DECIDE_SEGMENTS = ("data.holdout", "data.weights", "train.gpu_hours", "seed")
 
@@ -66,7 +62,8 @@ def _keeping_answers(
     settings: Settings, saved: RunState, changed: Collection[str], stored: dict[str, Any]
 ) -> dict[str, Any]:
     may_want_more = "data.limit" in changed and stored["data.limit"] is not None
-    if not saved.generated or may_want_more or any(name in changed for name in _DECIDE_ANSWERS):
+    deciding = [*_DECIDE_ANSWERS, *what_decides_answers(settings, share=0.0)]
+    if not saved.generated or may_want_more or any(name in changed for name in deciding):
         return {}
     answers = str(answers_file(settings))
     if not saved.lacks_segments and not settings.data.weights:
@@ -81,9 +78,7 @@ def _keeping_weights(settings: Settings, checkpoint: CheckpointDir, changed: Col
         return {}
     # A key that the run left unset must now be given as the weights have it.
     drafter = replace(settings.drafter, init=str(checkpoint))
-    values: dict[str, Any] = {"drafter.init": drafter.init} | architecture_of_init(
-        drafter, (), load_facts(settings.target)
-    )
+    values = {"drafter.init": drafter.init, **architecture_of_init(drafter, (), load_facts(settings.target))}
     train = settings.train
     if train.feature_loss:  # Its readouts are not passed on.
         values["train.feature_loss"] = 0
