@@ -17,7 +17,7 @@ from dflash_ddp.cli.help import completion, help_text
 from dflash_ddp.config import Settings
 from dflash_ddp.core.console import SignOfLife, console, framed, log, log_file, one_run, printable, speak
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.process_state import environment_restored
+from dflash_ddp.core.process_state import environment_restored, never_collected
 from dflash_ddp.distributed.gpu_order import count_gpus, order_gpus
 from dflash_ddp.distributed.stop_requests import Torchrun
 
@@ -86,7 +86,8 @@ def _run_all(command: Command, arguments: list[str], reads: Reads, several_ranks
     from dflash_ddp.cli.composer import Composer
     from dflash_ddp.cli.loader import load_runs
 
-    runs = load_runs(Composer(arguments), reads)
+    with never_collected():  # This imports torch and transformers.
+        runs = load_runs(Composer(arguments), reads)
     if len(runs) == 1:
         _run_one(command, runs[0].settings, runs[0].notes)
         return

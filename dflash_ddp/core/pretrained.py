@@ -16,6 +16,7 @@ from dflash_ddp.core.ops import Yarn, rope_type
 
 ADAPTER = "adapter_config.json"
 _NO_TOKENIZER = "It has no tokenizer that transformers can read; save the model's tokenizer to that folder too."
+_kept_tokenizers: list[dict[tuple[str, str | None], Any]] = []  # by name and revision, for each job that is running
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,25 @@ def load_config(target: TargetSettings) -> Any:
     return from_pretrained(AutoConfig, base_of(target))
 
 
+@contextmanager
+def keeping_tokenizers() -> Iterator[None]:
+    """Read each tokenizer only once inside this. A job asks for it dozens of times, while its GPU waits."""
+    _kept_tokenizers.append({})
+    try:
+        yield
+    finally:
+        _kept_tokenizers.pop()
+
+
 def load_tokenizer(target: TargetSettings) -> Any:
+    kept = _kept_tokenizers[-1] if _kept_tokenizers else {}
+    key = (target.name, target.revision)
+    if key not in kept:
+        kept[key] = _read_tokenizer(target)
+    return kept[key]
+
+
+def _read_tokenizer(target: TargetSettings) -> Any:
     from transformers import AutoTokenizer
 
     config = load_config(target)  # This comes first, since it gives a clearer message for a wrong name.

@@ -3,6 +3,7 @@
 Every command imports this module before its first line of output, so it does not import torch at the top.
 """
 
+import gc
 import os
 import random
 import time
@@ -36,6 +37,20 @@ _process_start = [time.monotonic()]  # The first job takes it.
 def start_of_job(owns_process: bool) -> float:
     """Return when a job that begins now started to cost time. A command's first job also pays for its imports."""
     return _process_start.pop() if owns_process and _process_start else time.monotonic()
+
+
+@contextmanager
+def never_collected() -> Iterator[None]:
+    """Hide all objects that exist by the end of this from the garbage collector. Only a command may do that.
+
+    The libraries' imports make some 300,000 lasting objects, and every full collection would walk through them.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

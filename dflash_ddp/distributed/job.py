@@ -7,7 +7,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from dflash_ddp.config import Settings
 from dflash_ddp.core.errors import Stopped, UserError
+from dflash_ddp.core.pretrained import keeping_tokenizers
 from dflash_ddp.core.process_state import start_of_job
 from dflash_ddp.distributed.health import ALL_RANKS
 from dflash_ddp.distributed.store import agree_on_attempt, break_when_cut, connect, wait_for
@@ -66,10 +67,6 @@ class Job:
         is_beside_generators = "generator" in roles and self.role != "generator"
         training = tuple(rank for rank, role in enumerate(roles) if role != "generator")
         self.watchdog.usually_awaits = training if is_beside_generators else ALL_RANKS
-
-    def for_another(self, purpose: str) -> "Job":
-        """Return the same job with fresh topics, so that a stage can run once more."""
-        return replace(self, store=dist.PrefixStore(purpose, self.store))
 
     def at_first_attempt(self, topic: str, value: Any) -> Any:
         """Return the first value that was given for this topic since torchrun started, through any restarts."""
@@ -126,7 +123,7 @@ def join(settings: Settings, launch: Launch, role: str, to_save_memory: str, own
     started = start_of_job(owns_process)
     job = _connect(settings, launch, role, to_save_memory)
     job.started = started
-    with job.watchdog.guarding() if owns_process else nullcontext():
+    with job.watchdog.guarding() if owns_process else nullcontext(), keeping_tokenizers():
         try:
             if launch.world > 1:
                 _meet(job, settings.distributed.share_gpu)

@@ -110,13 +110,13 @@ def _prepare_for_servers(
 def _score(job: Job, split: Split, settings: Settings, drafter: str | Path, suites: list[Suite]) -> Evaluation | None:
     """Score the drafter and write its result. Every rank calls this, and only rank 0 gets the result."""
     log.info(f"Evaluating {drafter} with {settings.target.name} on {counted(len(cases_of(suites)), 'conversation')}")
-    evaluation = None
+    evaluations = []
     if settings.features.url is None:
-        evaluation = evaluate_together(job, split, make_groups(job, split).replica, settings, drafter, suites)
+        evaluations = evaluate_together(job, split, make_groups(job, split).replica, settings, [drafter], suites)
     elif job.rank == 0:
         job.watchdog.enter("evaluating", "patient")
-        evaluation = evaluate_by_server(settings, drafter, suites, job.device)
-    return write_evaluation(settings, evaluation) if evaluation else None
+        evaluations = [evaluate_by_server(settings, drafter, suites, job.device)]
+    return write_evaluation(settings, evaluations[0]) if evaluations else None
 
 
 def _measure_servers(settings: Settings, evaluation: Evaluation, suites: list[Suite]) -> Evaluation:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,27 +54,36 @@ from dflash_ddp.target.taps import decoder_of
 from dflash_ddp.target.vision import Vision
 
 
+class _Share(NamedTuple):
+    """What one copy of the target has measured for one drafter. It travels to rank 0 as JSON."""
+
+    rounds: list[list[Rounds]]
+    decoded: list[dict[str, Any]]  # the fields of each Decoded
+    scoring_seconds: float
+
+
 def evaluate_together(
     job: Job,
     split: Split,
     replica: dist.ProcessGroup | None,
     settings: Settings,
-    drafter: str | Path,
+    drafters: Sequence[str | Path],
     suites: list[Suite],
-) -> Evaluation | None:
+) -> list[Evaluation]:
     """Evaluate on the ranks that hold the target. Each copy of the target takes a share of the conversations.
 
-    Every rank calls this. Only rank 0 needs the `suites`, and only rank 0 gets the result.
+    The `drafters` must have the same taps. Every rank calls this. Only rank 0 needs the `suites`, and only rank 0 gets
+    the results.
     """
     job.watchdog.enter("evaluating", "patient")
     if job.role != "drafter" and job.rank != 0:
         speak(job.rank == split.senders[0])  # If rank 0 is a drafter rank, it cannot see the progress.
-    counts: list[int] = []
+    facts = load_facts(settings.target)
+    counts: list[list[int]] = []
     if job.rank == 0:
         store = AnswerStore(settings)
         suites = [store.with_kept(suite) for suite in suites]
-        spec = read_spec(drafter, load_facts(settings.target))
-        counts = draft_counts(settings.evaluate.drafts, spec)
+        counts = [draft_counts(settings.evaluate.drafts, read_spec(drafter, facts)) for drafter in drafters]
     counts = job.broadcast("the numbers of drafts", counts)  # Only rank 0 knows how many drafts a server has added.
     job.watchdog.enter("evaluating", "patient")
 
@@ -92,28 +101,27 @@ def evaluate_together(
 
     places = _spread(settings.evaluate.decoded, len(answered))
     to_decode = _deal(job, split, "the answers to decode", [answered[place] for place in places])
-    own: dict[str, Any] = {"rounds": [], "decoded": [], "seconds": 0.0}
+    own = [_Share([], [], 0.0)] * len(drafters)
     if own_cases:
         free_memory()
-        loaded = load_drafter(drafter, load_facts(settings.target), job.device, compute_dtype(job.device))
-        decoded = decode_cases(settings, model, loaded, to_decode, vision)
-        started = time.perf_counter()
-        rounds = _score_with_model(settings, model, loaded, counts, own_cases, vision)
-        seconds = time.perf_counter() - started
-        own = {"rounds": rounds, "decoded": [asdict(each) for each in decoded], "seconds": seconds}
-    parts = _collect(job, split, "the evaluation", own)
+        loaded = [load_drafter(drafter, facts, job.device, compute_dtype(job.device)) for drafter in drafters]
+        own = _measure_with_model(settings, model, loaded, counts, own_cases, to_decode, vision)
+    by_copy = _collect(job, split, "the evaluation", own)
     if job.rank != 0:
-        return None
+        return []
 
-    decoded = [Decoded(**each) for each in _interleave([part["decoded"] for part in parts])]
-    measured = Measured(
-        counts=counts,
-        rounds=_interleave([part["rounds"] for part in parts]),
-        decoded=dict(zip(places, decoded, strict=True)),
-        device=job.device.type,
-        scoring_seconds=max(part["seconds"] for part in parts),
-    )
-    return evaluation_of(store, drafter, suites, measured)
+    evaluations = []
+    for drafter, its_counts, *parts in zip(drafters, counts, *by_copy, strict=True):
+        rounds, decoded, seconds = zip(*parts, strict=True)
+        measured = Measured(
+            counts=its_counts,
+            rounds=_interleave(rounds),
+            decoded={place: Decoded(**each) for place, each in zip(places, _interleave(decoded), strict=True)},
+            device=job.device.type,
+            scoring_seconds=max(seconds),
+        )
+        evaluations.append(evaluation_of(store, drafter, suites, measured))
+    return evaluations
 
 
 def evaluate_by_server(
@@ -172,14 +180,32 @@ def vocabulary_on(device: torch.device, settings: Settings) -> Vocabulary:
     return replace(stored, embedding=stored.embedding.to(device, dtype), head=stored.head.to(device, dtype))
 
 
-def _score_with_model(
-    settings: Settings, model: Any, drafter: Drafter, counts: list[int], cases: list[Case], vision: Vision
-) -> list[list[Rounds]]:
+def _measure_with_model(
+    settings: Settings,
+    model: Any,
+    drafters: list[Drafter],
+    counts: list[list[int]],
+    cases: list[Case],
+    to_decode: list[Case],
+    vision: Vision,
+) -> list[_Share]:
+    """Real decoding comes first, since the source of hidden states takes the model apart."""
+    decoded = [decode_cases(settings, model, drafter, to_decode, vision) for drafter in drafters]
+
+    started = time.perf_counter()
     vocabulary = vocabulary_of(model, load_facts(settings.target))
-    scorer = Scorer(drafter, vocabulary, sampler_of(settings.evaluate), counts)
+    sampler = sampler_of(settings.evaluate)
+    scorers = [Scorer(drafter, vocabulary, sampler, each) for drafter, each in zip(drafters, counts, strict=True)]
+    assert all(scorer.layout == scorers[0].layout for scorer in scorers)
     with_images_first = sorted(cases, key=lambda case: not has_images(case.prompt))
     samples = [as_sample(case.turns[0]) for case in with_images_first[:SAMPLES]]
-    return score_cases(settings, scorer, cases, states_from_target(scorer, settings.target, model, samples, vision))
+    fill = states_from_target(scorers[0], settings.target, model, samples, vision)
+    shares = []
+    for scorer, its_decoded in zip(scorers, decoded, strict=True):
+        rounds = score_cases(settings, scorer, cases, fill)
+        shares.append(_Share(rounds, list(map(asdict, its_decoded)), time.perf_counter() - started))
+        started = time.perf_counter()
+    return shares
 
 
 def _measure_with_states(

@@ -25,7 +25,7 @@ from dflash_ddp.reporting.html_report import write_report
 from dflash_ddp.reporting.model_card import write_card
 from dflash_ddp.stages.answer_checks import only_data
 from dflash_ddp.stages.check import check_inputs
-from dflash_ddp.stages.evaluate import score_drafter
+from dflash_ddp.stages.evaluate import score_drafters
 from dflash_ddp.stages.pipeline import joined, train_to_export
 
 NEW_TRAFFIC = "new traffic"
@@ -121,16 +121,15 @@ def _make_update(job: Job, settings: Settings, folder: RefreshDir, update: Updat
         new = [replace(suite, name=NEW_TRAFFIC) for suite in plan.suites]
         plan = replace(plan, suites=[*new, *_old_traffic(plan.settings, folder, update)])
     assert settings.drafter.init
-    scores: list[list[dict[str, Any]]] = [[], []]  # each drafter's result on each suite
+    scored = []
     if job.broadcast("the held-out prompts", bool(plan.suites)):
-        for place, drafter in enumerate([Path(settings.drafter.init), export.path]):
-            if scored := score_drafter(job.for_another(f"drafter {place}"), placement, plan, drafter):
-                scores[place] = write_evaluation(plan.settings, scored).suites
+        scored = score_drafters(job, placement, plan, [Path(settings.drafter.init), export.path])
     if job.rank != 0:
         return None
 
     job.watchdog.enter("writing the result", "slow")
-    result = _judge(folder, update, *scores)
+    before, after = [write_evaluation(plan.settings, each).suites for each in scored] or [[], []]
+    result = _judge(folder, update, before, after)
     write_card(plan.settings)
     write_report(plan.settings, [])
     # Until the update holds its result, a later call scores it again and repeats these steps.

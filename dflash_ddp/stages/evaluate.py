@@ -23,26 +23,26 @@ from dflash_ddp.target.greedy import are_greedy_by_states
 def evaluate_export(job: Job, placement: Placement, plan: RunPlan, export: Published) -> None:
     """A run evaluates its own export, whatever drafter.path and evaluate.url say, unless it has a result already."""
     settings = plan.settings
-    result = score_drafter(job, placement, plan, export.path) if export.needs_evaluation else None
+    results = score_drafters(job, placement, plan, [export.path]) if export.needs_evaluation else []
     if job.rank == 0:
         job.watchdog.enter("writing the report", "slow")
-        if result:
+        for result in results:
             announce(settings.run_dir, write_evaluation(settings, result))
         write_card_and_report(settings, plan.state)
 
 
-def score_drafter(job: Job, placement: Placement, plan: RunPlan, drafter: Path) -> Evaluation | None:
-    """Score a drafter on the plan's suites, once the run has its export. Only rank 0 gets the result."""
+def score_drafters(job: Job, placement: Placement, plan: RunPlan, drafters: list[Path]) -> list[Evaluation]:
+    """Score drafters on the plan's suites, once the run has its export. Only rank 0 gets the results."""
     settings = plan.settings
     job.watchdog.enter("looking for the export", "patient")
     appears(settings.run_dir.export.provenance, settings.distributed.timeout_s)
     if placement.split.has_target:
         all_replicas = replace(placement.split, generators=0)
-        return evaluate_together(job, all_replicas, placement.groups.replica, settings, drafter, plan.suites)
+        return evaluate_together(job, all_replicas, placement.groups.replica, settings, drafters, plan.suites)
     if job.rank != 0:
-        return None
+        return []
     job.watchdog.enter("evaluating", "patient")
-    return _evaluate_without_target(plan, drafter, job.device)
+    return [result for drafter in drafters if (result := _evaluate_without_target(plan, drafter, job.device))]
 
 
 def _evaluate_without_target(plan: RunPlan, export: Path, device: torch.device) -> Evaluation | None:

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from harness import contents, train_here
@@ -14,7 +15,9 @@ from talkers import KEYS, UNNAMED, UPPER, make_talker, questions, write_question
 from tiny import ROOT, read_jsonl, write_jsonl
 
 from dflash_ddp import api
+from dflash_ddp.core import pretrained
 from dflash_ddp.core.errors import UserError
+from dflash_ddp.evaluation import evaluators
 from dflash_ddp.refreshing.folder import RefreshDir, RefreshResult, Update
 
 QUICK = ("train.steps=2", "refresh.min_records=40")
@@ -72,6 +75,16 @@ def test_its_figures_are_those_of_evaluate_on_prompts_that_neither_drafter_was_t
     )
     assert (before.acceptance_length, after.acceptance_length) == (result.before, result.after)
     assert after.versus[0]["interval"] == pytest.approx(result.interval) and after.trained_on == 0
+
+
+def test_an_update_reads_the_tokenizer_once_and_loads_the_target_once_for_both_scores(first_run, tmp_path, monkeypatch):
+    read = Mock(wraps=pretrained._read_tokenizer)
+    load = Mock(wraps=evaluators.load_model)
+    monkeypatch.setattr(pretrained, "_read_tokenizer", read)
+    monkeypatch.setattr(evaluators, "load_model", load)
+    new = write_questions(tmp_path / "new.jsonl", range(100, 160), UPPER)
+    assert refresh(first_run, new, tmp_path / "fresh", *QUICK).interval
+    assert (read.call_count, load.call_count) == (1, 1)
 
 
 def test_a_drafter_without_its_run_is_refreshed_with_a_warning_and_forgets(

@@ -1,6 +1,7 @@
 """Loading a target's config, tokenizer and weights, and the messages for those that cannot be loaded."""
 
 import dataclasses
+import shutil
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from dflash_ddp.config.sections import TargetSettings
 from dflash_ddp.core.errors import UserError
-from dflash_ddp.core.pretrained import from_pretrained, load_facts, load_tokenizer
+from dflash_ddp.core.pretrained import from_pretrained, keeping_tokenizers, load_facts, load_tokenizer
 from dflash_ddp.engines.serving import serving_notes
 from dflash_ddp.target.identity import stop_tokens
 from dflash_ddp.target.loading import load_model
@@ -198,3 +199,14 @@ def test_a_target_runs_the_same_kernels_with_any_release_of_transformers(family,
     model = load_model(saved(family), CPU)
     assert not model.use_kernels
     assert model.get_decoder().layers[0].mlp.experts.config._experts_implementation == "grouped_mm"
+
+
+def test_a_job_reads_the_tokenizer_once_and_the_next_job_reads_it_again(tiny_target, tmp_path):
+    target = TargetSettings(name=str(shutil.copytree(tiny_target, tmp_path / "target")))
+    with keeping_tokenizers():
+        first = load_tokenizer(target)
+        (tmp_path / "target/chat_template.jinja").write_text("changed")
+        assert load_tokenizer(target) is first and first.chat_template != "changed"
+    assert load_tokenizer(target).chat_template == "changed"
+    with keeping_tokenizers():
+        assert load_tokenizer(target).chat_template == "changed"
