@@ -22,6 +22,7 @@ import torch
 from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core.console import counted, log
 from dflash_ddp.core.files import checksum, try_lock, wait_for_lock, write_json, writing
+from dflash_ddp.core.torch_internals import stop_compile_workers
 
 _LIST = "checksums.json"
 _FILLING = "filling"  # This file exists while a process compiles into the cache.
@@ -45,7 +46,6 @@ class CompileCache:
         """Compile inside this. One process at a time may fill the cache, over all jobs; many may read it."""
         import torch._functorch.config
         import torch._inductor.config
-        from torch._inductor.async_compile import shutdown_compile_workers
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder)
         os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
@@ -58,7 +58,7 @@ class CompileCache:
             if fill:
                 self._repair()
             yield
-            shutdown_compile_workers()
+            stop_compile_workers()
             if fill:
                 write_json(self.folder / _LIST, {name: checksum(self.folder / name) for name in self._files()})
                 (self.folder / _FILLING).unlink()

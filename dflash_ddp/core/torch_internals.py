@@ -5,6 +5,7 @@ Each docstring says why no public call serves in torch 2.11, the oldest version 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -60,10 +61,16 @@ def of_any_length(tensor: Tensor) -> Tensor:
 
 
 def stop_compile_workers() -> None:
-    """End inductor's worker processes, so that the next ones see the present environment. No public call does this."""
-    from torch._inductor.async_compile import shutdown_compile_workers
+    """End inductor's idle worker processes. Any later ones see the present environment. No public call does this.
 
-    shutdown_compile_workers()
+    torch's own `shutdown_compile_workers` waits for their end, and so for seconds if they are still importing torch.
+    """
+    from torch._inductor import async_compile
+
+    for pool in async_compile._pool_set:
+        Thread(target=pool.shutdown, name="ending compile workers").start()
+    async_compile._pool_set.clear()
+    async_compile.shutdown_compile_workers()
 
 
 @contextmanager

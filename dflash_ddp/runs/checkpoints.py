@@ -19,7 +19,7 @@ from torch import Tensor
 
 from dflash_ddp.core.console import log
 from dflash_ddp.core.errors import Damaged, UserError
-from dflash_ddp.core.files import PARTIAL, atomic_folder, checksum, unused_name, write_json, writing
+from dflash_ddp.core.files import PARTIAL, atomic_folder, checksum, sync, unused_name, write_json, writing
 from dflash_ddp.core.run_dir import CheckpointDir, RunDir
 from dflash_ddp.data.inputs import DataInputs
 from dflash_ddp.drafter.spec import DrafterSpec
@@ -242,10 +242,16 @@ class Saver:
             scratch = CheckpointDir(folder)
             files = self.copies.by_file(scratch)
             write_json(scratch.state, {"format_version": FORMAT_VERSION, **asdict(state)})
-            for file, named in files.items():
-                save_file(dict(named), file)
+
+            def write(file: Path) -> tuple[str, str]:
+                save_file(dict(files[file]), file)
                 shutil.copymode(scratch.state, file)
-            write_json(scratch.checksums, {file.name: checksum(file) for file in (scratch.state, *files)})
+                sync(file)
+                return file.name, checksum(file)
+
+            with ThreadPoolExecutor(len(files)) as pool:  # The GPUs wait for a run's last checkpoint.
+                checksums = dict(pool.map(write, files))
+            write_json(scratch.checksums, {scratch.state.name: checksum(scratch.state)} | checksums)
         with writing(self.run.checkpoints):
             for old in self.run.saved_checkpoints()[: -self.keep]:
                 if old.step != state.best_step:
