@@ -58,9 +58,11 @@ class TrainedPrompts:
         return cls(_distinct(parts), "all")
 
     def holds(self, template: Template, prompt: list[int]) -> bool:
-        if not self.hashes.size:
-            return False
-        *_, turn = _hash_turns(template, _decode(template, prompt))
+        return bool(self.hashes.size) and self.holds_text(template, _decode(template, prompt))
+
+    def holds_text(self, template: Template, text: str) -> bool:
+        """This is quicker than `holds`, but misses a prompt with images, or one that the tokenizer normalizes."""
+        *_, turn = _hash_turns(template, text)
         first = np.searchsorted(self.hashes[0], np.uint64(turn.words_so_far), "left")
         end = np.searchsorted(self.hashes[0], np.uint64(turn.words_so_far), "right")
         contexts = self.hashes[1, first:end]

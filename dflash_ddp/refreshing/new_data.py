@@ -23,7 +23,7 @@ from dflash_ddp.data.image_intake import ImageIntake, refuse_if_most_are_lost
 from dflash_ddp.data.readers.paths import source_files, source_names
 from dflash_ddp.data.readers.sources import evenly, read_each, records_of
 from dflash_ddp.data.selection import HELD_OUT_DIVISOR, key_questions
-from dflash_ddp.data.templates.chat_template import prompt_ids, template_of
+from dflash_ddp.data.templates.chat_template import prompt_ids, prompt_text, template_of
 from dflash_ddp.evaluation.suites import user_turn_ends
 from dflash_ddp.evaluation.trained_prompts import TrainedPrompts
 from dflash_ddp.generation.selection import question_hash
@@ -83,9 +83,13 @@ class NewData:
                 break
             if isinstance(chat, Unusable) or not (ends := user_turn_ends(chat.messages)):
                 continue
-            with suppress(Unusable):
+            with suppress(Unusable, UnicodeEncodeError):
                 messages = chat.messages[: ends[self._key_turns[place]]]
-                ids = prompt_ids(template.given(chat.variables), messages, chat.tools, longest, self._intake.tokens)
+                its_template = template.given(chat.variables)
+                # With the first run's own data nearly all were trained on, and tokenizing them would take most time.
+                if trained.holds_text(template, prompt_text(its_template, messages, chat.tools)):
+                    continue
+                ids = prompt_ids(its_template, messages, chat.tools, longest, self._intake.tokens)
                 if not trained.holds(template, ids):
                     prompts[place] = ids
         return prompts

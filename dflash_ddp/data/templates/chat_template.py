@@ -162,6 +162,10 @@ def template_variables(data: DataSettings) -> dict[str, Any]:
     return thinking | data.template_kwargs
 
 
+def prompt_text(template: Template, messages: list[dict], tools: list[dict] | None) -> str:
+    return template.ready_prompt(messages) or template.render(template.adapt(messages), tools, prompt=True)
+
+
 def prompt_ids(
     template: Template,
     messages: list[dict],
@@ -177,8 +181,7 @@ def prompt_ids(
     def tokenize(part: str) -> list[int]:
         return template.tokenizer(part, add_special_tokens=False, verbose=False).input_ids
 
-    text = template.ready_prompt(messages) or template.render(template.adapt(messages), tools, prompt=True)
-    ids = tokenize_start(tokenize, text, longest)
+    ids = tokenize_start(tokenize, prompt_text(template, messages, tools), longest)
     if len(ids) <= longest and (keys := keys_in(messages)):
         assert images, "a caller that reads images must expand them"
         ids = images.expanded(ids, placeholders_for(keys, ids, images), keys)
