@@ -1,6 +1,8 @@
 """The compile cache's own records."""
 
 import os
+from concurrent.futures import Future
+from threading import Event
 
 from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core.compile_cache import CompileCache
@@ -26,3 +28,19 @@ def test_a_tuning_result_that_a_peer_rewrote_is_no_damage_but_a_torn_one_goes(tm
     (cache.folder / "b.best_config").write_text('{"ti')
     with cache.use(fill=True):
         assert sorted(path.name for path in cache.folder.glob("?.*")) == ["a.best_config", "c.py"]
+
+
+def test_a_warm_up_ends_the_compile_workers_without_waiting_for_them(tmp_path, monkeypatch):
+    from torch._inductor import async_compile
+
+    warm_up_ended, ended_later = Event(), Future()
+
+    class Workers:
+        def shutdown(self):
+            ended_later.set_result(warm_up_ended.wait(60))
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    with CompileCache(CompileSettings(cache_dir=str(tmp_path))).use(fill=True):
+        async_compile._pool_set.add(Workers())
+    warm_up_ended.set()
+    assert ended_later.result(60) and not async_compile._pool_set

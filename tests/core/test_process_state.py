@@ -1,8 +1,10 @@
 """The API leaves the calling program's generators and global settings as they were."""
 
+import gc
 import logging
 import os
 import random
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch._inductor import config as inductor
 from dflash_ddp import api
 from dflash_ddp.config.sections import CompileSettings
 from dflash_ddp.core.compile_cache import compiling
+from dflash_ddp.core.process_state import never_collected
 
 
 def global_settings():
@@ -90,3 +93,18 @@ def test_training_on_a_gpu_leaves_its_generator(small, tmp_path):
     seed_all()
     train_here(tmp_path, *small, "device=cuda", "train.steps=1")
     assert torch.rand(8, device="cuda").equal(expected)
+
+
+def test_the_collector_passes_over_what_a_command_has_imported_but_still_frees_later_cycles():
+    def cycle():
+        module = torch.nn.Module()
+        module.itself = [module]
+        return weakref.ref(module)
+
+    with pytest.raises(KeyError), never_collected():
+        early = cycle()
+        raise KeyError
+    late = cycle()
+    gc.collect()
+    gc.unfreeze()
+    assert gc.isenabled() and early() is not None and late() is None

@@ -18,6 +18,7 @@ from dflash_ddp import api
 from dflash_ddp.core import pretrained
 from dflash_ddp.core.errors import UserError
 from dflash_ddp.evaluation import evaluators
+from dflash_ddp.refreshing import new_data
 from dflash_ddp.refreshing.folder import RefreshDir, RefreshResult, Update
 
 QUICK = ("train.steps=2", "refresh.min_records=40")
@@ -253,6 +254,19 @@ def test_prompts_that_were_trained_on_cannot_start_an_update(first_run, tmp_path
     trained = [row for row in read_jsonl(first_run / "answers.jsonl") if not row.get("dflash_held_out")]
     result = refresh(first_run, write_jsonl(tmp_path / "again.jsonl", trained), tmp_path / "fresh", *QUICK)
     assert result.run is None and "only 0 prompts could be held out" in capsys.readouterr().out
+
+
+def test_only_untrained_prompts_are_tokenized_to_be_held_out_and_broken_text_stops_nothing(
+    first_run, tmp_path, monkeypatch
+):
+    tokenize = Mock(wraps=new_data.prompt_ids)
+    monkeypatch.setattr(new_data, "prompt_ids", tokenize)
+    trained = [row for row in read_jsonl(first_run / "answers.jsonl") if not row.get("dflash_held_out")]
+    untrained = questions(range(100, 110))
+    data = tmp_path / "again.jsonl"
+    data.write_text("".join(f"{json.dumps(row)}\n" for row in [*trained, {"prompt": "Half \ud83d"}, *untrained]))
+    result = refresh(first_run, data, tmp_path / "fresh", *QUICK)
+    assert asked(Path(result.run) / "held_out.jsonl") == texts(untrained) and tokenize.call_count == len(untrained)
 
 
 def test_the_stages_of_one_logged_chat_are_held_out_together_and_a_limit_caps_the_rest(first_run, tmp_path):
